@@ -1,0 +1,88 @@
+"""Compiling a graph, and loading a program."""
+
+from __future__ import annotations
+
+import warnings
+from functools import cache
+
+import rockfuse_runtime
+from rockfuse import chips, compilation
+from rockfuse.graph.graph import Graph
+from rockfuse.options import Options
+from rockfuse_runtime import Device, Error, Model, Program, loader
+from rockfuse_runtime.errors import NoDeviceError
+
+
+def compile(
+    graph: Graph,
+    target: str | None = None,
+    *,
+    allow_tf32: bool = False,
+    deterministic: bool = True,
+    solver: str | None = None,
+) -> Program:
+    """Compiles for `target`, such as "gfx1100". Without one: for the local GPU, or else gfx942.
+
+    `allow_tf32` lets f32 products round their operands to 10 bits of mantissa, on chips where that
+    is faster. `deterministic=False` permits sums whose order changes from run to run. `solver`
+    forces one algorithm for every convolution.
+    """
+    options = Options(
+        resolve_target(target), bool(allow_tf32), bool(deterministic), str(solver or "")
+    )
+    return compilation.build(compilation.Source.of(graph), options)
+
+
+def load(
+    program: loader.ProgramSource, device: str | Device = "auto", *, fp16_alt: int | None = None
+) -> Model:
+    """Puts a program, or the file that holds one, on a device: "hip", "cuda", "hip:1" or "sim".
+
+    "auto" takes the GPU, and the simulator only where there is none. `fp16_alt` overrides that
+    attribute of every op: 0 is off, 1 is on, and -1 leaves each op its own.
+    """
+    program = loader.read_program(program)
+    return rockfuse_runtime.load(program, open_device(device, program.target), fp16_alt=fp16_alt)
+
+
+def resolve_target(target: str | None) -> str:
+    if target is not None:
+        return chips.find(target).name
+    try:
+        gpu = loader.open_gpu()
+    except NoDeviceError:
+        return chips.DEFAULT_TARGET
+    if gpu.target not in chips.CHIPS:
+        raise Error(
+            f"{gpu.name} is not supported; name one of these targets: {', '.join(chips.CHIPS)}"
+        )
+    return gpu.target
+
+
+def open_device(device: str | Device, target: str) -> Device:
+    if isinstance(device, Device):
+        return device
+    if device != "sim":
+        try:
+            return loader.open_gpu(device, target)
+        except NoDeviceError:
+            if device != "auto" or not chips.find(target).simulated:
+                raise
+            _warn_of_simulator()
+    return _simulator(target)
+
+
+@cache
+def _simulator(target: str) -> Device:
+    from rockfuse.simulator.device import Simulator  # loads LLVM, which a GPU's user can do without
+
+    return Simulator(target)
+
+
+@cache
+def _warn_of_simulator() -> None:
+    warnings.warn(
+        "no GPU was found, so kernels run in the simulator, which is exact but slow; "
+        "`rockfuse doctor` says what is missing, and device='sim' silences this",
+        stacklevel=4,
+    )

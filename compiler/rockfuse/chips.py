@@ -1,0 +1,212 @@
+"""The chips that rockfuse compiles for. Passes ask a row for a feature, never for its name.
+
+Compute units, clocks and bandwidths are those of a typical product. Only the cost model reads them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from rockfuse_runtime.errors import unknown
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Which lane holds which part of a product c[m, n] = sum over k of a[m, k] * b[n, k].
+
+    Lane `l` holds row `l % rows` of c, and is in group `l // rows`. Its element `e` of c lies in
+    column `group * group_step + e * element_step`. It supplies that row of a, and row `l % columns`
+    of b (or row `group`, if lanes exchange no data). If `splits_k`, each group supplies its own
+    share of k; otherwise every lane supplies all of it.
+    """
+
+    rows: int
+    columns: int
+    groups: int
+    group_step: int
+    element_step: int
+    splits_k: bool
+    exchanges: bool = True
+
+    @property
+    def elements(self) -> int:
+        return self.columns // self.groups
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """A multiply-accumulate over `depth` values of k. `rate`: multiply-adds per clock and unit."""
+
+    family: Literal["mfma", "wmma", "wgmma", "dot", "fma"]
+    lanes: Lanes
+    depth: int
+    rate: int
+
+    @property
+    def lane_depth(self) -> int:
+        """How many values of k one lane supplies."""
+        return self.depth // self.lanes.groups if self.lanes.splits_k else self.depth
+
+
+@dataclass(frozen=True, eq=False)
+class Chip:
+    """`instructions` are keyed by the precision of the operands: an element type, or "tf32"."""
+
+    name: str
+    vendor: Literal["amd", "nvidia"]
+    wave_size: int
+    instructions: dict[str, Instruction]
+    compute_units: int
+    gigahertz: float
+    memory_gb_per_second: int
+    simds_per_unit: int
+    registers_per_simd_lane: int
+    lds_per_workgroup: int = 64 * KIB
+    lds_per_unit: int = 64 * KIB
+    flushes_f16_subnormals: bool = False
+
+    @property
+    def simulated(self) -> bool:
+        return self.vendor == "amd"
+
+
+_MFMA = Lanes(rows=16, columns=16, groups=4, group_step=4, element_step=1, splits_k=True)
+_WMMA_GFX11 = Lanes(rows=16, columns=16, groups=2, group_step=1, element_step=2, splits_k=False)
+_WMMA_GFX12 = Lanes(rows=16, columns=16, groups=2, group_step=8, element_step=1, splits_k=True)
+_WGMMA = Lanes(rows=64, columns=8, groups=4, group_step=2, element_step=1, splits_k=False)
+_SCALAR = Lanes(4, 8, groups=8, group_step=1, element_step=1, splits_k=False, exchanges=False)
+
+
+def _matrix(
+    family: Literal["mfma", "wmma", "wgmma"], lanes: Lanes, **shapes: tuple[int, int]
+) -> dict[str, Instruction]:
+    """Each keyword gives a precision's (depth, rate)."""
+    return {key: Instruction(family, lanes, *shape) for key, shape in shapes.items()}
+
+
+def _fma(rate: int) -> Instruction:
+    return Instruction("fma", _SCALAR, 1, rate)
+
+
+_CDNA1 = Chip(
+    "gfx908",
+    "amd",
+    wave_size=64,
+    instructions=_matrix("mfma", _MFMA, f32=(4, 128), f16=(16, 512), bf16=(8, 256), i8=(16, 512)),
+    compute_units=120,
+    gigahertz=1.5,
+    memory_gb_per_second=1200,
+    simds_per_unit=4,
+    registers_per_simd_lane=512,
+)
+_RDNA2 = Chip(
+    "gfx1030",
+    "amd",
+    wave_size=32,
+    instructions={
+        "f32": _fma(64),
+        "bf16": _fma(64),
+        "f16": Instruction("dot", _SCALAR, 2, 128),
+        "i8": Instruction("dot", _SCALAR, 4, 256),
+    },
+    compute_units=72,
+    gigahertz=2.1,
+    memory_gb_per_second=512,
+    simds_per_unit=2,
+    registers_per_simd_lane=1024,
+)
+_RDNA3 = replace(
+    _RDNA2,
+    instructions={"f32": _fma(64)}
+    | _matrix("wmma", _WMMA_GFX11, f16=(16, 256), bf16=(16, 256), i8=(16, 256)),
+    gigahertz=2.4,
+)
+_RDNA3_WIDE = replace(_RDNA3, registers_per_simd_lane=1536)
+_RDNA4 = replace(
+    _RDNA3_WIDE,
+    instructions={"f32": _fma(64)}
+    | _matrix("wmma", _WMMA_GFX12, f16=(16, 512), bf16=(16, 512), i8=(16, 1024)),
+)
+
+
+def _sibling(family: Chip, name: str, compute_units: int, memory_gb_per_second: int) -> Chip:
+    return replace(
+        family, name=name, compute_units=compute_units, memory_gb_per_second=memory_gb_per_second
+    )
+
+
+_ROWS = [
+    _CDNA1,
+    replace(
+        _sibling(_CDNA1, "gfx90a", 104, 1600),
+        instructions=_CDNA1.instructions | _matrix("mfma", _MFMA, bf16=(16, 512)),
+        gigahertz=1.7,
+        flushes_f16_subnormals=True,
+    ),
+    replace(
+        _sibling(_CDNA1, "gfx942", 304, 5300),
+        instructions=_matrix(
+            "mfma",
+            _MFMA,
+            f32=(4, 128),
+            tf32=(8, 512),
+            f16=(16, 1024),
+            bf16=(16, 1024),
+            i8=(32, 2048),
+        ),
+        gigahertz=2.1,
+    ),
+    replace(
+        _sibling(_CDNA1, "gfx950", 256, 8000),
+        instructions=_matrix(
+            "mfma", _MFMA, f32=(4, 128), f16=(32, 2048), bf16=(32, 2048), i8=(64, 4096)
+        ),
+        gigahertz=2.2,
+        lds_per_workgroup=160 * KIB,
+        lds_per_unit=160 * KIB,
+    ),
+    _RDNA2,
+    _sibling(_RDNA2, "gfx1031", 40, 384),
+    _sibling(_RDNA2, "gfx1032", 32, 256),
+    _sibling(_RDNA2, "gfx1033", 8, 88),
+    _sibling(_RDNA2, "gfx1034", 16, 144),
+    _sibling(_RDNA2, "gfx1035", 12, 77),
+    _sibling(_RDNA2, "gfx1036", 2, 77),
+    _sibling(_RDNA3_WIDE, "gfx1100", 96, 960),
+    _sibling(_RDNA3_WIDE, "gfx1101", 60, 624),
+    _sibling(_RDNA3, "gfx1102", 32, 288),
+    _sibling(_RDNA3, "gfx1103", 12, 90),
+    _sibling(_RDNA3, "gfx1150", 16, 120),
+    _sibling(_RDNA3_WIDE, "gfx1151", 40, 256),
+    _sibling(_RDNA3, "gfx1152", 8, 120),
+    _sibling(_RDNA3, "gfx1153", 4, 120),
+    _sibling(_RDNA4, "gfx1200", 32, 320),
+    _sibling(_RDNA4, "gfx1201", 64, 640),
+    Chip(
+        "sm_90",
+        "nvidia",
+        wave_size=32,
+        instructions={"f32": _fma(128)}
+        | _matrix("wgmma", _WGMMA, tf32=(8, 1024), f16=(16, 2048), bf16=(16, 2048), i8=(32, 4096)),
+        compute_units=132,
+        gigahertz=1.75,
+        memory_gb_per_second=3000,
+        simds_per_unit=4,
+        registers_per_simd_lane=512,
+        lds_per_workgroup=227 * KIB,
+        lds_per_unit=227 * KIB,
+    ),
+]
+CHIPS = {chip.name: chip for chip in _ROWS}
+DEFAULT_TARGET = "gfx942"
+
+
+def find(target: str) -> Chip:
+    """Feature flags, as in "gfx90a:xnack-", are dropped: code objects run with any of them."""
+    name = str(target).strip().lower().partition(":")[0]
+    if name not in CHIPS:
+        raise unknown("target", target, CHIPS)
+    return CHIPS[name]

@@ -1,0 +1,131 @@
+"""The graph that users build."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from rockfuse.graph.nodes import Network, Node, Terminal
+from rockfuse.graph.tensor import Tensor
+from rockfuse_dialects.sizes import Shape, Size, Symbol
+from rockfuse_runtime import Error, dtypes
+from rockfuse_runtime.dtypes import Array
+from rockfuse_runtime.layout import Layout
+
+
+class Dim(Symbol):
+    """A leading size, such as the batch, that may be anything from 1 to `max` in each call."""
+
+    def __init__(self, name: str, max: int) -> None:
+        _check_name("a Dim", name)
+        if not isinstance(max, Integral) or not 1 <= max < 2**31:
+            raise Error(f"Dim {name!r}: max must be an integer from 1 to 2**31 - 1, not {max!r}")
+        super().__init__(name, int(max))
+
+
+class Graph:
+    """Declare inputs and constants, apply ops to them, and name the results as outputs."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.weights: dict[str, Array] = {}
+        self._inputs: dict[str, Terminal] = {}
+        self._outputs: dict[str, Terminal] = {}
+        self._bounds: dict[str, int] = {}
+
+    def input(
+        self, name: str, shape: Sequence[Size], dtype: Any = "float32", layout: str | None = None
+    ) -> Tensor:
+        """`shape` is logical (N, C, H, W) whatever the `layout`, such as "nhwc" or "nchw4c"."""
+        _check_name("an input", name, self._inputs)
+        node = Node("input", (), _as_shape(name, shape), dtypes.as_dtype(dtype), {"name": name})
+        order = _terminal_layout(name, node.shape, layout)
+        for size in node.shape:
+            if (
+                isinstance(size, Symbol)
+                and self._bounds.setdefault(size.name, size.max) != size.max
+            ):
+                raise Error(
+                    f"Dim {size.name!r} has max={size.max} here, "
+                    f"but max={self._bounds[size.name]} in an earlier input"
+                )
+        self._inputs[name] = Terminal(name, len(self.nodes), order)
+        return self.add(node)
+
+    def constant(self, array: Any, dtype: Any = None) -> Tensor:
+        """A copy of `array` that is compiled into the program. float64 becomes float32."""
+        data = as_weights(array, dtype)
+        name = f"c{len(self.weights)}"
+        self.weights[name] = data
+        return self.add(Node("constant", (), data.shape, data.dtype, {"name": name}))
+
+    def output(self, name: str, tensor: Tensor, layout: str | None = None) -> None:
+        _check_name("an output", name, self._outputs)
+        if not isinstance(tensor, Tensor) or tensor.graph is not self:
+            raise Error(f"output {name!r} must be a tensor of this graph, not {tensor!r:.60}")
+        order = _terminal_layout(name, tensor.shape, layout)
+        self._outputs[name] = Terminal(name, tensor.position, order)
+
+    def add(self, node: Node) -> Tensor:
+        self.nodes.append(node)
+        return Tensor(self, len(self.nodes) - 1)
+
+    def network(self) -> Network:
+        if not self._outputs:
+            raise Error("the graph has no outputs: name one with graph.output(name, tensor)")
+        inputs, outputs = tuple(self._inputs.values()), tuple(self._outputs.values())
+        for terminal in outputs:
+            for size in self.nodes[terminal.node].shape:
+                if isinstance(size, Symbol) and self._bounds.get(size.name) != size.max:
+                    raise Error(f"output {terminal.name!r} has the size {size}, which no input has")
+        return Network(tuple(self.nodes), inputs, outputs)
+
+    def __repr__(self) -> str:
+        def listed(terminals: dict[str, Terminal]) -> str:
+            return ", ".join(
+                f"{it.name}: {Tensor(self, it.node).type}" for it in terminals.values()
+            )
+
+        return f"<Graph ({listed(self._inputs)}) -> ({listed(self._outputs)})>"
+
+
+def as_weights(array: Any, dtype: Any = None) -> Array:
+    """A private copy of `array`, in a supported type."""
+    try:
+        data = np.asarray(array)
+        if dtype is None:
+            dtype = "float32" if data.dtype.name == "float64" else data.dtype
+        return np.array(data, dtypes.as_dtype(dtype), order="C")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f"expected a NumPy array, but got a {type(array).__name__}: {error}") from None
+
+
+def _check_name(what: str, name: object, taken: Any = ()) -> None:
+    if not isinstance(name, str) or not name or not name.isprintable():
+        raise Error(f"the name of {what} must be printable text, not {name!r:.60}")
+    if name in taken:
+        raise Error(f"the graph already has {what} named {name!r}")
+
+
+def _as_shape(name: str, shape: Any) -> Shape:
+    def valid(size: object) -> bool:
+        return isinstance(size, Symbol) or (isinstance(size, Integral) and int(size) >= 0)
+
+    if not isinstance(shape, tuple | list) or not all(map(valid, shape)):
+        raise Error(
+            f"the shape of {name!r} must be a tuple of sizes, not {shape!r}; "
+            "for a size that varies, use rf.Dim('batch', max=...)"
+        )
+    return tuple(size if isinstance(size, Symbol) else int(size) for size in shape)
+
+
+def _terminal_layout(name: str, shape: Shape, text: str | None) -> Layout:
+    layout = Layout.parse(text, len(shape))
+    outermost = next((axis for axis in layout.order if shape[axis] != 1), None)
+    for axis, size in enumerate(shape):
+        if isinstance(size, Symbol) and (axis != outermost or (axis == 1 and layout.block > 1)):
+            raise Error(f"{name!r} has shape {shape}, but only its outermost size may be symbolic")
+    return layout

@@ -1,0 +1,50 @@
+"""A graph as plain data: what the reference evaluates and what the lowering is sent."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rockfuse_dialects.sizes import Shape
+from rockfuse_runtime.dtypes import DType
+from rockfuse_runtime.layout import Layout
+
+
+@dataclass(frozen=True)
+class Node:
+    """One primitive. `operands` are earlier nodes, by position; `label` is the user's op."""
+
+    kind: str
+    operands: tuple[int, ...]
+    shape: Shape
+    dtype: DType
+    settings: dict[str, Any] = field(default_factory=dict)
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Terminal:
+    """A named input or output."""
+
+    name: str
+    node: int
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Network:
+    """A whole graph, without the data of its constants."""
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[Terminal, ...]
+    outputs: tuple[Terminal, ...]
+
+
+def ancestors(nodes: Sequence[Node], roots: Iterable[int]) -> list[int]:
+    """The roots and all that they depend on, operands first."""
+    needed = set(roots)
+    for position in range(max(needed, default=-1), -1, -1):
+        if position in needed:
+            needed.update(nodes[position].operands)
+    return sorted(needed)

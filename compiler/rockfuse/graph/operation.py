@@ -1,0 +1,103 @@
+"""What makes a function a user's op, and the checks that ops share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from numbers import Integral
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from rockfuse.graph.tensor import Tensor
+from rockfuse_dialects.sizes import ShapeError
+from rockfuse_runtime import Error
+
+F = TypeVar("F", bound=Callable[..., Any])
+Ints = int | Sequence[int]
+
+# The op that the user called. Nodes carry it, so that a kernel can say what it fused.
+current_label: ContextVar[str] = ContextVar("current_label", default="")
+
+
+def operation(function: F) -> F:
+    """Labels the function's nodes, takes NumPy arrays as constants, and names it in errors."""
+    name = function.__name__
+
+    @functools.wraps(function)
+    def called(*arguments: Any, **keywords: Any) -> Any:
+        if current_label.get():
+            return function(*arguments, **keywords)
+        token = current_label.set(name)
+        try:
+            lift = _lifter([*arguments, *keywords.values()])
+            return function(*map(lift, arguments), **{k: lift(v) for k, v in keywords.items()})
+        except (Error, ShapeError) as error:
+            raise Error(f"{name}: {error}") from None
+        finally:
+            current_label.reset(token)
+
+    Tensor.ops[name] = called
+    return cast(F, called)
+
+
+def _lifter(arguments: list[Any]) -> Callable[[Any], Any]:
+    """What turns the arrays among `arguments` into constants of the one graph that they name."""
+    graphs = {id(tensor.graph): tensor.graph for tensor in _tensors(arguments)}
+    if not graphs:
+        raise Error("needs a tensor; make one with graph.input or graph.constant")
+    if len(graphs) > 1:
+        raise Error("its tensors belong to different graphs")
+    (graph,) = graphs.values()
+
+    def lift(value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(lift, value))
+        if type(value) is dict:
+            return {key: lift(item) for key, item in value.items()}
+        if isinstance(value, np.generic):
+            return value.item()
+        return graph.constant(value) if hasattr(value, "__array__") else value
+
+    return lift
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+
+
+def tensor(name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise Error(f"{name} must be a tensor, not {value!r:.60}")
+    return value
+
+
+def axis_of(dim: Any, rank: int) -> int:
+    """A possibly negative `dim`, counted from the front."""
+    if not isinstance(dim, Integral) or not -max(rank, 1) <= int(dim) < max(rank, 1):
+        raise Error(f"dim {dim!r} is out of range for a tensor with {rank} axes")
+    return int(dim) % max(rank, 1)
+
+
+def axes_of(dim: Ints | None, rank: int) -> tuple[int, ...]:
+    """Sorted axes. None, or an empty list, means all."""
+    dims = list(dim) if isinstance(dim, tuple | list) else [] if dim is None else [dim]
+    axes = sorted(axis_of(item, rank) for item in dims)
+    if len(set(axes)) < len(axes):
+        raise Error(f"dim {dim} names an axis twice")
+    return tuple(axes) if axes and rank else tuple(range(rank))
+
+
+def per_axis(name: str, value: Any, count: int, minimum: int) -> tuple[int, ...]:
+    """One integer for each of `count` axes, from one for all or one for each."""
+    items = list(value) if isinstance(value, tuple | list) else [value]
+    items *= count if len(items) == 1 else 1
+    if len(items) != count or not all(isinstance(it, Integral) and it >= minimum for it in items):
+        several = f", or {count} of them" if count > 1 else ""
+        raise Error(f"{name} must be an integer of at least {minimum}{several}, not {value!r}")
+    return tuple(map(int, items))

@@ -1,0 +1,1 @@
+"""The ops that users call, with the names, arguments and defaults of PyTorch's."""

@@ -1,0 +1,211 @@
+"""Elementwise arithmetic, comparisons and logic, with broadcasting."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rockfuse.graph.operation import operation, tensor
+from rockfuse.graph.primitives import Operand, convert, elementwise, float_type, splat, widen
+from rockfuse.graph.tensor import Tensor
+from rockfuse_runtime import Error, dtypes
+
+
+@operation
+def cast(input: Tensor, dtype: Any) -> Tensor:
+    """`input.to(dtype)`. Floats round to nearest, or towards zero for an integer type."""
+    return convert(input, dtypes.as_dtype(dtype), rounds=True)
+
+
+@operation
+def add(input: Operand, other: Operand, *, alpha: float = 1) -> Tensor:
+    return elementwise("add", input, other if alpha == 1 else other * alpha)
+
+
+@operation
+def sub(input: Operand, other: Operand, *, alpha: float = 1) -> Tensor:
+    return elementwise("sub", input, other if alpha == 1 else other * alpha)
+
+
+@operation
+def mul(input: Operand, other: Operand) -> Tensor:
+    return elementwise("mul", input, other)
+
+
+@operation
+def div(input: Operand, other: Operand) -> Tensor:
+    return elementwise("div", input, other)
+
+
+@operation
+def neg(input: Tensor) -> Tensor:
+    return elementwise("neg", input)
+
+
+@operation
+def abs(input: Tensor) -> Tensor:
+    return elementwise("abs", input)
+
+
+@operation
+def maximum(input: Operand, other: Operand) -> Tensor:
+    return elementwise("maximum", input, other)
+
+
+@operation
+def minimum(input: Operand, other: Operand) -> Tensor:
+    return elementwise("minimum", input, other)
+
+
+@operation
+def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    if min is None and max is None:
+        raise Error("needs min, max or both")
+    # A selection, unlike maximum and minimum, passes the whole gradient on at the limits.
+    raised = input if min is None else where(input < min, min, input)
+    return raised if max is None else where(raised > max, max, raised)
+
+
+@operation
+def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
+    if tensor("the condition", condition).dtype != dtypes.BOOL:
+        raise Error(f"the condition must be boolean, not {condition.dtype}")
+    return elementwise("where", condition, input, other)
+
+
+@operation
+def floor(input: Tensor) -> Tensor:
+    return _to_whole("floor", input)
+
+
+@operation
+def ceil(input: Tensor) -> Tensor:
+    return _to_whole("ceil", input)
+
+
+@operation
+def round(input: Tensor) -> Tensor:
+    """Halves go to the even neighbour."""
+    return _to_whole("round", input)
+
+
+def _to_whole(function: str, x: Tensor) -> Tensor:
+    return elementwise(function, x) if dtypes.is_float(x.dtype) else x
+
+
+@operation
+def square(input: Tensor) -> Tensor:
+    return input * input
+
+
+@operation
+def sqrt(input: Tensor) -> Tensor:
+    return elementwise("sqrt", input)
+
+
+@operation
+def rsqrt(input: Tensor) -> Tensor:
+    return elementwise("rsqrt", input)
+
+
+@operation
+def reciprocal(input: Tensor) -> Tensor:
+    return 1 / input
+
+
+@operation
+def pow(input: Operand, exponent: Operand) -> Tensor:
+    if isinstance(input, Tensor) and type(exponent) in (int, float) and exponent in (1, 2, 3):
+        base = input if type(exponent) is int else convert(input, float_type(input))
+        wide = widen(base) if dtypes.is_float(base.dtype) else base
+        return convert(base if exponent == 1 else wide * pow(wide, int(exponent) - 1), base.dtype)
+    return elementwise("pow", input, exponent)
+
+
+@operation
+def exp(input: Tensor) -> Tensor:
+    return elementwise("exp", input)
+
+
+@operation
+def expm1(input: Tensor) -> Tensor:
+    return elementwise("expm1", input)
+
+
+@operation
+def log(input: Tensor) -> Tensor:
+    return elementwise("log", input)
+
+
+@operation
+def log1p(input: Tensor) -> Tensor:
+    return elementwise("log1p", input)
+
+
+@operation
+def erf(input: Tensor) -> Tensor:
+    return elementwise("erf", input)
+
+
+@operation
+def eq(input: Operand, other: Operand) -> Tensor:
+    return elementwise("eq", input, other)
+
+
+@operation
+def ne(input: Operand, other: Operand) -> Tensor:
+    return elementwise("ne", input, other)
+
+
+@operation
+def lt(input: Operand, other: Operand) -> Tensor:
+    return elementwise("lt", input, other)
+
+
+@operation
+def le(input: Operand, other: Operand) -> Tensor:
+    return elementwise("le", input, other)
+
+
+@operation
+def gt(input: Operand, other: Operand) -> Tensor:
+    return elementwise("lt", other, input)
+
+
+@operation
+def ge(input: Operand, other: Operand) -> Tensor:
+    return elementwise("le", other, input)
+
+
+@operation
+def bitwise_and(input: Operand, other: Operand) -> Tensor:
+    return elementwise("and", input, other)
+
+
+@operation
+def bitwise_or(input: Operand, other: Operand) -> Tensor:
+    return elementwise("or", input, other)
+
+
+@operation
+def bitwise_xor(input: Operand, other: Operand) -> Tensor:
+    return elementwise("xor", input, other)
+
+
+@operation
+def bitwise_not(input: Tensor) -> Tensor:
+    return elementwise("xor", input, True if input.dtype == dtypes.BOOL else -1)
+
+
+@operation
+def full_like(input: Tensor, fill_value: float, *, dtype: Any = None) -> Tensor:
+    return splat(input, fill_value, input.shape, dtypes.as_dtype(dtype or input.dtype))
+
+
+@operation
+def zeros_like(input: Tensor, *, dtype: Any = None) -> Tensor:
+    return full_like(input, 0, dtype=dtype)
+
+
+@operation
+def ones_like(input: Tensor, *, dtype: Any = None) -> Tensor:
+    return full_like(input, 1, dtype=dtype)

@@ -1,0 +1,235 @@
+"""Ops that rearrange elements. They are views, which the kernels that read them absorb."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+from rockfuse.graph.operation import Ints, axes_of, axis_of, operation, per_axis, tensor
+from rockfuse.graph.primitives import as_element, convert, elementwise, expand, result_type, view
+from rockfuse.graph.tensor import Tensor
+from rockfuse_dialects import transforms
+from rockfuse_dialects.sizes import Shape, Size, Symbol, bound, volume
+from rockfuse_dialects.transforms import Embed, Merge, Pad, Permute, Slice, Unmerge
+from rockfuse_runtime import Error, dtypes
+from rockfuse_runtime.errors import unknown
+
+
+@operation
+def reshape(input: Tensor, shape: Sequence[Size]) -> Tensor:
+    target = _fill_in(_sizes(shape), input.shape)
+    if volume(target) != volume(input.shape):
+        raise Error(f"cannot reshape {input.shape} to {tuple(shape)}")
+    if not volume(target):
+        return view(input, Merge(0, input.ndim), Unmerge(0, target))
+    return view(input, *transforms.reshape(input.shape, target))
+
+
+def _sizes(shape: Any) -> Shape:
+    if not isinstance(shape, tuple | list) or not all(
+        isinstance(size, Symbol) or (isinstance(size, int) and size >= -1) for size in shape
+    ):
+        raise Error(f"{shape!r} is no shape")
+    return tuple(shape)
+
+
+def _fill_in(target: Shape, source: Shape) -> Shape:
+    """Replaces a -1 by the size that is left over."""
+    if -1 not in target:
+        return target
+    known = [size for size in target if size != -1]
+    if len(known) < len(target) - 1 or not volume(known):
+        raise Error(f"cannot tell what -1 stands for in {target}")
+    rest: Size = volume(source) // volume(known)
+    named = {size.name for size in known if isinstance(size, Symbol)}
+    for symbol in source:
+        if isinstance(symbol, Symbol) and symbol.name not in named:
+            if bound(rest) % symbol.max:
+                raise Error(f"cannot reshape {source} to {target} for every {symbol.name}")
+            rest = Symbol(symbol.name, symbol.max) * (bound(rest) // symbol.max)
+    return tuple(rest if size == -1 else size for size in target)
+
+
+@operation
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    first, last = axis_of(start_dim, input.ndim), axis_of(end_dim, input.ndim)
+    if first > last:
+        raise Error(f"start_dim {start_dim} comes after end_dim {end_dim}")
+    return view(input, Merge(first, min(last - first + 1, input.ndim)))
+
+
+@operation
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    return view(input, Merge(axis_of(dim, input.ndim + 1), 0))
+
+
+@operation
+def squeeze(input: Tensor, dim: Ints | None = None) -> Tensor:
+    axes = [axis for axis in axes_of(dim, input.ndim) if input.shape[axis] == 1]
+    return view(input, *(Unmerge(axis, ()) for axis in reversed(axes)))
+
+
+@operation
+def permute(input: Tensor, dims: Sequence[int]) -> Tensor:
+    if not isinstance(dims, tuple | list):
+        raise Error(f"dims must list every axis, not {dims!r}")
+    return view(input, Permute(tuple(axis_of(dim, input.ndim) for dim in dims)))
+
+
+@operation
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    first, second = axis_of(dim0, input.ndim), axis_of(dim1, input.ndim)
+    swapped = {first: second, second: first}
+    return permute(input, [swapped.get(axis, axis) for axis in range(input.ndim)])
+
+
+@operation
+def broadcast_to(input: Tensor, shape: Sequence[Size]) -> Tensor:
+    """A size of -1 keeps the axis as it is."""
+    own = (-1,) * (len(_sizes(shape)) - input.ndim) + input.shape
+    target = tuple(old if new == -1 else new for old, new in zip(own, shape, strict=False))
+    if -1 in target or len(shape) < input.ndim:
+        raise Error(f"cannot broadcast {input.shape} to {tuple(shape)}")
+    return expand(input, target)
+
+
+@operation
+def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    axis = axis_of(dim, input.ndim)
+    start += bound(input.shape[axis]) if start < 0 else 0
+    return view(input, Slice(axis, start, per_axis("length", length, 1, 0)[0]))
+
+
+@operation
+def flip(input: Tensor, dims: Ints) -> Tensor:
+    sizes = {axis: bound(input.shape[axis]) for axis in axes_of(dims, input.ndim)}
+    return view(input, *(Embed(axis, (size,), (-1,), size - 1) for axis, size in sizes.items()))
+
+
+@operation
+def index(input: Tensor, key: Any) -> Tensor:
+    """`input[key]`, with integers, slices, None and an ellipsis."""
+    keys = list(key) if isinstance(key, tuple) else [key]
+    spare = input.ndim - sum(item is not None and item is not ... for item in keys)
+    if spare < 0:
+        raise Error(f"{input.ndim - spare} indices are too many for shape {input.shape}")
+    x, axis = input, 0
+    for item in keys:
+        if item is ...:
+            axis, spare = axis + spare, 0
+        elif item is None:
+            x, axis = view(x, Merge(axis, 0)), axis + 1
+        elif isinstance(item, slice):
+            x, axis = _slice(x, axis, item), axis + 1
+        elif isinstance(item, Integral) and not isinstance(item, bool):
+            size = bound(x.shape[axis])
+            if not -size <= int(item) < size:
+                raise Error(f"index {item} is out of range for an axis of size {x.shape[axis]}")
+            x = view(x, Slice(axis, int(item) % size, 1), Unmerge(axis, ()))
+        else:
+            raise Error(f"cannot index with {item!r:.60}: use integers, slices, None or ...")
+    return x
+
+
+def _slice(x: Tensor, axis: int, span: slice) -> Tensor:
+    if span == slice(None):
+        return x
+    try:
+        picked = range(bound(x.shape[axis]))[span]
+    except (TypeError, ValueError) as error:
+        raise Error(str(error)) from None
+    if picked.step == 1:
+        return view(x, Slice(axis, picked.start, len(picked)))
+    return view(x, Embed(axis, (len(picked),), (picked.step,), picked.start))
+
+
+@operation
+def split(tensor: Tensor, split_size_or_sections: Ints, dim: int = 0) -> tuple[Tensor, ...]:
+    size, sections = bound(tensor.shape[axis_of(dim, tensor.ndim)]), split_size_or_sections
+    if not isinstance(sections, Sequence):
+        (step,) = per_axis("split_size", sections, 1, 1)
+        sections = [min(step, size - start) for start in range(0, max(size, 1), step)]
+    if sum(sections) != size:
+        raise Error(f"sections {list(sections)} do not add up to {size}")
+    starts = itertools.accumulate(sections, initial=0)
+    return tuple(narrow(tensor, dim, *part) for part in zip(starts, sections, strict=False))
+
+
+@operation
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    size = bound(input.shape[axis_of(dim, input.ndim)])
+    return split(input, max(-(-size // per_axis("chunks", chunks, 1, 1)[0]), 1), dim)
+
+
+@operation
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    return tuple(squeeze(part, dim) for part in split(input, 1, dim))
+
+
+@operation
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    if isinstance(tensors, Tensor):
+        raise Error("needs a list of tensors")
+    parts = [tensor("each item", item) for item in tensors]
+    axis, dtype = axis_of(dim, parts[0].ndim), result_type(*parts)
+    shapes = [part.shape for part in parts]
+    if len({(len(it), it[:axis], it[axis + 1 :]) for it in shapes}) > 1 or not shapes[0]:
+        raise Error(f"shapes {', '.join(map(str, shapes))} must differ only along dim {dim}")
+    if any(isinstance(shape[axis], Symbol) for shape in shapes):
+        raise Error(f"cannot join along the symbolic dim {dim}")
+    # Adding -0.0 changes no float, not even the sign of a zero.
+    fill = -0.0 if dtypes.is_float(dtype) else 0
+    ends = list(itertools.accumulate(bound(shape[axis]) for shape in shapes))
+    placed = [
+        view(convert(part, dtype), Pad(axis, end - bound(part.shape[axis]), ends[-1] - end, fill))
+        for part, end in zip(parts, ends, strict=True)
+    ]
+    return functools.reduce(functools.partial(elementwise, "add"), placed)
+
+
+@operation
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return cat([unsqueeze(item, dim) for item in tensors], dim)
+
+
+@operation
+def pad(
+    input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> Tensor:
+    """`pad` lists (before, after) from the last axis backwards. A negative amount crops."""
+    if mode not in ("constant", "reflect", "replicate", "circular"):
+        raise unknown("mode", mode, ["constant", "reflect", "replicate", "circular"])
+    paired = isinstance(pad, tuple | list) and len(pad) in range(0, 2 * input.ndim + 1, 2)
+    if not paired or not all(isinstance(amount, int) for amount in pad):
+        raise Error(f"pad must hold two integers for each padded axis of {input.shape}, not {pad}")
+    x = input
+    for axis, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2], strict=False):
+        size = x.shape[axis]
+        if not before and not after:
+            continue
+        if isinstance(size, Symbol) or size + before + after < 0:
+            raise Error(f"cannot pad an axis of size {size} by {before, after}")
+        if mode == "constant":
+            fill = as_element(value or 0, x.dtype)
+            x = view(x, *transforms.fit(axis, size, before, before + size + after, fill))
+        else:
+            x = _extend(x, axis, max(before, 0), max(after, 0), mode)
+            x = narrow(x, axis, max(-before, 0), before + size + after)
+    return x
+
+
+def _extend(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
+    """Pads with the tensor's own elements."""
+    size = bound(x.shape[axis])
+    start, resume, step = {
+        "reflect": (before, size - 2, -1),
+        "replicate": (0, size - 1, 0),
+        "circular": (size - before, 0, 1),
+    }[mode]
+    if step and max(before, after) > size - (mode == "reflect"):
+        raise Error(f"{mode} padding of {before, after} is too large for an axis of size {size}")
+    edges = [Embed(axis, (before,), (step,), start), Embed(axis, (after,), (step,), resume)]
+    return cat([view(x, edges[0]), x, view(x, edges[1])], axis)

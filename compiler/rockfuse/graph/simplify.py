@@ -1,0 +1,115 @@
+"""What needs the weights' values, or no kernel at all, is done before the lowering sees it.
+
+A batch norm's statistics fold to one scale and one shift here. Empty tensors disappear, and so do
+repeated and unused nodes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from rockfuse.graph import pointwise, reference
+from rockfuse.graph.nodes import Network, Node, Terminal, ancestors
+from rockfuse.graph.numpy_views import apply_view
+from rockfuse_dialects.sizes import Symbol, bounds, volume
+from rockfuse_dialects.transforms import Pad, View
+from rockfuse_runtime.dtypes import Array
+
+# Folding may grow constants to this many elements; a larger broadcast is left to the kernel.
+_SMALL = 4096
+
+
+def simplify(network: Network, weights: Mapping[str, Array]) -> tuple[Network, dict[str, Array]]:
+    folder = _Folder(weights)
+    moved: dict[int, int] = {}
+    for position in ancestors(network.nodes, _roots(network)):
+        node = network.nodes[position]
+        moved[position] = folder.add(
+            replace(node, operands=tuple(map(moved.__getitem__, node.operands)))
+        )
+    folded = _drop_unused(_renumber(network, folder.nodes, moved))
+    names = [node.settings["name"] for node in folded.nodes if node.kind == "constant"]
+    return folded, {name: folder.weights[name] for name in names}
+
+
+class _Folder:
+    def __init__(self, weights: Mapping[str, Array]) -> None:
+        self.weights = dict(weights)
+        self.nodes: list[Node] = []
+        self._positions: dict[tuple[object, ...], int] = {}
+        # For each node that is known at compile time, how many elements it is made from.
+        self._known: dict[int, int] = {}
+
+    def add(self, node: Node) -> int:
+        node = self._fold(self._without_empty_operands(node))
+        key = (node.kind, node.operands, node.shape, node.dtype, repr(node.settings))
+        if key not in self._positions:
+            position = self._positions[key] = len(self.nodes)
+            self.nodes.append(node)
+            if any(isinstance(size, Symbol) for size in node.shape):
+                return position
+            if node.kind in ("constant", "splat"):
+                self._known[position] = volume(node.shape) if node.kind == "constant" else 1
+            elif node.kind == "view" and node.operands[0] in self._known:
+                self._known[position] = self._known[node.operands[0]]
+        return self._positions[key]
+
+    def _without_empty_operands(self, node: Node) -> Node:
+        shapes = [node.shape, *(self.nodes[operand].shape for operand in node.operands)]
+        if node.kind == "input" or all(map(volume, shapes)):
+            return node
+        number: float = 0
+        if node.kind == "reduce":
+            number = pointwise.neutral(node.settings["combine"], node.dtype)
+        elif node.kind == "view":
+            number = next((it.fill for it in node.settings["chain"] if isinstance(it, Pad)), 0)
+        return Node("splat", (), node.shape, node.dtype, {"number": number})
+
+    def _fold(self, node: Node) -> Node:
+        if node.kind not in ("elementwise", "convert"):
+            return node
+        if not all(operand in self._known for operand in node.operands):
+            return node
+        if volume(node.shape) > max(_SMALL, *(self._known[operand] for operand in node.operands)):
+            return node
+        values = [self._value(operand) for operand in node.operands]
+        if node.kind == "elementwise":
+            wide = [value.astype(reference.working_type(value.dtype)) for value in values]
+            values = [reference.evaluate(self.nodes, node, wide, {})]
+        name = f"folded{len(self.weights)}"
+        with np.errstate(all="ignore"):
+            self.weights[name] = values[0].astype(node.dtype)
+        return Node("constant", (), node.shape, node.dtype, {"name": name})
+
+    def _value(self, position: int) -> Array:
+        node = self.nodes[position]
+        if node.kind == "splat":
+            return np.broadcast_to(
+                np.array(node.settings["number"], node.dtype), bounds(node.shape)
+            )
+        if node.kind == "view":
+            view = View(self.nodes[node.operands[0]].shape, node.settings["chain"])
+            return apply_view(self._value(node.operands[0]), view)
+        return self.weights[node.settings["name"]]
+
+
+def _roots(network: Network) -> list[int]:
+    return [terminal.node for terminal in (*network.inputs, *network.outputs)]
+
+
+def _drop_unused(network: Network) -> Network:
+    kept = ancestors(network.nodes, _roots(network))
+    moved = {old: new for new, old in enumerate(kept)}
+    nodes = [network.nodes[old] for old in kept]
+    nodes = [replace(it, operands=tuple(map(moved.__getitem__, it.operands))) for it in nodes]
+    return _renumber(network, nodes, moved)
+
+
+def _renumber(network: Network, nodes: list[Node], moved: Mapping[int, int]) -> Network:
+    def follow(terminals: tuple[Terminal, ...]) -> tuple[Terminal, ...]:
+        return tuple(replace(terminal, node=moved[terminal.node]) for terminal in terminals)
+
+    return Network(tuple(nodes), follow(network.inputs), follow(network.outputs))

@@ -1,0 +1,125 @@
+"""A value in a graph. Its operators and methods are short for the ops of the same names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from rockfuse.graph.nodes import Node
+from rockfuse_dialects.sizes import Shape, Size
+from rockfuse_runtime import Error, dtypes
+from rockfuse_runtime.dtypes import DType
+
+if TYPE_CHECKING:
+    from rockfuse.graph.graph import Graph
+
+Method = Callable[..., "Tensor"]
+
+
+def _operator(name: str, *, reflected: bool = False) -> Method:
+    def apply(self: Tensor, *others: Any) -> Tensor:
+        return Tensor.ops[name](*others, self) if reflected else Tensor.ops[name](self, *others)
+
+    return apply
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    graph: Graph
+    position: int
+
+    # Every op by name. `operation` enters them, since ops are built on this class.
+    ops: ClassVar[dict[str, Method]] = {}
+
+    # Makes NumPy leave `array + tensor` to the reflected operator.
+    __array_ufunc__ = None
+
+    @property
+    def node(self) -> Node:
+        return self.graph.nodes[self.position]
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def type(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+    @property
+    def T(self) -> Tensor:
+        return self.permute(*reversed(range(self.ndim)))
+
+    def size(self, dim: int | None = None) -> Shape | Size:
+        return self.shape if dim is None else self.shape[dim]
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return self.ops["reshape"](self, _spread(shape))
+
+    view = reshape
+
+    def permute(self, *dims: Any) -> Tensor:
+        return self.ops["permute"](self, _spread(dims))
+
+    def expand(self, *sizes: Any) -> Tensor:
+        return self.ops["broadcast_to"](self, _spread(sizes))
+
+    def to(self, dtype: Any) -> Tensor:
+        return self.ops["cast"](self, dtype)
+
+    def half(self) -> Tensor:
+        return self.to(dtypes.FLOAT16)
+
+    def bfloat16(self) -> Tensor:
+        return self.to(dtypes.BFLOAT16)
+
+    def float(self) -> Tensor:
+        return self.to(dtypes.FLOAT32)
+
+    def __getattr__(self, name: str) -> Method:
+        """`x.relu()` is `rf.relu(x)`."""
+        if name not in self.ops:
+            raise AttributeError(f"a rockfuse tensor has no attribute {name!r}")
+        return lambda *arguments, **keywords: self.ops[name](self, *arguments, **keywords)
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+    __and__ = __rand__ = _operator("bitwise_and")
+    __or__ = __ror__ = _operator("bitwise_or")
+    __xor__ = __rxor__ = _operator("bitwise_xor")
+    __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("bitwise_not")
+    __lt__, __le__ = _operator("lt"), _operator("le")
+    __gt__, __ge__ = _operator("gt"), _operator("ge")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __getitem__ = _operator("index")
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __iter__(self) -> Any:
+        return iter(self.unbind())
+
+    def __bool__(self) -> bool:
+        raise Error("a tensor has no value until the program runs; choose with rf.where")
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.type} from {self.node.label or self.node.kind}>"
+
+
+def _spread(arguments: tuple[Any, ...]) -> Any:
+    """Lets `f(1, 2)` and `f((1, 2))` mean the same."""
+    nested = len(arguments) == 1 and isinstance(arguments[0], tuple | list)
+    return arguments[0] if nested else arguments

@@ -1,0 +1,175 @@
+"""Decides which values are stored, and which kernel computes each.
+
+A GEMM or a reduction starts a group. Elementwise work joins the latest group that it depends on, if
+it reads that group's values only at its own place: that is an epilogue. A value that is needed
+elsewhere is stored, or computed again there if that moves fewer bytes: that is a prologue.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from mlir import ir
+
+from rockfuse_dialects import attributes, rock
+from rockfuse_dialects.attributes import nbytes_of, shape_of
+from rockfuse_dialects.sizes import volume
+from rockfuse_dialects.transforms import View
+
+# These bound a kernel's code and registers, and keep the analysis linear in the size of the graph.
+_MAX_GROUP_OPS = 160
+_MAX_INLINED_OPS = 96
+_MAX_INLINED_BUFFERS = 12
+_MAX_SIBLINGS = 4
+# Computing a value again pays while it reads at most this many times the value's own bytes.
+_REREAD_LIMIT = 1.6
+# A broadcast or a window repeats the work under it; more ops than this are stored first.
+_MAX_REPEATED_OPS = 2
+
+_SOURCES = ("rock.input", "rock.constant")
+_SHARED = object()
+
+
+@dataclass(eq=False)
+class Group:
+    """One kernel. `stores` gives each stored value as a view of the kernel's space."""
+
+    number: int
+    ops: int = 0
+    stores: dict[ir.Value, View] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Home:
+    group: Group
+    frame: View
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """What computing a value again takes. It cannot be done if `rooted` in a product or a sum."""
+
+    buffers: frozenset[ir.Value] = frozenset()
+    steps: frozenset[object] = frozenset()
+    rooted: bool = False
+
+
+def fuse(block: ir.Block) -> list[Group]:
+    return [group for group in _Fusion(block).groups if group.stores]
+
+
+def is_root(op: ir.OpView) -> bool:
+    return rock.name_of(op) in ("rock.gemm", "rock.reduce")
+
+
+class _Fusion:
+    def __init__(self, block: ir.Block) -> None:
+        self.groups: list[Group] = []
+        self._ops = [op for op in block if is_root(op) or rock.is_elementwise(op)]
+        self._operands = {op.result: list(map(rock.split_view, op.operands)) for op in self._ops}
+        self._demanded = {
+            rock.split_view(operand)[0]
+            for op in block
+            if rock.name_of(op) in ("rock.gemm", "rock.output")
+            for operand in op.operands
+        }
+        self._homes: dict[ir.Value, _Home] = {}
+        self._latest: dict[ir.Value, int] = {}
+        self._siblings: dict[tuple[object, ...], Group] = {}
+        for op in self._ops:
+            self._place(op)
+        self._choose_stores(*self._find_sharing())
+
+    def _start(self, value: ir.Value, group: Group | None = None) -> None:
+        if group is None:
+            self.groups.append(group := Group(len(self.groups)))
+        self._homes[value] = _Home(group, View(shape_of(value)))
+        self._latest[value] = group.number
+
+    def _place(self, op: ir.OpView) -> None:
+        value, operands = op.result, self._operands[op.result]
+        latest = self._latest[value] = max(self._latest.get(base, -1) for base, _ in operands)
+        if rock.name_of(op) == "rock.reduce":
+            # Reductions of one shape that are ready together, such as two moments, share a pass.
+            key = (shape_of(op.operands[0]), attributes.get(op, "axes"), latest)
+            sibling = self._siblings.get(key)
+            self._start(value, sibling if sibling and sibling.ops < _MAX_SIBLINGS else None)
+            self._siblings[key] = self._homes[value].group
+        elif is_root(op):
+            self._start(value)
+        elif home := self._joinable(operands, latest):
+            self._homes[value] = home
+        elif value in self._demanded or rock.name_of(op) == "rock.copy":
+            self._demanded.add(value)
+            self._start(value)
+        if value in self._homes:
+            self._homes[value].group.ops += 1
+
+    def _joinable(self, operands: list[tuple[ir.Value, View]], latest: int) -> _Home | None:
+        if latest < 0 or self.groups[latest].ops >= _MAX_GROUP_OPS:
+            return None
+        frames = set()
+        for base, view in operands:
+            if self._latest.get(base) == latest:
+                if base not in self._homes or view.inverse() is None:
+                    return None
+                frames.add(self._homes[base].frame.then(*view.chain))
+        return _Home(self.groups[latest], frames.pop()) if len(frames) == 1 else None
+
+    def _find_sharing(self) -> tuple[set[ir.Value], set[ir.Value]]:
+        """The values that are read from more than one place, and those that a view repeats."""
+        readers: dict[ir.Value, object] = {}
+        shared, repeated = set(), set()
+        for op in reversed(self._ops):
+            value, home = op.result, self._homes.get(op.result)
+            reader = readers.get(value)
+            if reader is _SHARED or (home and reader not in (None, home.group)):
+                # A widening cast is cheaper to repeat than to store.
+                widens = home and rock.name_of(op) == "arith.extf"
+                shared.add(self._operands[value][0][0] if widens else value)
+            place = home.group if home else value if reader is _SHARED else reader
+            for base, view in self._operands[value]:
+                own = self._homes.get(base)
+                epilogue = own and home and own.group is home.group
+                seen_as = (place, view.chain) if view.chain and not epilogue else place
+                readers[base] = seen_as if readers.get(base, seen_as) == seen_as else _SHARED
+                if volume(view.shape) > 1.5 * volume(view.source):
+                    repeated.add(base)
+        return shared, repeated
+
+    def _choose_stores(self, shared: set[ir.Value], repeated: set[ir.Value]) -> None:
+        recipes: dict[ir.Value, _Recipe] = {}
+        for op in self._ops:
+            value = op.result
+            recipe = _Recipe(rooted=True) if is_root(op) else self._recipe(value, recipes)
+            large = (
+                len(recipe.steps) > _MAX_INLINED_OPS or len(recipe.buffers) > _MAX_INLINED_BUFFERS
+            )
+            costly = sum(map(nbytes_of, recipe.buffers)) > _REREAD_LIMIT * nbytes_of(value)
+            if (
+                value in self._demanded
+                or (value in shared and (recipe.rooted or costly))
+                or (value in repeated and len(recipe.steps) > _MAX_REPEATED_OPS)
+                or (large and (value in shared or value not in self._homes))
+            ):
+                if value not in self._homes:
+                    self._start(value)
+                self._homes[value].group.stores[value] = self._homes[value].frame
+                recipe = _Recipe(frozenset([value]))
+            recipes[value] = recipe
+
+    def _recipe(self, value: ir.Value, recipes: dict[ir.Value, _Recipe]) -> _Recipe:
+        buffers: set[ir.Value] = set()
+        steps: set[object] = {value}
+        rooted = False
+        for base, view in self._operands[value]:
+            if rock.producer(base) in _SOURCES:
+                buffers.add(base)
+            elif base in recipes:
+                buffers |= recipes[base].buffers
+                # Under another view, the same op is other work.
+                steps |= {
+                    hash((it, view.chain)) if view.chain else it for it in recipes[base].steps
+                }
+                rooted |= recipes[base].rooted
+        return _Recipe(frozenset(buffers), frozenset(steps), rooted)

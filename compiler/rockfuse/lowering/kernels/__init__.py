@@ -1,0 +1,1 @@
+"""Emitters of thread-level code, which every target shares."""

@@ -1,0 +1,159 @@
+"""From a chain of views to memory accesses: where they go, how wide they can be, what masks them.
+
+Nothing here emits code, so schedules can ask before they decide.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from mlir import ir
+
+from rockfuse.tiling.configs import ACCESS_BYTES
+from rockfuse_dialects import index, rock
+from rockfuse_dialects.attributes import element_bytes, element_of, shape_of
+from rockfuse_dialects.index import Index, Variable
+from rockfuse_dialects.sizes import Shape, bound
+from rockfuse_dialects.transforms import Coordinates, View, linearize, size_index
+
+Guards = tuple[Index, ...]
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A block of elements that one thread holds as one row-major vector.
+
+    Coordinates that mention its `offsets` stand for all its elements at once.
+    """
+
+    extents: tuple[int, ...]
+
+    @cached_property
+    def offsets(self) -> Coordinates:
+        return tuple(index.variable(f"element{i}", size) for i, size in enumerate(self.extents))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.extents)
+
+    @cached_property
+    def variables(self) -> tuple[Variable, ...]:
+        return tuple(variable for offset in self.offsets for variable in offset.variables)
+
+    def points(self) -> Iterator[tuple[int, ...]]:
+        """Each element's values of `variables`, in order."""
+        return itertools.product(*(range(variable.high + 1) for variable in self.variables))
+
+
+@dataclass(frozen=True)
+class Access:
+    """Touches the element at `offset` where every guard is non-negative."""
+
+    offset: Index
+    guards: Guards
+    element: str
+
+    def substitute(self, values: Mapping[Variable, Index]) -> Access:
+        guards = (index.simplify_guard(guard.substitute(values)) for guard in self.guards)
+        undecided = tuple(guard for guard in guards if guard.low < 0)
+        return Access(self.offset.substitute(values), undecided, self.element)
+
+    @cached_property
+    def variables(self) -> frozenset[Variable]:
+        return self.offset.variables.union(*(guard.variables for guard in self.guards))
+
+    def stride(self, along: Index) -> int:
+        """How far the first step of the variable in `along` moves."""
+        stepped = self.offset.evaluate(dict.fromkeys(along.variables, 1))
+        return abs(stepped - self.offset.evaluate({}))
+
+    def width(self, along: Index | Variable) -> int:
+        """How many neighbours along a variable one aligned instruction can move."""
+        return max((_width(self, variable) for variable in along.variables), default=1)
+
+
+@lru_cache(4096)
+def _width(access: Access, along: Variable) -> int:
+    width = ACCESS_BYTES // element_bytes(access.element)
+    while width > 1:
+        inner = index.variable("inner", width)
+        outer = index.variable("outer", -(-(along.high + 1) // width))
+        split = access.substitute({along: outer * width + inner})
+        start = Access(split.offset - inner, split.guards, access.element)
+        aligned = start.offset % width == index.ZERO
+        if (
+            aligned
+            and (along.high + 1) % width == 0
+            and inner.variables.isdisjoint(start.variables)
+        ):
+            break
+        width //= 2
+    return width
+
+
+def runs(access: Access, patch: Patch) -> tuple[list[Access], int, list[int]]:
+    """The distinct instructions that cover a patch, their width, and each element's place in them.
+
+    Elements that coincide, through a broadcast or overlapping windows, are touched once.
+    """
+    variables = patch.variables
+    along = max(reversed(variables), key=access.width, default=None)
+    width = 1 if along is None else access.width(along)
+    steps = [(width if it == along else 1) if it in access.variables else 0 for it in variables]
+    numbers: dict[tuple[int, ...], int] = {}
+    distinct: dict[Access, int] = {}
+    places = []
+    for point in patch.points():
+        first = tuple(at - at % step if step else 0 for at, step in zip(point, steps, strict=True))
+        if first not in numbers:
+            run = access.substitute(dict(zip(variables, map(index.constant, first), strict=True)))
+            numbers[first] = distinct.setdefault(run, len(distinct))
+        within = point[variables.index(along)] % width if along else 0
+        places.append(numbers[first] * width + within)
+    return list(distinct), width, places
+
+
+def inside(coordinates: Coordinates, shape: Shape) -> Guards:
+    """The guards for coordinates that may overshoot, as the last tile's do."""
+    guards = (size_index(size) - 1 - at for at, size in zip(coordinates, shape, strict=True))
+    return tuple(index.simplify_guard(guard) for guard in guards if guard.low < 0)
+
+
+def locate(view: View, coordinates: Coordinates, guards: Guards) -> tuple[Coordinates, Guards]:
+    """The coordinates under a view, with the guards of its paddings added."""
+    coordinates, paddings = view.locate(coordinates)
+    return coordinates, guards + tuple(guard for padding in paddings for guard in padding.guards)
+
+
+def axes(shape: Shape) -> Coordinates:
+    """An unknown for each axis."""
+    return tuple(index.variable(f"axis{i}", bound(size)) for i, size in enumerate(shape))
+
+
+def stored_access(value: ir.Value, coordinates: Coordinates) -> Access:
+    """The access to `value`, were the tensor under its views in memory."""
+    view = rock.split_view(value)[1]
+    lower, guards = locate(view, coordinates, ())
+    return Access(linearize(lower, view.source), guards, element_of(value))
+
+
+def loads(value: ir.Value, coordinates: Coordinates) -> list[Access]:
+    """Every read of a kernel argument that goes into `value`, stopping at products and sums."""
+    found, seen = [], set()
+    pending: list[tuple[ir.Value, Coordinates, Guards]] = [(value, coordinates, ())]
+    while pending:
+        value, coordinates, guards = pending.pop()
+        base, view = rock.split_view(value)
+        coordinates, guards = locate(view, coordinates, guards)
+        if (base, coordinates) in seen:
+            continue
+        seen.add((base, coordinates))
+        if not rock.producer(base):
+            found.append(Access(linearize(coordinates, shape_of(base)), guards, element_of(base)))
+        elif rock.is_elementwise(base.owner):
+            pending += [(operand, coordinates, guards) for operand in base.owner.operands]
+    return found

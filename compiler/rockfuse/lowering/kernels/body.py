@@ -1,0 +1,57 @@
+"""The parts of an outlined kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mlir import ir
+
+from rockfuse.lowering.kernels import access
+from rockfuse.lowering.kernels.access import Access
+from rockfuse_dialects import rock
+from rockfuse_dialects.attributes import element_of, shape_of
+from rockfuse_dialects.sizes import Shape
+from rockfuse_dialects.transforms import Coordinates, linearize
+
+
+@dataclass(frozen=True)
+class Body:
+    """One GEMM, or any number of reductions of one shape, and the stores that follow."""
+
+    function: ir.OpView
+    gemm: ir.OpView | None
+    reductions: list[ir.OpView]
+    stores: list[ir.OpView]
+
+    @staticmethod
+    def of(function: ir.OpView) -> Body:
+        def named(name: str) -> list[ir.OpView]:
+            return [op for op in function.regions[0].blocks[0] if rock.name_of(op) == name]
+
+        gemm = next(iter(named("rock.gemm")), None)
+        return Body(function, gemm, named("rock.reduce"), named("rock.store"))
+
+    @property
+    def space(self) -> Shape:
+        """The shape of the results that the kernel iterates over."""
+        return rock.space_of(self.stores[0]).shape
+
+    @property
+    def reduced(self) -> Shape:
+        return (
+            shape_of(self.reductions[0].operands[0])[len(self.space) :] if self.reductions else ()
+        )
+
+    def writes(self, at: Coordinates) -> list[Access]:
+        writes = []
+        for store in self.stores:
+            space = rock.space_of(store)
+            lower, guards = access.locate(space, at, ())
+            writes.append(
+                Access(linearize(lower, space.source), guards, element_of(store.operands[0]))
+            )
+        return writes
+
+    def epilogue_reads(self, at: Coordinates) -> list[Access]:
+        pairs = ((store.operands[0], rock.space_of(store).locate(at)[0]) for store in self.stores)
+        return list(dict.fromkeys(read for pair in pairs for read in access.loads(*pair)))

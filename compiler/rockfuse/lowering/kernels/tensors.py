@@ -1,0 +1,146 @@
+"""Reads and writes a kernel's tensors by coordinates. This is where fusion becomes code.
+
+Reading a value evaluates whatever defines it: a view moves the coordinates, an elementwise op
+reads its operands, and an argument is loaded. Floats are computed in f32, whatever their type.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from mlir import ir
+
+from rockfuse.lowering.kernels import access
+from rockfuse.lowering.kernels.access import Access, Guards, Patch
+from rockfuse.lowering.kernels.builder import Buffer, KernelBuilder
+from rockfuse.lowering.kernels.values import Value, apply, concat, constant, where
+from rockfuse_dialects import index, rock
+from rockfuse_dialects.attributes import element_of, is_float, shape_of
+from rockfuse_dialects.transforms import Coordinates, Padding, linearize
+
+_CONTRACTIBLE = ("arith.addf", "arith.subf", "arith.mulf")
+
+
+class Tensors:
+    """The tensors of a kernel, as seen by one thread for one patch.
+
+    `computed` gives the patch of each product or sum. Fusion has made sure that an epilogue reads
+    those only at its own place.
+    """
+
+    def __init__(
+        self,
+        kernel: KernelBuilder,
+        buffers: Mapping[ir.Value, Buffer],
+        patch: Patch,
+        computed: Mapping[ir.Value, Value] | None = None,
+    ) -> None:
+        self.kernel, self.buffers, self.patch = kernel, buffers, patch
+        self._computed = computed or {}
+        self._known: dict[tuple[ir.Value, Coordinates, Guards], Value] = {}
+
+    def read(
+        self, value: ir.Value, at: Coordinates, fill: float, outside: Guards, unused: Guards = ()
+    ) -> Value:
+        """The patch at `at`: `fill` where a guard in `outside` fails, anything where one in `unused` does."""
+        return self._through_views(value, at, unused, [Padding(outside, fill)] if outside else [])
+
+    def results(self, stores: Sequence[ir.OpView], at: Coordinates, guards: Guards) -> list[Write]:
+        """Evaluates an epilogue at coordinates of the kernel's space. Nothing is written yet."""
+        writes = []
+        for store in stores:
+            (value, destination), space = store.operands, rock.space_of(store)
+            coordinates, masks = access.locate(space, at, guards)
+            buffer = self.buffers[destination]
+            result = self._through_views(value, coordinates, masks, []).astype(buffer.element)
+            target = Access(linearize(coordinates, space.source), masks, buffer.element)
+            writes.append(Write(self.kernel, buffer, target, self.patch, result))
+        return writes
+
+    def _through_views(
+        self, value: ir.Value, coordinates: Coordinates, guards: Guards, paddings: list[Padding]
+    ) -> Value:
+        base, view = rock.split_view(value)
+        if base in self._computed:
+            return self._computed[base]
+        coordinates, passed = view.locate(coordinates)
+        paddings = paddings + passed
+        guards += tuple(guard for padding in paddings for guard in padding.guards)
+        if (base, coordinates, guards) not in self._known:
+            self._known[base, coordinates, guards] = self._evaluate(base, coordinates, guards)
+        result = self._known[base, coordinates, guards]
+        # A masked load gives zeros already. A prologue's f(0) need not be zero.
+        zeroed = base in self.buffers
+        for padding in reversed(paddings):
+            zeroed &= padding.fill == 0 and math.copysign(1, padding.fill) > 0
+            if not zeroed:
+                result = where(self._mask(padding.guards), result, padding.fill)
+        return result
+
+    def _evaluate(self, value: ir.Value, coordinates: Coordinates, guards: Guards) -> Value:
+        if value in self.buffers:
+            buffer = self.buffers[value]
+            offset = linearize(coordinates, shape_of(value))
+            loaded = self._load(buffer, Access(offset, guards, buffer.element))
+            return loaded.differs(0) if element_of(value) == "i1" else loaded
+        op = value.owner
+        if rock.name_of(op) == "arith.constant":
+            number = op.attributes["value"].get_splat_value().value
+            return constant(number, working_type(element_of(value)), self.patch.size)
+        operands = [self._through_views(it, coordinates, guards, []) for it in op.operands]
+        return _elementwise(op, operands)
+
+    def _load(self, buffer: Buffer, whole: Access) -> Value:
+        runs, width, places = access.runs(whole, self.patch)
+        parts = [
+            constant(0, buffer.element, width)
+            if any(guard.high < 0 for guard in run.guards)
+            else self.kernel.backend.load(self.kernel, buffer, run, width)
+            for run in runs
+        ]
+        return concat(parts)[places]
+
+    def _mask(self, guards: Guards) -> Value:
+        runs, _, places = access.runs(Access(index.ZERO, guards, "i8"), self.patch)
+        return concat([self.kernel.test(run.guards) or constant(1, "i1") for run in runs])[places]
+
+
+class Write:
+    """A patch of results on its way to memory."""
+
+    def __init__(
+        self, kernel: KernelBuilder, buffer: Buffer, target: Access, patch: Patch, values: Value
+    ) -> None:
+        self._kernel, self._buffer, self._values = kernel, buffer, values
+        self._runs, self._width, self._places = access.runs(target, patch)
+
+    def commit(self) -> None:
+        sources = {place: position for position, place in enumerate(self._places)}
+        for number, run in enumerate(self._runs):
+            if all(guard.high >= 0 for guard in run.guards):
+                picks = [sources[number * self._width + lane] for lane in range(self._width)]
+                self._kernel.backend.store(self._kernel, self._buffer, run, self._values[picks])
+
+
+def working_type(element: str) -> str:
+    return "f32" if is_float(element) else element
+
+
+def _elementwise(op: ir.OpView, operands: list[Value]) -> Value:
+    name, element = rock.name_of(op), element_of(op.result)
+    settings = {key: op.attributes[key] for key in op.attributes}
+    if name in ("rock.copy", "arith.extf"):
+        return operands[0]
+    operands = [operand.astype(working_type(operand.element)) for operand in operands]
+    if name == "arith.truncf":
+        may_keep_precision = "contract" in str(settings.get("fastmath"))
+        return operands[0] if may_keep_precision else operands[0].astype(element)
+    if name in _CONTRACTIBLE:
+        settings["fastmath"] = contract()
+    return apply(name, *operands, element=working_type(element), **settings)
+
+
+def contract() -> ir.Attribute:
+    """Lets a multiplication and an addition become one instruction."""
+    return ir.Attribute.parse("#arith.fastmath<contract>")

@@ -1,0 +1,1 @@
+"""One MLIR pass a file. `pipeline.py` lists them in order."""

@@ -1,0 +1,22 @@
+"""Replaces each convolution by what its solver makes of it: GEMMs or reductions over views."""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from rockfuse.lowering import solvers
+from rockfuse.lowering.rewriting import before, main_of, ops_named, options_of, replace, tidy
+from rockfuse.lowering.solvers.problem import Convolution
+from rockfuse_dialects import attributes, rock
+from rockfuse_dialects.attributes import element_of
+
+
+def apply_solvers(module: ir.Operation) -> None:
+    main, options = main_of(module), options_of(module)
+    for op in ops_named(main, *rock.CONVOLUTIONS):
+        convolution = Convolution.of(op, options)
+        with before(op):
+            replace(op, solvers.choose(convolution).rewrite(convolution))
+    for op in ops_named(main, "rock.gemm"):
+        attributes.put(op, precision=options.precision(element_of(op.operands[0])))
+    tidy(main)

@@ -1,0 +1,107 @@
+"""Moves each fused group into a function of its own. `main` is left with buffers and calls."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass
+
+import networkx
+from mlir import ir
+from mlir.dialects import func
+
+from rockfuse.lowering import fusion
+from rockfuse.lowering.fusion import Group
+from rockfuse.lowering.rewriting import label_of, main_of, ops_named, top_level
+from rockfuse_dialects import attributes, rock
+from rockfuse_dialects.attributes import element_of, shape_of
+from rockfuse_dialects.sizes import volume
+
+_BUFFERS = ("rock.input", "rock.constant")
+_NAME_LABELS = 4
+
+
+@dataclass(frozen=True)
+class _Contents:
+    ops: list[ir.OpView]
+    reads: list[ir.Value]
+
+
+def outline_kernels(module: ir.Operation) -> None:
+    main = main_of(module)
+    tensor_ops = [op for op in main if op.results and rock.name_of(op) not in _BUFFERS]
+    positions = {op.result: number for number, op in enumerate(tensor_ops)}
+    groups = fusion.fuse(main)
+    writers = {value: group for group in groups for value in group.stores}
+    contents = {group: _contents(group, writers, positions) for group in groups}
+
+    dependencies = networkx.DiGraph()
+    dependencies.add_nodes_from(groups)
+    for group in groups:
+        dependencies.add_edges_from(
+            (writers[it], group) for it in contents[group].reads if it in writers
+        )
+
+    def first_position(group: Group) -> int:
+        return min(positions[value] for value in group.stores)
+
+    buffers: dict[ir.Value, ir.Value] = {}
+    names: dict[str, str] = {}
+    (end,) = ops_named(main, "func.return")
+    with ir.InsertionPoint(end):
+        for group in networkx.lexicographical_topological_sort(dependencies, first_position):
+            for value in group.stores:
+                buffers[value] = rock.create("rock.alloc", [], shape_of(value), element_of(value))
+            if any(volume(shape_of(value)) for value in group.stores):
+                arguments = [buffers.get(it, it) for it in (*contents[group].reads, *group.stores)]
+                func.CallOp([], _outline(module, group, contents[group], names), arguments)
+    for output in ops_named(main, "rock.output"):
+        output.operands[0] = buffers[output.operands[0]]
+        output.move_before(end)
+    for op in reversed(tensor_ops):
+        op.erase()
+
+
+def _contents(
+    group: Group, writers: dict[ir.Value, Group], positions: dict[ir.Value, int]
+) -> _Contents:
+    """All that lies between the group's stores and the memory that it reads."""
+    computed, pending = set(group.stores), list(group.stores)
+    while pending:
+        for operand in pending.pop().owner.operands:
+            if operand in positions and operand not in writers and operand not in computed:
+                computed.add(operand)
+                pending.append(operand)
+    ops = [value.owner for value in sorted(computed, key=positions.__getitem__)]
+    reads = dict.fromkeys(it for op in ops for it in op.operands if it not in computed)
+    return _Contents(ops, list(reads))
+
+
+def _outline(module: ir.Operation, group: Group, contents: _Contents, names: dict[str, str]) -> str:
+    """The name of a function for the group. Groups that compute alike share one."""
+    signature = [value.type for value in (*contents.reads, *group.stores)]
+    with ir.InsertionPoint(top_level(module)):
+        function = func.FuncOp("kernel", (signature, []), visibility="private")
+    entry = function.add_entry_block()
+    local = dict(zip(contents.reads, entry.arguments, strict=False))
+    with ir.InsertionPoint(entry):
+        for op in contents.ops:
+            local[op.result] = rock.like(op, [local[it] for it in op.operands], op.result.type)
+        destinations = list(entry.arguments)[len(contents.reads) :]
+        for (value, frame), destination in zip(group.stores.items(), destinations, strict=True):
+            space = frame.inverse()
+            assert space is not None
+            rock.store(local[value], destination, space.chain)
+        func.ReturnOp([])
+
+    working = (op for op in contents.ops if rock.name_of(op) != "rock.transform")
+    labels = list(dict.fromkeys(filter(None, map(label_of, working)))) or ["copy"]
+    attributes.put(function, fused=labels)
+    text = function.operation.get_asm(use_local_scope=True, assume_verified=True)
+    if text in names:
+        function.erase()
+    else:
+        stem = re.sub(r"\W|^(?=\d)", "_", "_".join(labels[:_NAME_LABELS]), flags=re.ASCII)[:80]
+        names[text] = f"{stem}_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+        attributes.put(function, sym_name=names[text])
+    return names[text]

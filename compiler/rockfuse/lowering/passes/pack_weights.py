@@ -1,0 +1,43 @@
+"""Applies views of constants at compile time, so that kernels read weights in the order they want."""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from rockfuse.lowering.kernels.gemm import grain
+from rockfuse.lowering.rewriting import before, main_of, ops_named, replace, tidy
+from rockfuse.tiling.configs import ACCESS_BYTES
+from rockfuse_dialects import attributes, rock
+from rockfuse_dialects.attributes import element_bytes, element_of, shape_of
+from rockfuse_dialects.sizes import Symbol, volume
+
+# A view that shows a constant more often than this, as a convolution of it does, stays a view.
+_MAX_GROWTH = 8
+
+
+def pack_weights(module: ir.Operation) -> None:
+    main = main_of(module)
+    for op in ops_named(main, "rock.copy", "rock.gemm"):
+        with before(op):
+            if rock.name_of(op) == "rock.gemm":
+                for number, operand in enumerate(op.operands):
+                    lie = grain(operand)
+                    if lie.across or lie.width * element_bytes(element_of(operand)) < ACCESS_BYTES:
+                        op.operands[number] = _packed(operand) or operand
+            elif all(rock.name_of(use.owner) != "rock.output" for use in op.result.uses):
+                if packed := _packed(op.operands[0]):
+                    replace(op, packed)
+    tidy(main)
+
+
+def _packed(value: ir.Value) -> ir.Value | None:
+    base, view = rock.split_view(value)
+    if rock.producer(base) != "rock.constant":
+        return None
+    if any(isinstance(size, Symbol) for shape in view.shapes for size in shape):
+        return None
+    if volume(view.shape) > _MAX_GROWTH * volume(view.source):
+        return None
+    name, packing = (attributes.get(base.owner, key) for key in ("name", "packing"))
+    shape, element = shape_of(value), element_of(value)
+    return rock.create("rock.constant", [], shape, element, name=name, packing=packing + view.chain)

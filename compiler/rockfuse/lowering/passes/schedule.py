@@ -1,0 +1,58 @@
+"""Decides how a kernel's work is shared among workgroups and threads, and notes it in attributes."""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from rockfuse.lowering.gemm_problems import problem_of
+from rockfuse.lowering.kernels import access, gemm, loop_schedule
+from rockfuse.lowering.kernels.body import Body
+from rockfuse.lowering.rewriting import ops_named, options_of, top_level
+from rockfuse.options import Options
+from rockfuse.tiling import cost
+from rockfuse.tiling.configs import GemmConfig
+from rockfuse_dialects import attributes
+from rockfuse_dialects.attributes import element_bytes
+
+# Set on a kernel's module after an attempt has spilled. Each step asks for fewer registers.
+RESTRAINT = "rock.restraint"
+_REGISTERS_PER_RESTRAINT = 0.8
+
+
+def schedule(module: ir.Operation) -> None:
+    options, restraint = options_of(module), attributes.get(module, RESTRAINT, 0)
+    for function in ops_named(top_level(module), "func.func"):
+        body = Body.of(function)
+        if body.gemm is None:
+            attributes.put(function, loops=loop_schedule.schedule(body, options.chip, restraint))
+        else:
+            plan = _plan(body)
+            attributes.put(function, plan=plan, config=_config(body, plan, options, restraint))
+
+
+def _plan(body: Body) -> gemm.GemmPlan:
+    at = access.axes(body.space)
+    write = max(body.writes(at), key=lambda it: element_bytes(it.element))
+    batch, m, n = (write.stride(axis) for axis in at)
+    swapped = 0 < m < n
+    space = gemm.GemmPlan(swapped, ()).oriented(body.space)
+    return gemm.GemmPlan(
+        swapped,
+        gemm.tile_order(
+            space,
+            batch_inside_rows=0 < batch < max(m, n) or bool(attributes.get(body.gemm, "depths")),
+        ),
+    )
+
+
+def _config(body: Body, plan: gemm.GemmPlan, options: Options, restraint: int) -> GemmConfig:
+    if options.gemm_config:
+        return GemmConfig(*options.gemm_config)
+    problem, chip = problem_of(body.gemm, swapped=plan.swapped), options.chip
+    configs = cost.ranked(problem, chip)
+    for _ in range(restraint):
+        limit = configs[0].registers(chip, problem.precision) * _REGISTERS_PER_RESTRAINT
+        configs = [
+            it for it in configs if it.registers(chip, problem.precision) <= limit
+        ] or configs
+    return configs[0]

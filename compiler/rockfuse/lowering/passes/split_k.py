@@ -1,0 +1,68 @@
+"""Splits a GEMM with too few tiles along k, and adds the parts up in a second kernel.
+
+The parts are f32 (or i32) and are added in a fixed order, so results repeat bit for bit.
+"""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from rockfuse.lowering.gemm_problems import problem_of
+from rockfuse.lowering.rewriting import before, main_of, ops_named, options_of, replace, tidy
+from rockfuse.options import Options
+from rockfuse.tiling import cost
+from rockfuse.tiling.configs import GemmConfig
+from rockfuse_dialects import attributes, rock
+from rockfuse_dialects.attributes import accumulator_of, element_of, shape_of, tensor_type
+from rockfuse_dialects.sizes import bound, ceil_div, round_up
+from rockfuse_dialects.transforms import Merge, Pad, Permute, Slice, Unmerge
+
+# How many times as fast a split must be. It takes a GEMM's epilogue out of its kernel, too.
+_MIN_GAIN = 1.05
+_MIN_GAIN_WITH_EPILOGUE = 2.5
+
+
+def split_k(module: ir.Operation) -> None:
+    main, options = main_of(module), options_of(module)
+    for op in ops_named(main, "rock.gemm"):
+        if options.helper_kernels and not attributes.get(op, "depths"):
+            config = _choose(op, options)
+            if config.split_k > 1:
+                with before(op):
+                    replace(op, _split(op, config))
+    tidy(main)
+
+
+def _choose(op: ir.OpView, options: Options) -> GemmConfig:
+    if options.gemm_config:
+        return GemmConfig(*options.gemm_config)
+    problem, chip = problem_of(op), options.chip
+    gain = cost.best_seconds(problem, chip) + cost.LAUNCH_SECONDS
+    gain /= cost.best_seconds(problem, chip, split=True) + cost.LAUNCH_SECONDS
+    needed = _MIN_GAIN_WITH_EPILOGUE if _has_epilogue(op.result) else _MIN_GAIN
+    return cost.ranked(problem, chip, split=gain >= needed)[0]
+
+
+def _has_epilogue(value: ir.Value) -> bool:
+    """Whether the result meets another tensor in elementwise work, as a bias is added."""
+    for user in (use.owner for use in value.uses):
+        if rock.name_of(user) in ("rock.transform", "rock.copy"):
+            if _has_epilogue(user.result):
+                return True
+        elif rock.is_elementwise(user):
+            return True
+    return False
+
+
+def _split(op: ir.OpView, config: GemmConfig) -> ir.Value:
+    batches, m, n = shape_of(op.result)
+    k, element = bound(shape_of(op.operands[0])[2]), element_of(op.result)
+    depth = round_up(ceil_div(k, config.split_k), config.block_k)
+    ways = ceil_div(k, depth)
+    parts = [Pad(0, 0, 0), Pad(2, 0, ways * depth - k), Unmerge(2, (ways, depth))]
+    parts += [Permute((2, 0, 1, 3)), Merge(0, 2)]
+    operands = [rock.transform(operand, *parts) for operand in op.operands]
+    partial = tensor_type((ways * bound(batches), m, n), accumulator_of(element))
+    sums = rock.like(op, operands, partial)
+    apart = Unmerge(0, (ways, bound(batches))), Slice(1, 0, batches), Permute((1, 2, 3, 0))
+    return rock.reduce(rock.transform(sums, *apart), "sum", 1, element)

@@ -1,0 +1,60 @@
+"""The passes, in order. Those of a program run once; those of a kernel run in parallel workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from mlir import ir
+from mlir.passmanager import PassManager
+
+from rockfuse.lowering.passes.add_alt_kernels import add_alt_kernels
+from rockfuse.lowering.passes.apply_solvers import apply_solvers
+from rockfuse.lowering.passes.choose_layouts import choose_layouts
+from rockfuse.lowering.passes.emit_kernels import emit_kernels
+from rockfuse.lowering.passes.expand_math import expand_math
+from rockfuse.lowering.passes.outline_kernels import outline_kernels
+from rockfuse.lowering.passes.pack_weights import pack_weights
+from rockfuse.lowering.passes.plan_memory import plan_memory
+from rockfuse.lowering.passes.schedule import schedule
+from rockfuse.lowering.passes.split_k import split_k
+from rockfuse.lowering.passes.split_reductions import split_reductions
+from rockfuse.lowering.targets.backend import Backend
+from rockfuse_dialects.verifier import verify
+
+# A Python function, or upstream passes in MLIR's pipeline syntax.
+Pass = Callable[[ir.Operation], None] | str
+Stages = dict[str, list[Pass]]
+
+
+def program_stages() -> Stages:
+    return {
+        "rock": [],
+        "solved": [choose_layouts, apply_solvers, pack_weights, split_k, split_reductions],
+        "fused": [outline_kernels, add_alt_kernels, plan_memory],
+    }
+
+
+def kernel_stages(backend: Backend) -> Stages:
+    return {
+        "scheduled": [schedule],
+        "gpu": [emit_kernels, expand_math],
+        "llvm": [f"gpu.module({backend.lowering()},cse,reconcile-unrealized-casts)"],
+    }
+
+
+def run_stages(module: ir.Operation, stages: Stages) -> Iterator[str]:
+    """Yields the name of each stage once the module has reached it, and verifies."""
+    for name, passes in stages.items():
+        run(module, passes)
+        verify(module)
+        yield name
+
+
+def run(module: ir.Operation, passes: Sequence[Pass]) -> None:
+    manager = PassManager("builtin.module")
+    for step in passes:
+        if isinstance(step, str):
+            manager.add(step)
+        else:
+            manager.add(lambda op, _, step=step: step(op), name=step.__name__)
+    manager.run(module)

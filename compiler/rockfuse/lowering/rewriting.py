@@ -1,0 +1,99 @@
+"""What passes share: finding their way around a module, and replacing ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from mlir import ir
+
+from rockfuse.options import Options
+from rockfuse_dialects import attributes, rock
+
+MAIN = "main"
+OPTIONS = "rock.options"
+_EFFECTS = ("rock.input", "rock.output", "rock.store", "func.call", "func.return")
+
+
+def options_of(module: ir.Operation) -> Options:
+    return Options(**attributes.get(module, OPTIONS))
+
+
+def top_level(module: ir.Operation) -> ir.Block:
+    return module.regions[0].blocks[0]
+
+
+def body_of(function: ir.OpView) -> ir.Block:
+    return function.regions[0].blocks[0]
+
+
+def main_of(module: ir.Operation) -> ir.Block:
+    return body_of(ir.SymbolTable(module)[MAIN])
+
+
+def ops_named(block: ir.Block, *names: str) -> list[ir.OpView]:
+    return [op for op in block if rock.name_of(op) in names]
+
+
+def find_all(root: ir.Operation, wanted: Callable[[str], bool]) -> list[ir.Operation]:
+    """The ops at any depth whose names are `wanted`."""
+    found = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if wanted(op.name):
+            found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.walk(visit)
+    return found
+
+
+def label_of(op: ir.OpView) -> str:
+    """The user's op that `op` comes from."""
+    return op.location.name_str if op.location.is_a_name() else ""
+
+
+@contextmanager
+def before(op: ir.OpView) -> Iterator[None]:
+    """New ops go ahead of `op`, and take its label."""
+    with ir.InsertionPoint(op), op.location:
+        yield
+
+
+def replace(op: ir.OpView, value: ir.Value) -> None:
+    op.result.replace_all_uses_with(value)
+    op.erase()
+
+
+def tidy(block: ir.Block) -> None:
+    """Joins views of views, then merges equal ops and drops unused ones.
+
+    Upstream's `cse` cannot: IRDL has no way to say that an op is pure.
+    """
+    seen: dict[tuple[object, ...], ir.Value] = {}
+    for op in list(block):
+        if rock.name_of(op) in _EFFECTS:
+            continue
+        if (
+            rock.name_of(op) == "rock.transform"
+            and rock.producer(op.operands[0]) == "rock.transform"
+        ):
+            with before(op):
+                joined = rock.transform(op.operands[0], *attributes.get(op, "chain"))
+            replace(op, joined)
+            if rock.producer(joined) != "rock.transform":
+                continue
+            op = joined.owner
+        if rock.name_of(op) == "rock.copy" and any(
+            rock.name_of(use.owner) == "rock.output" for use in op.result.uses
+        ):
+            continue  # each output needs memory of its own
+        settings = tuple((name, op.attributes[name]) for name in op.attributes)
+        twin = seen.setdefault(
+            (rock.name_of(op), op.result.type, settings, *op.operands), op.result
+        )
+        if twin != op.result:
+            replace(op, twin)
+    for op in reversed(list(block)):
+        if rock.name_of(op) not in _EFFECTS and next(iter(op.result.uses), None) is None:
+            op.erase()

@@ -1,0 +1,136 @@
+"""Every direction of every convolution as one GEMM over views."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from mlir import ir
+
+from rockfuse.lowering.solvers import operands, phases, repacking
+from rockfuse.lowering.solvers.named import Named, spatial
+from rockfuse.lowering.solvers.problem import Convolution, Solver
+from rockfuse_dialects import rock
+from rockfuse_dialects.sizes import bound, round_up
+
+# A tile narrower than this takes about as long as one of this width.
+_EFFICIENT_COLUMNS = 64
+
+
+class ImplicitGemm(Solver):
+    name = "implicit_gemm"
+
+    def cost(self, convolution: Convolution) -> float:
+        c = convolution
+        rate = c.options.chip.instructions[c.options.precision(c.element)].rate
+        # Where there are groups, so little is left of each that tiles are mostly padding.
+        padding = (
+            max(_EFFICIENT_COLUMNS / c.filters, 1) * round_up(c.channels, c.vector) / c.channels
+        )
+        return c.multiply_adds * (padding if c.groups > 1 else 0) / rate
+
+    def forward(self, convolution: Convolution) -> ir.Value:
+        """y[g, (n, o), k] = sum over (t, c) of x[g, (n, o), (t, c)] * w[g, k, (t, c)]"""
+        conv, (x, w) = convolution, convolution.operands
+        positions, depth = spatial("o", conv.rank), [*spatial("t", conv.rank), "c"]
+        windows = repacking.unfolded_input(conv, operands.input_of(conv, x))
+        weights = operands.weights_of(conv, w)
+        for name in depth:
+            weights = weights.fit(name, bound(windows.size(name)))
+        a = windows.group(batch=["g"], rows=["n", *positions], depth=depth)
+        b = repacking.wide_matrix(conv, weights.group(batch=["g"], rows=["k"], depth=depth))
+        y = self._gemm(conv, a, b, ["g", "pixels", "k"])
+        sizes = dict(zip(positions, conv.y[2:], strict=True))
+        return operands.as_output(conv, y.split("pixels", n=conv.y[0], **sizes))
+
+    def backward_weight(self, convolution: Convolution) -> ir.Value:
+        """dw[g, k, (t, c)] = sum over (n, o) of dy[g, k, (n, o)] * x[g, (t, c), (n, o)]"""
+        conv, (dy, x) = convolution, convolution.operands
+        pixels, columns = ["n", *spatial("o", conv.rank)], [*spatial("t", conv.rank), "c"]
+        windows = repacking.unfolded_input(conv, operands.input_of(conv, x))
+        gradient = self._gradient(conv, dy, may_run_along_pixels=True)
+        a = gradient.group(batch=["g"], rows=["k"], depth=pixels)
+        b = windows.group(batch=["g"], rows=columns, depth=pixels)
+        dw = self._gemm(conv, a, b, ["g", "k", "columns"])
+        dw = dw.split("columns", **{name: windows.size(name) for name in columns})
+        for name, size in zip(
+            ["k", *columns], [conv.filters, *conv.taps, conv.channels], strict=True
+        ):
+            dw = dw.crop(name, size)
+        return operands.as_weights(conv, dw)
+
+    def backward_data(self, convolution: Convolution) -> ir.Value:
+        conv, axes = convolution, phases.phases_of(convolution)
+        stacked = max(math.prod(conv.geometry.strides) * conv.channels, _EFFICIENT_COLUMNS)
+        stacked *= math.prod(axis.slots for axis in axes)
+        if stacked <= max(conv.channels, _EFFICIENT_COLUMNS) * math.prod(conv.taps):
+            return phases.as_one_convolution(conv, self.forward)
+        return self._by_phases(conv, axes)
+
+    def _by_phases(self, conv: Convolution, axes: list[phases.AxisPhases]) -> ir.Value:
+        """dx[(g, p), (n, o), c] = sum over (j, k) of dy[.., (n, o), (j, k)] * w[.., c, (j, k)]
+
+        j counts the taps of phase p, and each phase's sum stops after its own.
+        """
+        positions, taps = spatial("o", conv.rank), spatial("t", conv.rank)
+        slots_of, taps_of = _tables(conv, axes)
+        dy = self._gradient(conv, conv.operands[0], may_run_along_pixels=False)
+        filters, longest = bound(dy.size("k")), max(map(len, taps_of))
+
+        def by_phase(operand: Named, rows: list[str], tables: list[list[int]]) -> Named:
+            operand = operand.group(g=["g"], rows=rows, taps=taps, k=["k"])
+            table = [at for own in tables for at in [*own, *[0] * longest][:longest]]
+            operand = operand.take("taps", table).split("taps", p=len(tables), j=longest)
+            return operand.group(batch=["g", "p"], rows=["rows"], depth=["j", "k"])
+
+        windows = dy.windows(
+            positions, [axis.slots for axis in axes], phases.geometry_over_dy(conv, axes)
+        )
+        weights = operands.weights_of(conv, conv.operands[1]).fit("k", filters)
+        if not repacking.is_wide(conv, weights, "c", "k") and repacking.worth_copying(
+            conv, weights
+        ):
+            weights = weights.order("g", "c", *taps, "k").copied()
+        a, b = by_phase(windows, ["n", *positions], slots_of), by_phase(weights, ["c"], taps_of)
+        depths = [len(own) * filters for own in taps_of] * conv.groups
+        dx = self._gemm(conv, a, b, ["batch", "pixels", "c"], depths)
+        counts = dict(zip(spatial("p", conv.rank), conv.geometry.strides, strict=True))
+        lengths = {name: axis.length for name, axis in zip(positions, axes, strict=True)}
+        dx = dx.split("batch", g=conv.groups, **counts).split("pixels", n=conv.x[0], **lengths)
+        return phases.interleave(conv, dx)
+
+    def _gradient(self, conv: Convolution, dy: ir.Value, *, may_run_along_pixels: bool) -> Named:
+        """dy, from a copy if that pays. Its k may then be padded."""
+        gradient = operands.output_of(conv, dy)
+        flat = gradient.group(n=["n"], g=["g"], k=["k"], pixels=spatial("o", conv.rank))
+        axes = ["k", "pixels"] if may_run_along_pixels else ["k"]
+        if repacking.is_wide(conv, flat, *axes) or not repacking.worth_copying(conv, gradient):
+            return gradient
+        return repacking.channels_last(conv, gradient, "k", "o")
+
+    def _gemm(
+        self,
+        conv: Convolution,
+        a: Named,
+        b: Named,
+        names: list[str],
+        depths: list[int] | None = None,
+    ) -> Named:
+        settings = {"solver": self.name, "fp16_alt": conv.fp16_alt, "depths": depths}
+        return Named.of(rock.gemm(a.value, b.value, conv.result_element, **settings), names)
+
+
+def _tables(
+    conv: Convolution, axes: list[phases.AxisPhases]
+) -> tuple[list[list[int]], list[list[int]]]:
+    """For each phase, the flat numbers of its slots in dy's window, and of its taps in w."""
+    slots_of, taps_of = [], []
+    for rows in itertools.product(*(axis.taps for axis in axes)):
+        slots, taps = [0], [0]
+        for row, count in zip(rows, conv.taps, strict=True):
+            used = [(slot, tap) for slot, tap in enumerate(row) if tap is not None]
+            slots = [outer * len(row) + slot for outer in slots for slot, _ in used]
+            taps = [outer * count + tap for outer in taps for _, tap in used]
+        slots_of.append(slots)
+        taps_of.append(taps)
+    return slots_of, taps_of

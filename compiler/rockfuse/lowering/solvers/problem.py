@@ -1,0 +1,100 @@
+"""A convolution as solvers see it, and what a solver is."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from mlir import ir
+
+from rockfuse.options import Options
+from rockfuse.tiling.configs import ACCESS_BYTES
+from rockfuse_dialects import attributes, rock
+from rockfuse_dialects.attributes import element_bytes, element_of, shape_of
+from rockfuse_dialects.convolution import Geometry
+from rockfuse_dialects.sizes import Shape, bound, bounds, volume
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """`x`, `w` and `y` are shapes. The direction says which two are operands."""
+
+    direction: str
+    operands: tuple[ir.Value, ...]
+    x: Shape
+    w: Shape
+    y: Shape
+    geometry: Geometry
+    result_element: str
+    fp16_alt: bool
+    options: Options
+
+    @staticmethod
+    def of(op: ir.OpView, options: Options) -> Convolution:
+        name, shapes = rock.name_of(op), [shape_of(value) for value in (*op.operands, op.result)]
+        x, w, y = (shapes[position] for position in rock.CONVOLUTIONS[name])
+        geometry, alt = rock.geometry_of(op), attributes.get(op, "fp16_alt", False)
+        return Convolution(
+            name, tuple(op.operands), x, w, y, geometry, element_of(op.result), alt, options
+        )
+
+    @property
+    def element(self) -> str:
+        return element_of(self.operands[0])
+
+    @property
+    def vector(self) -> int:
+        """The elements in one 16-byte access."""
+        return ACCESS_BYTES // element_bytes(self.element)
+
+    @property
+    def groups(self) -> int:
+        return self.geometry.groups
+
+    @property
+    def rank(self) -> int:
+        return self.geometry.rank
+
+    @property
+    def channels(self) -> int:
+        """Per group."""
+        return bound(self.w[1])
+
+    @property
+    def filters(self) -> int:
+        """Per group."""
+        return bound(self.w[0]) // self.groups
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return bounds(self.w[2:])
+
+    @property
+    def multiply_adds(self) -> int:
+        return volume(self.y) * self.channels * math.prod(self.taps)
+
+
+class Solver(ABC):
+    """Rewrites take the operands from `convolution`, and return the result in its logical shape."""
+
+    name: str
+
+    @abstractmethod
+    def cost(self, convolution: Convolution) -> float:
+        """Cycles of one compute unit, roughly: enough to tell solvers apart."""
+
+    @abstractmethod
+    def forward(self, convolution: Convolution) -> ir.Value: ...
+
+    @abstractmethod
+    def backward_data(self, convolution: Convolution) -> ir.Value: ...
+
+    @abstractmethod
+    def backward_weight(self, convolution: Convolution) -> ir.Value: ...
+
+    def rewrite(self, convolution: Convolution) -> ir.Value:
+        directions = (self.forward, self.backward_data, self.backward_weight)
+        return dict(zip(rock.CONVOLUTIONS, directions, strict=True))[convolution.direction](
+            convolution
+        )

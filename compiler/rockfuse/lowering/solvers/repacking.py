@@ -1,0 +1,81 @@
+"""When an operand cannot be loaded 16 bytes at a time, a copy that can is often worth a kernel."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from rockfuse.lowering.solvers.named import Named, spatial
+from rockfuse.lowering.solvers.problem import Convolution
+from rockfuse.tiling import cost
+from rockfuse.tiling.configs import GemmProblem
+from rockfuse_dialects.attributes import element_bytes, nbytes_of
+from rockfuse_dialects.sizes import bound, round_up, volume
+
+# What narrow loads add to a GEMM's time, as a share of it. f32 has more arithmetic to hide behind.
+_NARROW_PENALTY = {1: 2.0, 2: 1.5, 4: 0.4}
+
+
+def worth_copying(conv: Convolution, operand: Named) -> bool:
+    if operand.is_constant:
+        return True
+    chip, size = conv.options.chip, element_bytes(conv.element)
+    pixels, depth = volume(conv.y) // bound(conv.y[1]), conv.channels * math.prod(conv.taps)
+    sizes = (
+        (conv.filters, depth, pixels)
+        if conv.direction.endswith("weight")
+        else (pixels, conv.filters, depth)
+    )
+    problem = GemmProblem(conv.groups, *sizes, conv.options.precision(conv.element), size, 0)
+    saved = cost.best_seconds(problem, chip, split=True) * _NARROW_PENALTY[size]
+    spent = 2 * cost.LAUNCH_SECONDS + cost.memory_seconds(2 * nbytes_of(operand.base), chip)
+    return conv.options.helper_kernels and saved > spent
+
+
+def is_wide(conv: Convolution, operand: Named, *axes: str) -> bool:
+    """Whether loads are at least half as wide as they can be, along one of `axes`."""
+    return any(2 * operand.width(axis) >= conv.vector for axis in axes)
+
+
+def channels_last(conv: Convolution, image: Named, channel: str, pixel: str) -> Named:
+    """A copy of x or y with its channels innermost, and padded to whole vectors."""
+    padded = image.fit(channel, round_up(bound(image.size(channel)), conv.vector))
+    return padded.order("n", *spatial(pixel, conv.rank), "g", channel).copied()
+
+
+def unfolded_input(conv: Convolution, x: Named) -> Named:
+    """The windows of x, from a copy if that pays. Its c and its last tap may then be padded."""
+    pixels, positions, taps = (spatial(letter, conv.rank) for letter in "iot")
+    windows = x.windows(pixels, conv.taps, conv.geometry)
+    matrix = windows.group(n=["n"], g=["g"], pixels=positions, depth=[*taps, "c"])
+    if is_wide(conv, matrix, "depth", "pixels") or not worth_copying(conv, x):
+        return windows
+    return _stem_windows(conv, x) or channels_last(conv, x, "c", "i").windows(
+        pixels, conv.taps, conv.geometry
+    )
+
+
+def _stem_windows(conv: Convolution, x: Named) -> Named | None:
+    """With few channels, a vector spans neighbouring taps. The copy holds that axis's padding."""
+    g, pixels = conv.geometry, spatial("i", conv.rank)
+    channels = round_up(conv.channels, conv.vector // math.gcd(conv.vector, g.strides[-1]))
+    taps = round_up(conv.taps[-1], conv.vector // math.gcd(conv.vector, channels))
+    plain = conv.taps[-1] * round_up(conv.channels, conv.vector)
+    if conv.groups > 1 or g.dilations[-1] > 1 or taps * channels >= plain:
+        return None
+    reach = (bound(conv.y[-1]) - 1) * g.strides[-1] + taps
+    padded = x.fit("c", channels).fit(pixels[-1], reach, g.pads_before[-1])
+    unpadded = replace(g, pads_before=(*g.pads_before[:-1], 0), pads_after=(*g.pads_after[:-1], 0))
+    return (
+        padded.order("n", *pixels, "g", "c")
+        .copied()
+        .windows(pixels, (*conv.taps[:-1], taps), unpadded)
+    )
+
+
+def wide_matrix(conv: Convolution, matrix: Named) -> Named:
+    """Weights as (batch, rows, depth), from a copy if that pays."""
+    rows, depth = matrix.names[1:]
+    if matrix.is_constant or is_wide(conv, matrix, rows, depth) or not worth_copying(conv, matrix):
+        return matrix
+    return matrix.copied()

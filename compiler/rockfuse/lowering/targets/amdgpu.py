@@ -1,0 +1,137 @@
+"""AMD: buffer instructions, MFMA, WMMA and dot products, down to a linked code object."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+from mlir import ir
+from mlir.dialects import amdgpu, llvm, rocdl
+
+from rockfuse import code_objects, zig
+from rockfuse.lowering.kernels.access import Access
+from rockfuse.lowering.kernels.builder import Buffer, KernelBuilder, pointer_type
+from rockfuse.lowering.kernels.values import Value, constant, type_of, where
+from rockfuse.lowering.targets import codegen
+from rockfuse.lowering.targets.backend import TO_LLVM, Backend, MachineCode, intrinsic
+from rockfuse_dialects import index
+from rockfuse_dialects.attributes import element_bytes
+
+TRIPLE = "amdgcn-amd-amdhsa"
+_DESCRIPTOR_SPACE = 8
+# Offsets from here on are past the end of every buffer that gets a descriptor.
+_OUT_OF_RANGE = 1 << 31
+# A descriptor's last word: 32-bit data. RDNA also needs its resource level and a raw range check.
+_DESCRIPTOR_FLAGS = {64: 7 << 12 | 4 << 15, 32: 7 << 12 | 4 << 15 | 1 << 24 | 3 << 28}
+# Version 5 loads on older ROCm releases than LLVM's default does.
+_MODULE_FLAGS = '!llvm.module.flags = !{!0}\n!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}'
+
+
+class AmdGpu(Backend):
+    dynamic_lds = False
+
+    def load(self, kernel: KernelBuilder, buffer: Buffer, access: Access, width: int) -> Value:
+        """A buffer instruction gives zeros past the end, so a mask costs one select."""
+        if buffer.nbytes >= _OUT_OF_RANGE:
+            return super().load(kernel, buffer, access, width)
+        element, count = _as_words(buffer.element, width)
+        operands = self._addressing(kernel, buffer, access)
+        loaded = rocdl.RawPtrBufferLoadOp(type_of(element, count), *operands).result
+        return Value(loaded, element, count).bitcast(buffer.element)
+
+    def store(self, kernel: KernelBuilder, buffer: Buffer, access: Access, value: Value) -> None:
+        if buffer.nbytes >= _OUT_OF_RANGE:
+            return super().store(kernel, buffer, access, value)
+        words = value.bitcast(_as_words(value.element, value.width)[0])
+        rocdl.RawPtrBufferStoreOp(words.raw, *self._addressing(kernel, buffer, access))
+        return None
+
+    def _addressing(self, kernel: KernelBuilder, buffer: Buffer, access: Access) -> list[ir.Value]:
+        """The descriptor, the lane's offset, the wave's offset, and the cache policy."""
+        offset = access.offset * element_bytes(buffer.element)
+        # What a loop moves alike for all lanes goes in a scalar register. The hardware adds the two
+        # as unsigned numbers, and only some chips check the scalar one against the range.
+        lane, wave = offset.partition(
+            lambda atom, _: kernel.variation(atom).per_lane or not kernel.variation(atom).depth
+        )
+        if not wave.terms or min(lane.low, wave.low) < 0 or wave.high >= _OUT_OF_RANGE:
+            lane, wave = offset, index.ZERO
+        lane_offset, valid = kernel.emit(lane, "i32"), kernel.test(access.guards)
+        if valid is not None:
+            lane_offset = where(valid, lane_offset, _OUT_OF_RANGE)
+        descriptor = rocdl.MakeBufferRsrcOp(
+            pointer_type(_DESCRIPTOR_SPACE),
+            buffer.pointer,
+            stride=constant(0, "i16").raw,
+            numRecords=constant(buffer.nbytes, "i64").raw,
+            flags=constant(_DESCRIPTOR_FLAGS[self.chip.wave_size], "i32").raw,
+        )
+        return [
+            descriptor.result,
+            lane_offset.raw,
+            kernel.emit(wave, "i32").raw,
+            constant(0, "i32").raw,
+        ]
+
+    def barrier(self) -> None:
+        """Fences LDS alone: `gpu.barrier` would also wait for the loads that are meant to overlap.
+
+        `amdgpu.lds_barrier` means the same, but lowers to inline assembly on gfx908.
+        """
+
+        def fence(ordering: llvm.AtomicOrdering) -> None:
+            tag = ir.Attribute.parse('#llvm.mmra_tag<"amdgpu-synchronize-as":"local">')
+            llvm.FenceOp(ordering, syncscope="workgroup").attributes["llvm.mmra"] = tag
+
+        fence(llvm.AtomicOrdering.release)
+        rocdl.SBarrierOp()
+        fence(llvm.AtomicOrdering.acquire)
+
+    def keep_order(self) -> None:
+        rocdl.SchedBarrier(0)
+
+    def multiply(self, precision: str, a: Value, b: Value, sums: Value) -> Value:
+        """b goes in as the first operand, which makes a lane's results run along n."""
+        instruction = self.chip.instructions[precision]
+        operands = (instruction.lanes.columns, instruction.lanes.rows, instruction.depth)
+        operands += (b.raw, a.raw, sums.raw)
+        match instruction.family:
+            case "mfma":
+                result = amdgpu.MFMAOp(*operands, reducePrecision=precision == "tf32").result
+            case "wmma":
+                result = amdgpu.WMMAOp(*operands).result
+            case "dot":
+                name, pair = "llvm.amdgcn.fdot2", [a, b]
+                if precision == "i8":
+                    name, pair = "llvm.amdgcn.sdot4", [a.bitcast("i32"), b.bitcast("i32")]
+                arguments = [*pair, sums, constant(0, "i1")]  # no clamping
+                result = intrinsic(name, sums.raw.type, [it.raw for it in arguments])
+            case _:
+                return super().multiply(precision, a, b, sums)
+        return Value(result, sums.element, sums.width)
+
+    def annotate(self, function: ir.OpView) -> None:
+        # Room for two waves on a SIMD also keeps MFMA's sums in ordinary registers.
+        function.attributes["rocdl.waves_per_eu"] = ir.IntegerAttr.get(type_of("i32"), 2)
+
+    def lowering(self) -> str:
+        return f"{TO_LLVM},convert-gpu-to-rocdl{{chipset={self.chip.name} index-bitwidth=32}}"
+
+    def machine_code(self, llvm_ir: str, lds_bytes: int) -> MachineCode:
+        """Assembling the text, not emitting an object too, runs the code generator only once."""
+        assembly = codegen.assembly(llvm_ir, TRIPLE, self.chip.name, flags=_MODULE_FLAGS)
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "kernel.s").write_text(assembly, "utf-8")
+            target = ["-triple", TRIPLE, "-target-cpu", self.chip.name, "-filetype", "obj"]
+            zig.run(["-cc1as", *target, "kernel.s", "-o", "kernel.o"], folder)
+            zig.run(
+                ["ld.lld", "-shared", "--no-undefined", "kernel.o", "-o", "kernel.hsaco"], folder
+            )
+            code_object = Path(folder, "kernel.hsaco").read_bytes()
+        return MachineCode(code_object, assembly, code_objects.resources(code_object))
+
+
+def _as_words(element: str, width: int) -> tuple[str, int]:
+    """The integer type, and the count of it, that a buffer instruction moves these bytes as."""
+    nbytes = element_bytes(element) * width
+    return ("i32", nbytes // 4) if nbytes >= 4 else (f"i{8 * nbytes}", 1)

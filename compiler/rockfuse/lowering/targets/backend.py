@@ -1,0 +1,85 @@
+"""What a back end supplies. The defaults use nothing that a vendor lacks."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from mlir import ir
+from mlir.dialects import gpu, llvm
+
+from rockfuse.chips import Chip
+from rockfuse.lowering.kernels import builder, staged_loop
+from rockfuse.lowering.kernels.access import Access
+from rockfuse.lowering.kernels.builder import Buffer, KernelBuilder
+from rockfuse.lowering.kernels.gemm import BlockProduct, Sums
+from rockfuse.lowering.kernels.values import Value, fma, where
+from rockfuse_dialects.attributes import element_bytes
+from rockfuse_runtime.program import Resources
+
+TO_LLVM = "convert-scf-to-cf,convert-math-to-llvm,convert-arith-to-llvm{index-bitwidth=32}"
+
+
+@dataclass(frozen=True)
+class MachineCode:
+    code_object: bytes
+    assembly: str
+    resources: Resources
+
+
+class Backend(ABC):
+    # Whether LDS is sized at each launch, not in the code object.
+    dynamic_lds: bool
+
+    def __init__(self, chip: Chip) -> None:
+        self.chip = chip
+
+    def load(self, kernel: KernelBuilder, buffer: Buffer, access: Access, width: int) -> Value:
+        """Zeros where a guard fails. Such a lane reads the buffer's start, which needs no branch."""
+        valid = kernel.test(access.guards)
+        loaded = builder.load(address(kernel, buffer, access, valid), buffer.element, width)
+        return loaded if valid is None else where(valid, loaded, 0)
+
+    def store(self, kernel: KernelBuilder, buffer: Buffer, access: Access, value: Value) -> None:
+        with kernel.when(kernel.test(access.guards)):
+            builder.store(value, address(kernel, buffer, access))
+
+    def barrier(self) -> None:
+        gpu.barrier()
+
+    def keep_order(self) -> None:  # noqa: B027  (a hint, which a back end may ignore)
+        """Asks the instruction scheduler to move nothing across this point."""
+
+    def multiply(self, precision: str, a: Value, b: Value, sums: Value) -> Value:
+        """One instruction of the chip's table, on one lane's fragments."""
+        return fma(a, b, sums)
+
+    def multiply_block(self, product: BlockProduct) -> Iterator[Sums]:
+        """The main loop of a GEMM."""
+        return staged_loop.multiply_block(product)
+
+    @abstractmethod
+    def lowering(self) -> str:
+        """The upstream passes that take a `gpu.module` to the vendor's LLVM dialect."""
+
+    @abstractmethod
+    def machine_code(self, llvm_ir: str, lds_bytes: int) -> MachineCode: ...
+
+    def annotate(self, function: ir.OpView) -> None:  # noqa: B027
+        """Adds the vendor's attributes to a `gpu.func`."""
+
+
+def address(
+    kernel: KernelBuilder, buffer: Buffer, access: Access, valid: Value | None = None
+) -> ir.Value:
+    """An offset needs to be right only where it is in the buffer, so the buffer sets its width."""
+    element = "i32" if buffer.nbytes < 1 << 31 else "i64"
+    offset = kernel.emit(access.offset * element_bytes(buffer.element), element)
+    offset = offset if valid is None else where(valid, offset, 0)
+    return builder.advance(buffer.pointer, offset.astype("i64", unsigned=True))
+
+
+def intrinsic(name: str, result: ir.Type | None, operands: Sequence[ir.Value]) -> ir.Value:
+    op = llvm.CallIntrinsicOp(result, name, operands, [], ir.DenseI32ArrayAttr.get([]))
+    return op.results[0] if result is not None else None

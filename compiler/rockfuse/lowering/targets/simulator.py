@@ -1,0 +1,158 @@
+"""Rewrites an AMD kernel's LLVM-dialect IR so that it runs on the CPU, one lane a call.
+
+Only what is the GPU's own changes: ids, LDS, barriers, buffer and matrix instructions become calls
+into simulator/machine.c, and every access to memory is checked there first.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from mlir import ir
+from mlir.dialects import llvm
+
+from rockfuse.lowering.kernels.builder import GLOBAL, LDS, advance, load, pointer_type, store
+from rockfuse.lowering.kernels.values import Value, type_of
+from rockfuse.lowering.rewriting import before, find_all, ops_named, replace, top_level
+from rockfuse.simulator import abi
+from rockfuse_dialects import attributes
+from rockfuse_dialects.attributes import element_bytes
+
+_IGNORED = ("llvm.fence", "rocdl.sched.barrier")
+_IDS = {"rocdl.workitem.id.x": 0, "rocdl.workgroup.id.x": 1, "rocdl.workgroup.id.y": 2}
+_REWRITTEN = ("llvm.load", "llvm.store", "llvm.mlir.addressof", "llvm.call_intrinsic", *_IGNORED)
+_MATRIX = re.compile(r"rocdl\.(mfma|wmma)\.[fi]32\.16x16x(\d+)\.?(xf32|f32|f16|bf16|iu?8)")
+
+
+def simulate(module: ir.Operation) -> None:
+    (container,) = ops_named(top_level(module), "gpu.module")
+    block = top_level(container)
+    (kernel,) = ops_named(block, "llvm.func")
+    rewriter = _Rewriter(block)
+    for op in find_all(
+        kernel.operation, lambda name: name in _REWRITTEN or name.startswith("rocdl.")
+    ):
+        with before(op):
+            rewriter.rewrite(op)
+    for descriptor in find_all(kernel.operation, lambda name: name == "rocdl.make.buffer.rsrc"):
+        descriptor.erase()
+    for variable in ops_named(block, "llvm.mlir.global"):
+        variable.erase()
+    for name in [name for name in kernel.attributes if name.startswith(("rocdl.", "gpu."))]:
+        del kernel.attributes[name]
+    del container.attributes["llvm.data_layout"]
+    with ir.InsertionPoint(block):
+        _add_entry(kernel)
+
+
+class _Rewriter:
+    def __init__(self, block: ir.Block) -> None:
+        self._block = block
+        self._declared: set[str] = set()
+        self._sites = 0
+
+    def rewrite(self, op: ir.Operation) -> None:
+        name, operands = op.name, list(op.operands)
+        if name in _IGNORED:
+            op.erase()
+        elif name in _IDS:
+            replace(op, self._call("id", op.result.type, _IDS[name]))
+        elif name == "llvm.mlir.addressof":
+            replace(op, self._call("lds", op.result.type))
+        elif name == "llvm.load":
+            self._check(operands[0], op.result, is_write=False)
+        elif name == "llvm.store":
+            self._check(operands[1], operands[0], is_write=True)
+        elif name == "rocdl.raw.ptr.buffer.load":
+            loaded = Value.of(op.result)
+            replace(
+                op, load(self._buffer(operands, loaded, False), loaded.element, loaded.width).raw
+            )
+        elif name == "rocdl.raw.ptr.buffer.store":
+            stored = Value.of(operands[0])
+            store(stored, self._buffer(operands[1:], stored, True))
+            op.erase()
+        elif name == "rocdl.s.barrier":
+            self._call("barrier", None, self._site())
+            op.erase()
+        elif name == "llvm.call_intrinsic":
+            replace(op, self._dot(attributes.get(op, "intrin"), *map(Value.of, operands[:3])))
+        elif match := _MATRIX.match(name):
+            replace(
+                op, self._matrix(match[1], int(match[2]), match[3], *map(Value.of, operands[:3]))
+            )
+        elif name != "rocdl.make.buffer.rsrc":
+            raise NotImplementedError(f"the simulator has no model of {name}")
+
+    def _check(self, pointer: ir.Value, value: ir.Value, *, is_write: bool) -> None:
+        space = {GLOBAL: "global", LDS: "lds"}[llvm.PointerType(pointer.type).address_space]
+        self._call(f"check_{space}", None, pointer, _nbytes(Value.of(value)), is_write)
+
+    def _buffer(self, operands: Sequence[ir.Value], value: Value, is_write: bool) -> ir.Value:
+        descriptor, lane_offset, wave_offset, _ = operands
+        base, _, records, _ = descriptor.owner.operands
+        arguments = (base, records, lane_offset, wave_offset, _nbytes(value), is_write)
+        return self._call("buffer", base.type, *arguments)
+
+    def _matrix(
+        self, family: str, depth: int, operand: str, a: Value, b: Value, c: Value
+    ) -> ir.Value:
+        slot = self._call("matrix_slot", pointer_type())
+        places = [_advance(slot, number * abi.FRAGMENT_BYTES) for number in range(3)]
+        for value, place in zip((a, b, c), places, strict=True):
+            store(value, place)
+        kind = abi.OPERAND_TYPES.index(operand.replace("iu8", "i8"))
+        self._call("matrix", None, self._site(), family == "wmma", kind, depth, _nbytes(a))
+        return load(places[2], c.element, c.width).raw
+
+    def _dot(self, intrinsic: str, a: Value, b: Value, c: Value) -> ir.Value:
+        name = {"llvm.amdgcn.fdot2": "dot2", "llvm.amdgcn.sdot4": "dot4"}[intrinsic]
+        return self._call(name, c.raw.type, a.bitcast("i32").raw, b.bitcast("i32").raw, c.raw)
+
+    def _site(self) -> int:
+        """A number for this place in the kernel: lanes that wait must all wait at the same one."""
+        self._sites += 1
+        return self._sites
+
+    def _call(self, name: str, result: ir.Type | None, *arguments: ir.Value | int) -> ir.Value:
+        values = [_i32(it) if isinstance(it, int) else it for it in arguments]
+        if name not in self._declared:
+            self._declared.add(name)
+            with ir.InsertionPoint.at_block_begin(self._block):
+                _function(abi.PREFIX + name, result, [value.type for value in values])
+        return _call(abi.PREFIX + name, result, values)
+
+
+def _add_entry(kernel: ir.OpView) -> None:
+    """The machine passes every kernel its arguments alike: as an array of 8-byte slots."""
+    entry = _function(abi.ENTRY, None, [pointer_type()]).regions[0].blocks.append(pointer_type())
+    with ir.InsertionPoint(entry):
+        parameters = enumerate(kernel.regions[0].blocks[0].arguments)
+        arguments = [
+            llvm.load(it.type, _advance(entry.arguments[0], 8 * i)) for i, it in parameters
+        ]
+        _call(attributes.get(kernel, "sym_name"), None, arguments)
+        llvm.ReturnOp()
+
+
+def _function(name: str, result: ir.Type | None, parameters: Sequence[ir.Type]) -> ir.OpView:
+    signature = f"!llvm.func<{result or 'void'} ({', '.join(map(str, parameters))})>"
+    return llvm.LLVMFuncOp(name, ir.TypeAttr.get(ir.Type.parse(signature)))
+
+
+def _call(name: str, result: ir.Type | None, arguments: Sequence[ir.Value]) -> ir.Value:
+    op = llvm.CallOp(result, arguments, [], ir.DenseI32ArrayAttr.get([]), callee=name)
+    return op.results[0] if result is not None else None
+
+
+def _i32(number: int) -> ir.Value:
+    return llvm.mlir_constant(ir.IntegerAttr.get(type_of("i32"), int(number)))
+
+
+def _advance(pointer: ir.Value, nbytes: int) -> ir.Value:
+    return advance(pointer, Value(_i32(nbytes), "i32"))
+
+
+def _nbytes(value: Value) -> int:
+    return value.width * element_bytes(value.element)

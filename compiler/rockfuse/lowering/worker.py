@@ -1,0 +1,43 @@
+"""A worker process: reads pickled requests from its parent, and answers each in turn."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import traceback
+
+from rockfuse.lowering import requests
+from rockfuse_dialects import rock
+from rockfuse_runtime.errors import Error, RunError
+
+# Emitting an epilogue recurses once for each of its ops.
+_RECURSION_LIMIT = 5000
+
+
+def main() -> None:
+    # Replies keep the real stdout to themselves: LLVM prints to it.
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    sys.setrecursionlimit(_RECURSION_LIMIT)
+    with rock.context():
+        while True:
+            try:
+                request = pickle.load(sys.stdin.buffer)
+            except EOFError:
+                os._exit(0)  # tearing MLIR down takes time and serves nobody
+            reply: object
+            try:
+                reply = requests.serve(request)
+            except Error as error:
+                reply = error
+            except Exception:
+                reply = RunError(
+                    f"the compiler failed; please report this:\n{traceback.format_exc()}"
+                )
+            pickle.dump(reply, replies)
+            replies.flush()
+
+
+if __name__ == "__main__":
+    main()

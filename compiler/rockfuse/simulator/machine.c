@@ -1,0 +1,343 @@
+/* The machine that a kernel's lanes run on.
+ *
+ * Each lane is a fiber, which runs until it needs others: its wave at a matrix instruction, its
+ * workgroup at a barrier. A wave runs alone up to its next barrier, so a missing barrier gives a
+ * wrong result instead of a lucky one. The lane layouts here are the hardware's, written apart from
+ * the compiler's chip table so that each checks the other.
+ *
+ * It is freestanding: building it needs no C library.
+ */
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long u64;
+typedef float f32x16 __attribute__((vector_size(64)));
+
+#define EXPORT __attribute__((visibility("default")))
+#define STACK_BYTES (192 * 1024)
+#define MAX_DEPTH 64
+
+enum Operand { F32, XF32, F16, BF16, I8 };
+enum State { RUNNING, AT_MATRIX, AT_BARRIER, ASLEEP, DONE };
+enum Fault {
+  NO_FAULT,
+  GLOBAL_OUT_OF_BOUNDS,
+  LDS_OUT_OF_BOUNDS,
+  LDS_NEVER_WRITTEN,
+  MISALIGNED,
+  DIVERGENT_BARRIER,
+  DIVERGENT_MATRIX,
+  HALF_WAVES_DIFFER,
+};
+
+typedef struct {
+  u64 start, nbytes;
+} Span;
+
+/* Mirrored in machine.py. */
+typedef struct {
+  void (*entry)(void *arguments);
+  void *arguments;
+  const Span *buffers;
+  const u64 *workgroups; /* the numbers of those to run */
+  u8 *scratch;
+  u64 buffer_count, workgroup_count, resident;
+  u64 grid_x, threads, wave_size, lds_bytes, flushes_subnormals;
+  u64 fault, fault_workgroup, fault_thread, fault_address, fault_bytes, fault_is_write;
+} Launch;
+
+typedef struct {
+  u32 is_wmma, operand, depth, fragment_bytes;
+} Matrix;
+
+typedef struct {
+  u8 a[32], b[32], c[32];
+  u8 nowhere[16]; /* what a buffer instruction reads or writes past the end */
+  void *stack_pointer;
+  struct Workgroup *workgroup;
+  u32 thread, state, site;
+  Matrix matrix;
+} __attribute__((aligned(64))) Lane;
+
+typedef struct Workgroup {
+  Launch *launch;
+  u64 number;
+  int alive;
+  void *scheduler;
+  Lane *lanes;
+  u8 *lds, *written, *stacks;
+} Workgroup;
+
+static __thread Lane *current;
+
+/* Fibers */
+
+__attribute__((naked, noinline)) static void switch_stack(void **save, void *resume) {
+  __asm__("push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15\n"
+          "mov %rsp, (%rdi); mov %rsi, %rsp\n"
+          "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
+}
+
+static void suspend(Lane *lane, enum State state, u32 site) {
+  lane->state = state;
+  lane->site = site;
+  switch_stack(&lane->stack_pointer, lane->workgroup->scheduler);
+}
+
+static void start_lane(void) {
+  Lane *lane = current;
+  lane->workgroup->launch->entry(lane->workgroup->launch->arguments);
+  suspend(lane, DONE, 0);
+}
+
+static void report(Lane *lane, enum Fault fault) {
+  Launch *launch = lane->workgroup->launch;
+  launch->fault = fault;
+  launch->fault_workgroup = lane->workgroup->number;
+  launch->fault_thread = lane->thread;
+}
+
+static void bad_access(Lane *lane, enum Fault fault, u64 address, u32 nbytes, u32 is_write) {
+  Launch *launch = lane->workgroup->launch;
+  launch->fault_address = address;
+  launch->fault_bytes = nbytes;
+  launch->fault_is_write = is_write;
+  report(lane, fault);
+  suspend(lane, DONE, 0);
+}
+
+/* Number formats. LLVM calls the last three where the host has no instruction for them. */
+
+static float from_bits(u32 bits) { return (union { u32 bits; float value; }){bits}.value; }
+static u32 to_bits(float value) { return (union { float value; u32 bits; }){value}.bits; }
+
+static float from_f16(u16 half, int flush) {
+  u32 sign = (half & 0x8000u) << 16, rest = (half & 0x7fffu) << 13;
+  if (rest >= 0x1f << 23) return from_bits(sign | rest | 0xffu << 23);
+  if (rest >= 1 << 23) return from_bits(sign | (rest + (112 << 23)));
+  return from_bits(sign | to_bits(flush ? 0 : (half & 0x3ff) * 0x1p-24f));
+}
+
+static float from_bf16(u16 half, int flush) {
+  return from_bits((flush && !(half & 0x7f80) ? half & 0x8000u : half) << 16);
+}
+
+EXPORT float __extendhfsf2(float half) { return from_f16(to_bits(half), 0); }
+
+EXPORT float __truncsfhf2(float value) {
+  u32 sign = to_bits(value) >> 16 & 0x8000, rest = to_bits(value) & 0x7fffffff;
+  if (rest >= 143 << 23) return from_bits(sign | (rest > 0xffu << 23 ? 0x7e00 : 0x7c00));
+  if (rest < 113 << 23) return from_bits(sign | (to_bits(from_bits(rest) + 0.5f) - (126 << 23)));
+  return from_bits(sign | (rest - (112 << 23) + 0xfff + (rest >> 13 & 1)) >> 13);
+}
+
+EXPORT float __truncsfbf2(float value) {
+  u32 bits = to_bits(value);
+  return from_bits(value != value ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+/* What a kernel calls */
+
+EXPORT u32 sim_id(u32 which) {
+  Workgroup *group = current->workgroup;
+  u64 row = group->launch->grid_x;
+  return which == 0 ? current->thread : which == 1 ? group->number % row : group->number / row;
+}
+
+EXPORT u8 *sim_lds(void) { return current->workgroup->lds; }
+
+EXPORT void sim_check_lds(u8 *pointer, u32 nbytes, u32 is_write) {
+  Lane *lane = current;
+  Workgroup *group = lane->workgroup;
+  u64 offset = pointer - group->lds, size = group->launch->lds_bytes;
+  if (offset >= size || offset + nbytes > size)
+    bad_access(lane, LDS_OUT_OF_BOUNDS, offset, nbytes, is_write);
+  if (offset & (nbytes - 1)) bad_access(lane, MISALIGNED, offset, nbytes, is_write);
+  /* One bit a byte. An aligned access of up to 16 bytes stays inside one word. */
+  u32 *word = (u32 *)group->written + offset / 32, bits = ((1u << nbytes) - 1) << offset % 32;
+  if (is_write) *word |= bits;
+  else if ((*word & bits) != bits) bad_access(lane, LDS_NEVER_WRITTEN, offset, nbytes, 0);
+}
+
+EXPORT void sim_check_global(u8 *pointer, u32 nbytes, u32 is_write) {
+  Lane *lane = current;
+  Launch *launch = lane->workgroup->launch;
+  if ((u64)pointer & (nbytes - 1)) bad_access(lane, MISALIGNED, (u64)pointer, nbytes, is_write);
+  for (u64 i = 0; i < launch->buffer_count; i++) {
+    u64 offset = (u64)pointer - launch->buffers[i].start, size = launch->buffers[i].nbytes;
+    if (offset < size && offset + nbytes <= size) return;
+  }
+  bad_access(lane, GLOBAL_OUT_OF_BOUNDS, (u64)pointer, nbytes, is_write);
+}
+
+/* Chips differ on whether the wave's offset counts in the range check, and on an access that
+ * straddles the end. Only a lane's own offset may therefore take it out of range. */
+EXPORT u8 *sim_buffer(u8 *base, u64 records, u32 lane_offset, u32 wave_offset, u32 nbytes,
+                      u32 is_write) {
+  Lane *lane = current;
+  u64 offset = (u64)lane_offset + wave_offset;
+  if (lane_offset >= records && offset >> 32 == 0) {
+    ((u64 *)lane->nowhere)[0] = ((u64 *)lane->nowhere)[1] = 0;
+    return lane->nowhere;
+  }
+  if (offset + nbytes > records)
+    bad_access(lane, GLOBAL_OUT_OF_BOUNDS, (u64)base + offset, nbytes, is_write);
+  sim_check_global(base + offset, nbytes, is_write);
+  return base + offset;
+}
+
+EXPORT void sim_barrier(u32 site) { suspend(current, AT_BARRIER, site); }
+
+/* s_sleep, in a loop that waits for another workgroup. */
+EXPORT void sim_sleep(void) { suspend(current, ASLEEP, 0); }
+
+EXPORT Lane *sim_matrix_slot(void) { return current; }
+
+EXPORT void sim_matrix(u32 site, u32 is_wmma, u32 operand, u32 depth, u32 fragment_bytes) {
+  current->matrix = (Matrix){is_wmma, operand, depth, fragment_bytes};
+  suspend(current, AT_MATRIX, site);
+}
+
+EXPORT float sim_dot2(u32 a, u32 b, float sum) {
+  return sum + from_f16(a, 0) * from_f16(b, 0) + from_f16(a >> 16, 0) * from_f16(b >> 16, 0);
+}
+
+EXPORT u32 sim_dot4(u32 a, u32 b, u32 sum) {
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += (signed char)(a >> shift) * (signed char)(b >> shift);
+  return sum;
+}
+
+/* Matrix instructions, 16 x 16 x depth */
+
+static float operand_at(const u8 *fragment, u32 i, enum Operand type, int flush) {
+  switch (type) {
+  case F32: return ((const float *)fragment)[i];
+  case XF32: return from_bits(((const u32 *)fragment)[i] & 0xffffe000);
+  case F16: return from_f16(((const u16 *)fragment)[i], flush);
+  case BF16: return from_bf16(((const u16 *)fragment)[i], flush);
+  default: return ((const signed char *)fragment)[i]; /* 64 such products add up exactly in f32 */
+  }
+}
+
+static void multiply(Lane *wave, u32 size, int flush) {
+  Matrix m = wave->matrix;
+  u32 per_lane = m.fragment_bytes / (m.operand <= XF32 ? 4 : m.operand == I8 ? 1 : 2);
+  int is_gfx11 = m.is_wmma && per_lane == m.depth; /* both half-waves hold all of k */
+  float a[16][MAX_DEPTH];
+  f32x16 b[MAX_DEPTH], d[16];
+
+  for (u32 l = 0; l < size; l++) {
+    if (is_gfx11 && l >= 16) {
+      for (u32 i = 0; i < m.fragment_bytes; i++)
+        if (wave[l].a[i] != wave[l - 16].a[i] || wave[l].b[i] != wave[l - 16].b[i])
+          return report(wave + l, HALF_WAVES_DIFFER);
+      continue;
+    }
+    for (u32 i = 0, k = l / 16 * per_lane; i < per_lane; i++, k++) {
+      a[l % 16][k] = operand_at(wave[l].a, i, m.operand, flush);
+      b[k][l % 16] = operand_at(wave[l].b, i, m.operand, flush);
+    }
+  }
+  for (u32 row = 0; row < 16; row++) {
+    f32x16 sum = {0};
+    for (u32 k = 0; k < m.depth; k++) sum += a[row][k] * b[k];
+    d[row] = sum;
+  }
+  for (u32 l = 0; l < size; l++) {
+    for (u32 e = 0, count = 256 / size, group = l / 16; e < count; e++) {
+      float product = d[is_gfx11 ? 2 * e + group : count * group + e][l % 16];
+      if (m.operand == I8) ((u32 *)wave[l].c)[e] += (int)product;
+      else ((float *)wave[l].c)[e] += product;
+    }
+  }
+}
+
+/* Scheduling */
+
+static int same_place(const Lane *lane, const Lane *other) {
+  return lane->state == other->state && lane->site == other->site;
+}
+
+/* Runs a wave until it is done or at a barrier. Returns 0 if it is asleep or has faulted. */
+static int run_wave(Workgroup *group, Lane *wave) {
+  Launch *launch = group->launch;
+  Lane *end = wave + launch->wave_size;
+  for (;;) {
+    int asleep = 0, at_matrix = 0;
+    for (Lane *lane = wave; lane < end; lane++) {
+      if (lane->state == RUNNING || lane->state == ASLEEP) {
+        current = lane;
+        switch_stack(&group->scheduler, lane->stack_pointer);
+        if (launch->fault) return 0;
+      }
+      asleep |= lane->state == ASLEEP;
+      at_matrix |= lane->state == AT_MATRIX;
+    }
+    if (asleep || !at_matrix) return !asleep;
+    for (Lane *lane = wave; lane < end; lane++)
+      if (!same_place(lane, wave)) return report(lane, DIVERGENT_MATRIX), 0;
+    multiply(wave, launch->wave_size, launch->flushes_subnormals);
+    if (launch->fault) return 0;
+    for (Lane *lane = wave; lane < end; lane++) lane->state = RUNNING;
+  }
+}
+
+/* Runs a workgroup until it is done, or waits for another. */
+static void run_workgroup(Workgroup *group) {
+  Launch *launch = group->launch;
+  Lane *first = group->lanes, *end = first + launch->threads;
+  for (;;) {
+    int arrived = 1;
+    for (Lane *wave = first; wave < end && !launch->fault; wave += launch->wave_size)
+      arrived &= run_wave(group, wave);
+    if (!arrived) return;
+    for (Lane *lane = first; lane < end; lane++)
+      if (!same_place(lane, first)) return report(lane, DIVERGENT_BARRIER);
+    if (first->state == DONE) break;
+    for (Lane *lane = first; lane < end; lane++) lane->state = RUNNING;
+  }
+  group->alive = 0;
+}
+
+static u64 padded(u64 nbytes) { return (nbytes + 1023) / 1024 * 1024; }
+
+EXPORT u64 sim_scratch_bytes(u64 threads, u64 lds_bytes) {
+  return 1024 + padded(threads * sizeof(Lane)) + 2 * padded(lds_bytes) + threads * STACK_BYTES;
+}
+
+static void start_workgroup(Workgroup *group, Launch *launch, u64 number) {
+  *group = (Workgroup){.launch = launch, .number = number, .alive = 1};
+  group->lanes = (Lane *)((u8 *)group + 1024);
+  group->lds = (u8 *)group->lanes + padded(launch->threads * sizeof(Lane));
+  group->written = group->lds + padded(launch->lds_bytes);
+  group->stacks = group->written + padded(launch->lds_bytes);
+  for (u64 i = 0; i < padded(launch->lds_bytes) / 64; i++) ((volatile u64 *)group->written)[i] = 0;
+  for (u32 thread = 0; thread < launch->threads; thread++) {
+    /* Staggered, or the tops of all stacks would compete for the same cache sets. */
+    void **top = (void **)(group->stacks + (thread + 1) * STACK_BYTES - thread % 64 * 576);
+    top[-2] = start_lane;
+    Lane *lane = group->lanes + thread;
+    lane->stack_pointer = top - 8;
+    lane->workgroup = group;
+    lane->thread = thread;
+    lane->state = RUNNING;
+  }
+}
+
+/* Keeps `resident` workgroups alive at once, and starts the next whenever one ends. */
+EXPORT void sim_run(Launch *launch) {
+  u64 each = sim_scratch_bytes(launch->threads, launch->lds_bytes), started = 0;
+  for (u64 slot = 0; slot < launch->resident; slot++)
+    ((Workgroup *)(launch->scratch + slot * each))->alive = 0;
+  for (int busy = 1; busy && !launch->fault;) {
+    busy = 0;
+    for (u64 slot = 0; slot < launch->resident && !launch->fault; slot++) {
+      Workgroup *group = (Workgroup *)(launch->scratch + slot * each);
+      if (!group->alive && started < launch->workgroup_count)
+        start_workgroup(group, launch, launch->workgroups[started++]);
+      if (group->alive) run_workgroup(group), busy = 1;
+    }
+  }
+}

@@ -1,0 +1,1 @@
+"""How a GEMM is cut into tiles, and what each way costs. Plain Python, with no IR."""

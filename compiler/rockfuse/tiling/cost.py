@@ -1,0 +1,116 @@
+"""The cost model, which picks a GEMM's config without running anything."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from rockfuse.chips import Chip
+from rockfuse.tiling.configs import PRECISION_BYTES, GemmConfig, GemmProblem, candidates
+from rockfuse_dialects.sizes import ceil_div
+
+LAUNCH_SECONDS = 2.5e-6
+_MAX_PARTIAL_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Cycles, and bytes per cycle and compute unit."""
+
+    cache_bandwidth: float = 48
+    lds_bandwidth: float = 128
+    store_bandwidth: float = 32
+    load_latency: float = 800
+    step_overhead: float = 80
+    tile_overhead: float = 1500
+    across_overhead: float = 1.0
+    # The norm that joins times which overlap imperfectly: 1 adds them, infinity takes the largest.
+    overlap: float = 3.0
+
+
+WEIGHTS = Weights()
+
+
+def seconds(problem: GemmProblem, config: GemmConfig, chip: Chip, w: Weights = WEIGHTS) -> float:
+    """The time of the GEMM's kernel, and of the one that adds up its splits; no first launch."""
+
+    def overlapped(*times: float) -> float:
+        return sum(time**w.overlap for time in times) ** (1 / w.overlap)
+
+    precision, instruction = problem.precision, chip.instructions[problem.precision]
+    result_bytes = 4 if config.split_k > 1 else problem.result_bytes
+    tiles = problem.batches * config.split_k
+    tiles *= ceil_div(problem.m, config.block_m) * ceil_div(problem.n, config.block_n)
+    steps = ceil_div(problem.k, config.block_k * config.split_k)
+    per_unit = ceil_div(tiles, chip.compute_units)
+    waves = config.threads(chip, precision) // chip.wave_size
+    resident = min(
+        replace(config, stages=min(config.stages, steps)).resident(chip, precision), per_unit
+    )
+
+    stage_bytes = config.stage_bytes(precision)
+    busy_simds = min(1.0, waves * resident / chip.simds_per_unit)
+    multiply = config.block_m * config.block_n * config.block_k / (instruction.rate * busy_simds)
+    load = stage_bytes / w.cache_bandwidth
+    load *= w.across_overhead if problem.a_across and problem.b_across else 1
+    lds = (stage_bytes + _lds_read_bytes(config, chip, precision)) / w.lds_bandwidth
+    step = overlapped(multiply, load, lds)
+    store = config.block_m * config.block_n * result_bytes / w.store_bandwidth
+
+    # A unit is bound by its throughput, or by the latency of the tiles that it holds at once.
+    in_flight = max(config.stages - 1 - (config.stages > 3), 1)
+    lone_step = overlapped(step + w.step_overhead, w.load_latency / in_flight)
+    lone_tile = steps * lone_step + store + w.tile_overhead
+    throughput = per_unit * (steps * step + store)
+    cycles = max(throughput + w.tile_overhead, ceil_div(per_unit, resident) * lone_tile)
+
+    written = problem.batches * problem.m * problem.n * config.split_k * result_bytes
+    total = overlapped(
+        cycles / (chip.gigahertz * 1e9), memory_seconds(problem.operand_bytes + written, chip)
+    )
+    return total + (LAUNCH_SECONDS + memory_seconds(written, chip) if config.split_k > 1 else 0)
+
+
+def memory_seconds(nbytes: float, chip: Chip) -> float:
+    return nbytes / (chip.memory_gb_per_second * 1e9)
+
+
+def _lds_read_bytes(config: GemmConfig, chip: Chip, precision: str) -> float:
+    """What all waves of a workgroup read from LDS in one step."""
+    instruction = chip.instructions[precision]
+    lanes, row_bytes = instruction.lanes, config.block_k * PRECISION_BYTES[precision]
+    if instruction.family == "wgmma":
+        return (
+            config.block_m * config.waves_n + config.block_n * config.block_m // lanes.rows
+        ) * row_bytes
+    rows = config.block_m * config.waves_n + config.block_n * config.waves_m
+    return rows * row_bytes * (1 if lanes.splits_k else 2)
+
+
+@lru_cache(1024)
+def ranked(problem: GemmProblem, chip: Chip, *, split: bool = False) -> list[GemmConfig]:
+    """Configs from the fastest to the slowest; with `split`, those that split k too."""
+    configs = list(candidates(problem, chip))
+    if split:
+        configs += [
+            replace(config, split_k=ways)
+            for config in configs
+            for ways in _splits(problem, config, chip)
+        ]
+    return sorted(configs, key=lambda config: (seconds(problem, config, chip), config))
+
+
+def best_seconds(problem: GemmProblem, chip: Chip, *, split: bool = False) -> float:
+    return seconds(problem, ranked(problem, chip, split=split)[0], chip)
+
+
+def _splits(problem: GemmProblem, config: GemmConfig, chip: Chip) -> set[int]:
+    """The numbers of splits that just fill the chip, each with some steps of its own."""
+    tiles = (
+        problem.batches * ceil_div(problem.m, config.block_m) * ceil_div(problem.n, config.block_n)
+    )
+    steps = ceil_div(problem.k, config.block_k)
+    limit = min(steps // 2, _MAX_PARTIAL_BYTES // (4 * problem.batches * problem.m * problem.n))
+    fills = {1, 2, config.resident(chip, problem.precision)}
+    wanted = {min(chip.compute_units * fill // tiles, limit) for fill in fills}
+    return {ceil_div(steps, ceil_div(steps, ways)) for ways in wanted if ways > 1}

@@ -1,0 +1,1 @@
+"""The processes that hold MLIR, and what is said to them."""

@@ -1,0 +1,101 @@
+"""Python values as MLIR types and attributes, and back."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from mlir import ir
+
+from rockfuse_dialects.sizes import Shape, Symbol, bounds, volume
+from rockfuse_dialects.transforms import TRANSFORMS, Transform
+
+ELEMENT_TYPES: dict[str, Callable[[], ir.Type]] = {
+    "f32": ir.F32Type.get,
+    "f16": ir.F16Type.get,
+    "bf16": ir.BF16Type.get,
+    "i1": lambda: ir.IntegerType.get_signless(1),
+    "i8": lambda: ir.IntegerType.get_signless(8),
+    "i16": lambda: ir.IntegerType.get_signless(16),
+    "i32": lambda: ir.IntegerType.get_signless(32),
+    "i64": lambda: ir.IntegerType.get_signless(64),
+}
+
+
+def encode(value: Any) -> ir.Attribute:
+    """Numbers, text, sequences, dictionaries and dataclasses."""
+    match value:
+        case bool():
+            return ir.BoolAttr.get(value)
+        case int():
+            return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+        case float():
+            return ir.FloatAttr.get(ir.F64Type.get(), value)
+        case str():
+            return ir.StringAttr.get(value)
+        case tuple() | list():
+            return ir.ArrayAttr.get([encode(item) for item in value])
+        case dict():
+            return ir.DictAttr.get({key: encode(item) for key, item in value.items()})
+        case Symbol():
+            return encode({"symbol": value.name, "max": value.max, "scale": value.scale})
+        case Transform():
+            return encode({"kind": type(value).__name__.lower(), **vars(value)})
+    return encode({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+
+
+def decode(attribute: ir.Attribute) -> Any:
+    """Undoes `encode`, giving tuples for sequences and dictionaries for other dataclasses."""
+    if isinstance(attribute, ir.ArrayAttr):
+        return tuple(decode(item) for item in attribute)
+    if not isinstance(attribute, ir.DictAttr):
+        return attribute.value
+    entries = (attribute[i] for i in range(len(attribute)))
+    fields = {entry.name: decode(entry.attr) for entry in entries}
+    if "symbol" in fields:
+        return Symbol(fields["symbol"], fields["max"], fields["scale"])
+    return TRANSFORMS[fields.pop("kind")](**fields) if "kind" in fields else fields
+
+
+def get(op: ir.OpView, name: str, default: Any = None) -> Any:
+    return decode(op.attributes[name]) if name in op.attributes else default
+
+
+def put(op: ir.OpView, **attributes: Any) -> None:
+    for name, value in attributes.items():
+        op.attributes[name] = encode(value)
+
+
+def tensor_type(shape: Iterable[int | Symbol], element: str) -> ir.RankedTensorType:
+    """Sizes are given at their bounds. Where one is symbolic, the encoding holds the true shape."""
+    shape = tuple(shape)
+    encoding = encode(shape) if any(isinstance(size, Symbol) for size in shape) else None
+    return ir.RankedTensorType.get(list(bounds(shape)), ELEMENT_TYPES[element](), encoding)
+
+
+def shape_of(value: ir.Value) -> Shape:
+    tensor = value.type
+    return tuple(tensor.shape) if tensor.encoding is None else decode(tensor.encoding)
+
+
+def element_of(value: ir.Value) -> str:
+    return str(value.type.element_type)
+
+
+def element_bytes(element: str) -> int:
+    """The size in memory, where an i1 takes a byte."""
+    return max(int(element.lstrip("bfi")) // 8, 1)
+
+
+def is_float(element: str) -> bool:
+    return not element.startswith("i")
+
+
+def accumulator_of(element: str) -> str:
+    """The type in which products and sums of `element` are added up."""
+    return "f32" if is_float(element) else "i64" if element == "i64" else "i32"
+
+
+def nbytes_of(value: ir.Value) -> int:
+    return volume(shape_of(value)) * element_bytes(element_of(value))

@@ -1,0 +1,372 @@
+"""Coordinate transforms: how the axes of a view (upper) map to those of its source (lower).
+
+Padding, strides, windows, layouts, tiling and broadcasting are all chains of these. No data moves.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from rockfuse_dialects import index
+from rockfuse_dialects.index import Index
+from rockfuse_dialects.sizes import (
+    Shape,
+    ShapeError,
+    Size,
+    Symbol,
+    bound,
+    bounds,
+    product,
+    row_major_strides,
+)
+
+Coordinates = tuple[Index, ...]
+T = TypeVar("T")
+
+
+class Transform(ABC):
+    """One link of a chain. Every method is given the shape below it."""
+
+    @abstractmethod
+    def upper_shape(self, lower: Shape) -> Shape: ...
+
+    @abstractmethod
+    def lower_coordinates(self, upper: Coordinates, lower: Shape) -> Coordinates: ...
+
+    def inverse(self, lower: Shape) -> Transform | None:
+        """The way back, if every upper element is a different lower element."""
+        return None
+
+    def is_identity(self, lower: Shape) -> bool:
+        return self.upper_shape(lower) == lower
+
+
+@dataclass(frozen=True)
+class Permute(Transform):
+    """Upper axis `i` is lower axis `order[i]`."""
+
+    order: tuple[int, ...]
+
+    def upper_shape(self, lower: Shape) -> Shape:
+        if sorted(self.order) != list(range(len(lower))):
+            raise ShapeError(f"{self.order} is no order of the axes of {lower}")
+        return tuple(lower[axis] for axis in self.order)
+
+    def lower_coordinates(self, upper: Coordinates, lower: Shape) -> Coordinates:
+        return tuple(upper[axis] for axis in self.undo().order)
+
+    def undo(self) -> Permute:
+        return Permute(tuple(map(self.order.index, range(len(self.order)))))
+
+    def inverse(self, lower: Shape) -> Transform:
+        return self.undo()
+
+    def is_identity(self, lower: Shape) -> bool:
+        return self.order == tuple(range(len(lower)))
+
+
+@dataclass(frozen=True)
+class Pad(Transform):
+    """Surrounds an axis with `fill`. A symbolic axis is first filled up to its bound."""
+
+    axis: int
+    before: int
+    after: int
+    fill: float = 0.0
+
+    def upper_shape(self, lower: Shape) -> Shape:
+        if min(self.before, self.after) < 0:
+            raise ShapeError(f"padding {self.before, self.after} is negative")
+        return _splice(lower, self.axis, 1, self.before + bound(lower[self.axis]) + self.after)
+
+    def lower_coordinates(self, upper: Coordinates, lower: Shape) -> Coordinates:
+        return _splice(upper, self.axis, 1, upper[self.axis] - self.before)
+
+    def guards(self, upper: Coordinates, lower: Shape) -> tuple[Index, ...]:
+        position, size = upper[self.axis] - self.before, lower[self.axis]
+        sides = [position] if self.before else []
+        if self.after or isinstance(size, Symbol):
+            sides.append(size_index(size) - 1 - position)
+        return tuple(index.simplify_guard(side) for side in sides if side.low < 0)
+
+
+@dataclass(frozen=True)
+class Slice(Transform):
+    axis: int
+    start: int
+    size: Size
+
+    def upper_shape(self, lower: Shape) -> Shape:
+        whole = lower[self.axis]
+        if isinstance(whole, Symbol) and (self.start, self.size) != (0, whole):
+            raise ShapeError(f"cannot slice the symbolic axis {whole}")
+        if self.start < 0 or self.start + bound(self.size) > bound(whole):
+            raise ShapeError(f"{self.size} elements from {self.start} on do not fit in {whole}")
+        return _splice(lower, self.axis, 1, self.size)
+
+    def lower_coordinates(self, upper: Coordinates, lower: Shape) -> Coordinates:
+        return _splice(upper, self.axis, 1, upper[self.axis] + self.start)
+
+    def inverse(self, lower: Shape) -> Transform:
+        return Pad(self.axis, self.start, bound(lower[self.axis]) - self.start - bound(self.size))
+
+
+@dataclass(frozen=True)
+class Embed(Transform):
+    """Replaces an axis by several, at `offset + sum(stride * coordinate)`: windows and steps."""
+
+    axis: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    def upper_shape(self, lower: Shape) -> Shape:
+        whole = lower[self.axis]
+        if isinstance(whole, Symbol):
+            raise ShapeError(f"cannot step through the symbolic axis {whole}")
+        spans = [(size - 1) * step for size, step in zip(self.sizes, self.strides, strict=True)]
+        first = self.offset + sum(span for span in spans if span < 0)
+        last = self.offset + sum(span for span in spans if span > 0)
+        if 0 not in self.sizes and (first < 0 or last >= whole):
+            raise ShapeError(f"positions {first} to {last} do not fit in {whole}")
+        return _splice(lower, self.axis, 1, *self.sizes)
+
+    def lower_coordinates(self, upper: Coordinates, lower: Shape) -> Coordinates:
+        own = upper[self.axis : self.axis + len(self.sizes)]
+        position = index.weighted_sum(own, self.strides, self.offset)
+        return _splice(upper, self.axis, len(own), position)
+
+    def is_identity(self, lower: Shape) -> bool:
+        return (self.sizes, self.strides) == ((lower[self.axis],), (1,))
+
+
+@dataclass(frozen=True)
+class Merge(Transform):
+    """Flattens `count` neighbouring axes. With a count of 0, adds an axis of size 1."""
+
+    axis: int
+    count: int
+
+    def upper_shape(self, lower: Shape) -> Shape:
+        return _splice(lower, self.axis, self.count, product(self._own(lower)))
+
+    def lower_coordinates(self, upper: Coordinates, lower: Shape) -> Coordinates:
+        extents = bounds(self._own(lower))
+        digits = iter(index.delinearize(upper[self.axis], [e for e in extents if e != 1]))
+        own = (index.ZERO if extent == 1 else next(digits) for extent in extents)
+        return _splice(upper, self.axis, 1, *own)
+
+    def inverse(self, lower: Shape) -> Transform:
+        return Unmerge(self.axis, self._own(lower))
+
+    def _own(self, lower: Shape) -> Shape:
+        return lower[self.axis : self.axis + self.count]
+
+
+@dataclass(frozen=True)
+class Unmerge(Transform):
+    """Splits an axis. With no sizes, drops an axis of size 1."""
+
+    axis: int
+    sizes: Shape
+
+    def upper_shape(self, lower: Shape) -> Shape:
+        if product(self.sizes) != lower[self.axis]:
+            raise ShapeError(f"cannot split {lower[self.axis]} into {self.sizes}")
+        return _splice(lower, self.axis, 1, *self.sizes)
+
+    def lower_coordinates(self, upper: Coordinates, lower: Shape) -> Coordinates:
+        own = upper[self.axis : self.axis + len(self.sizes)]
+        return _splice(upper, self.axis, len(own), linearize(own, self.sizes))
+
+    def inverse(self, lower: Shape) -> Transform:
+        return Merge(self.axis, len(self.sizes))
+
+
+@dataclass(frozen=True)
+class Broadcast(Transform):
+    """Repeats an axis of size 1."""
+
+    axis: int
+    size: Size
+
+    def upper_shape(self, lower: Shape) -> Shape:
+        if lower[self.axis] != 1:
+            raise ShapeError(f"cannot broadcast {lower[self.axis]} to {self.size}")
+        return _splice(lower, self.axis, 1, self.size)
+
+    def lower_coordinates(self, upper: Coordinates, lower: Shape) -> Coordinates:
+        return _splice(upper, self.axis, 1, index.ZERO)
+
+
+@dataclass(frozen=True)
+class Take(Transform):
+    """Picks positions from a short table, such as the filter taps of each phase of a stride."""
+
+    axis: int
+    positions: tuple[int, ...]
+
+    def upper_shape(self, lower: Shape) -> Shape:
+        whole = lower[self.axis]
+        if isinstance(whole, Symbol) or not all(0 <= at < whole for at in self.positions):
+            raise ShapeError(f"positions {self.positions} do not fit in {whole}")
+        return _splice(lower, self.axis, 1, len(self.positions))
+
+    def lower_coordinates(self, upper: Coordinates, lower: Shape) -> Coordinates:
+        return _splice(upper, self.axis, 1, index.lookup(self.positions, upper[self.axis]))
+
+    def is_identity(self, lower: Shape) -> bool:
+        return self.positions == tuple(range(bound(lower[self.axis])))
+
+
+TRANSFORMS = {kind.__name__.lower(): kind for kind in Transform.__subclasses__()}
+
+
+@dataclass(frozen=True)
+class Padding:
+    """An element is `fill` unless every guard is non-negative."""
+
+    guards: tuple[Index, ...]
+    fill: float
+
+
+@dataclass(frozen=True)
+class View:
+    """A chain of transforms over a source, listed from the source up."""
+
+    source: Shape
+    chain: tuple[Transform, ...] = ()
+
+    @cached_property
+    def shapes(self) -> tuple[Shape, ...]:
+        shapes = [self.source]
+        for transform in self.chain:
+            try:
+                shapes.append(transform.upper_shape(shapes[-1]))
+            except IndexError:
+                raise ShapeError(f"{transform} names an axis that {shapes[-1]} lacks") from None
+        return tuple(shapes)
+
+    @property
+    def shape(self) -> Shape:
+        return self.shapes[-1]
+
+    def links(self) -> list[tuple[Transform, Shape]]:
+        """Each transform with the shape below it."""
+        return list(zip(self.chain, self.shapes, strict=False))
+
+    def then(self, *transforms: Transform) -> View:
+        """The longer chain, without the links that do nothing or undo each other."""
+        links, shape = self.links(), self.shape
+        for transform in transforms:
+            lower, shape = shape, View(shape, (transform,)).shape
+            if links:
+                previous, below = links[-1]
+                if isinstance(previous, Permute) and isinstance(transform, Permute):
+                    transform = Permute(tuple(previous.order[axis] for axis in transform.order))
+                    lower = links.pop()[1]
+                elif transform.inverse(lower) == previous and shape == below:
+                    links.pop()
+                    continue
+            if not transform.is_identity(lower):
+                links.append((transform, lower))
+        return View(self.source, tuple(transform for transform, _ in links))
+
+    def inverse(self) -> View | None:
+        """The source as a view of this one. Elements that a slice dropped are padding in it."""
+        chain = []
+        for transform, lower in reversed(self.links()):
+            if (undo := transform.inverse(lower)) is None:
+                return None
+            chain.append(undo)
+        return View(self.shape, tuple(chain))
+
+    def locate(self, coordinates: Coordinates) -> tuple[Coordinates, list[Padding]]:
+        """The source's coordinates, and the paddings passed on the way, uppermost first."""
+        paddings = []
+        for transform, lower in reversed(self.links()):
+            if isinstance(transform, Pad) and (guards := transform.guards(coordinates, lower)):
+                paddings.append(Padding(guards, transform.fill))
+            coordinates = transform.lower_coordinates(coordinates, lower)
+        return coordinates, paddings
+
+    def offset(self, coordinates: Coordinates) -> Index:
+        """Where an element lies in a row-major source."""
+        return linearize(self.locate(coordinates)[0], self.source)
+
+    @cached_property
+    def strides(self) -> tuple[int, ...]:
+        """How far the first step along each axis moves in a row-major source; 0 for no move."""
+        axes = tuple(index.variable(f"axis{i}", bound(n)) for i, n in enumerate(self.shape))
+        offset = self.offset(axes)
+        origin = offset.evaluate({})
+        return tuple(abs(offset.evaluate(dict.fromkeys(a.variables, 1)) - origin) for a in axes)
+
+
+def linearize(coordinates: Sequence[Index], shape: Shape) -> Index:
+    return index.weighted_sum(coordinates, row_major_strides(shape))
+
+
+def size_index(size: Size) -> Index:
+    if isinstance(size, Symbol):
+        return index.variable(f"size:{size.name}", size.max, start=1) * size.scale
+    return index.constant(size)
+
+
+def reshape(source: Shape, target: Shape) -> list[Transform]:
+    """Merges and splits that touch only the runs of axes whose sizes differ."""
+    chain: list[Transform] = []
+    lower, upper, axis = list(source), list(target), 0
+    while lower or upper:
+        taken, made = _matching_runs(lower, upper)
+        chain += [Merge(axis, taken), Unmerge(axis, tuple(upper[:made]))]
+        lower, upper, axis = lower[taken:], upper[made:], axis + made
+    return list(View(source).then(*chain).chain)
+
+
+def regroup(groups: Iterable[Iterable[int]]) -> list[Transform]:
+    """One axis for each group of axes, in the order given."""
+    runs = [tuple(group) for group in groups]
+    order = Permute(tuple(axis for run in runs for axis in run))
+    return [order, *(Merge(axis, len(run)) for axis, run in enumerate(runs))]
+
+
+def broadcast(source: Shape, target: Shape) -> list[Transform]:
+    """NumPy's broadcasting."""
+    missing = len(target) - len(source)
+    if missing < 0:
+        raise ShapeError(f"cannot broadcast {source} to {target}")
+    pairs = enumerate(zip((1,) * missing + source, target, strict=True))
+    repeats = [Broadcast(axis, wanted) for axis, (size, wanted) in pairs if size != wanted]
+    return [*[Merge(0, 0)] * missing, *repeats]
+
+
+def fit(axis: int, size: int, before: int, length: int, fill: float = 0.0) -> list[Transform]:
+    """Pads or crops an axis of `size` to `length` elements that start `before` ahead of it."""
+    pad = Pad(axis, max(before, 0), max(length - before - size, 0), fill)
+    return [pad, Slice(axis, max(-before, 0), length)]
+
+
+def _matching_runs(lower: list[Size], upper: list[Size]) -> tuple[int, int]:
+    """The shortest leading runs of two shapes that hold the same number of elements."""
+    if lower[:1] == upper[:1]:
+        return 1, 1
+    if lower[:1] == [1] or upper[:1] == [1]:
+        return (1, 0) if lower[:1] == [1] else (0, 1)
+    taken = made = 1
+    while taken <= len(lower) and made <= len(upper):
+        have, want = bound(product(lower[:taken])), bound(product(upper[:made]))
+        if have == want:
+            return taken, made
+        taken, made = (taken + 1, made) if have < want else (taken, made + 1)
+    raise ShapeError(f"cannot reshape {tuple(lower)} to {tuple(upper)}")
+
+
+def _splice(items: tuple[T, ...], axis: int, count: int, *new: T) -> tuple[T, ...]:
+    if axis < 0 or axis + count > len(items):
+        raise IndexError(axis)
+    return (*items[:axis], *new, *items[axis + count :])

@@ -1,0 +1,91 @@
+"""The checks on `rock` ops that IRDL cannot express."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from mlir import ir
+
+from rockfuse_dialects import attributes, rock
+from rockfuse_dialects.attributes import element_of, shape_of
+from rockfuse_dialects.sizes import Shape, ShapeError, bound
+from rockfuse_dialects.transforms import View
+
+
+class VerificationError(ValueError):
+    """IR that breaks a rule of the dialect."""
+
+
+def verify(root: ir.Operation) -> None:
+    """Runs MLIR's verifier, then the shape rules of every `rock` op in a function of `root`."""
+    try:
+        root.verify()
+    except ir.MLIRError as error:
+        raise VerificationError(str(error)) from None
+    for function in root.regions[0].blocks[0]:
+        if rock.name_of(function) != "func.func":
+            continue
+        for op in (op for block in function.regions[0] for op in block):
+            if check := _CHECKS.get(rock.name_of(op)):
+                try:
+                    check(op)
+                except (ShapeError, KeyError, TypeError, IndexError) as error:
+                    raise VerificationError(f"{rock.name_of(op)}: {error}") from None
+
+
+def _expect(what: str, actual: Shape, expected: Shape) -> None:
+    if actual != expected:
+        raise ShapeError(f"{what} is {actual}, but should be {expected}")
+
+
+def _same_element(*values: ir.Value) -> None:
+    elements = [element_of(value) for value in values]
+    if len(set(elements)) > 1:
+        raise TypeError(f"element types {elements} differ")
+
+
+def _transform(op: ir.OpView) -> None:
+    _same_element(op.operands[0], op.result)
+    view = View(shape_of(op.operands[0]), attributes.get(op, "chain"))
+    _expect("the view", shape_of(op.result), view.shape)
+
+
+def _convolution(op: ir.OpView) -> None:
+    _same_element(*op.operands)
+    shapes = [shape_of(value) for value in (*op.operands, op.result)]
+    x, w, y = (shapes[position] for position in rock.CONVOLUTIONS[rock.name_of(op)])
+    _expect("the output", y, rock.geometry_of(op).output_shape(x, w))
+
+
+def _gemm(op: ir.OpView) -> None:
+    _same_element(*op.operands)
+    a, b = (shape_of(operand) for operand in op.operands)
+    if len(a) != 3 or len(b) != 3:
+        raise ShapeError(f"operands {a} and {b} must each have 3 axes")
+    _expect("b", b, (a[0], b[1], a[2]))
+    _expect("c", shape_of(op.result), (a[0], a[1], b[1]))
+    depths = attributes.get(op, "depths")
+    if depths and (len(depths) != a[0] or max(depths) > bound(a[2])):
+        raise ShapeError(f"depths {depths} do not fit a of shape {a}")
+
+
+def _reduce(op: ir.OpView) -> None:
+    source, axes = shape_of(op.operands[0]), attributes.get(op, "axes")
+    if not 0 <= axes <= len(source):
+        raise ShapeError(f"cannot combine {axes} axes of {source}")
+    _expect("the result", shape_of(op.result), source[: len(source) - axes])
+
+
+def _store(op: ir.OpView) -> None:
+    if rock.producer(op.operands[1]):
+        raise TypeError("the destination is no argument")
+    rock.space_of(op).shapes  # noqa: B018  (raises if the chain does not fit)
+
+
+_CHECKS: dict[str, Callable[[ir.OpView], None]] = {
+    "rock.transform": _transform,
+    **dict.fromkeys(rock.CONVOLUTIONS, _convolution),
+    "rock.gemm": _gemm,
+    "rock.reduce": _reduce,
+    "rock.store": _store,
+}

@@ -1,0 +1,107 @@
+"""Checks what a caller passes against a program's ports, and brings it to the device."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rockfuse_runtime import dlpack, dtypes
+from rockfuse_runtime.arrays import DeviceArray
+from rockfuse_runtime.device import Device, Stream
+from rockfuse_runtime.dtypes import Array
+from rockfuse_runtime.errors import Error, unknown
+from rockfuse_runtime.program import Port
+
+
+def check_names(
+    what: str, given: Iterable[str], ports: Iterable[Port], *, all_needed: bool
+) -> None:
+    names, known = list(given), [port.name for port in ports]
+    for name in names:
+        if name not in known:
+            raise unknown(what, name, known)
+    if all_needed and (missing := [name for name in known if name not in names]):
+        raise Error(f"missing {what} {', '.join(map(repr, missing))}")
+
+
+def as_array(label: str, value: Any, device: Device, stream: Stream) -> Array | DeviceArray:
+    """A device array if `value` is on a device, and otherwise a NumPy array."""
+    try:
+        if isinstance(value, DeviceArray):
+            if value.device.dlpack_device != device.dlpack_device:
+                raise Error(f"it is on {value.device.name}, and the model on {device.name}")
+            value.use_on(stream)
+            return value
+        if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
+            if value.__dlpack_device__()[0] != dlpack.CPU:
+                return DeviceArray.borrow(device, value, stream)
+            tensor = dlpack.borrow(value, (dlpack.CPU, 0), stream)
+            return np.asarray(tensor).view(tensor.dtype)
+        return np.asarray(value)
+    except (Error, ValueError) as error:
+        raise Error(f"{label}: {error}") from error
+
+
+def match_shape(
+    label: str, port: Port, shape: tuple[int, ...], limits: Mapping[str, int], sizes: dict[str, int]
+) -> None:
+    """Checks `shape`, and enters the symbolic sizes that it reveals in `sizes`."""
+    pairs = list(zip(port.shape, shape, strict=False))
+    if len(shape) != len(port.shape) or any(isinstance(a, int) and a != b for a, b in pairs):
+        hint = ""
+        if len(shape) == len(port.shape) and port.layout.order != tuple(range(len(shape))):
+            hint = " (pass the logical shape, whatever the layout)"
+        raise Error(f"{label} has shape {shape}, but the program needs {port.shape}{hint}")
+    for wanted, actual in pairs:
+        if isinstance(wanted, int):
+            continue
+        size, rest = divmod(actual, wanted.scale)
+        name, limit = wanted.symbol, limits[wanted.symbol]
+        if rest or not 1 <= size <= limit:
+            raise Error(
+                f"{label} has {wanted} = {actual}, but the program takes {name} from 1 to {limit}"
+                + ("; compile it with a larger bound" if size > limit else "")
+            )
+        if sizes.setdefault(name, size) != size:
+            raise Error(f"{label} has {name} = {size}, but another array has {sizes[name]}")
+
+
+def match_dtype(label: str, port: Port, array: Array | DeviceArray) -> None:
+    if array.dtype != port.dtype:
+        raise Error(f"{label} is {array.dtype}, but the program needs {port.dtype}: convert it")
+
+
+def convert(label: str, port: Port, array: Array) -> Array:
+    """Undoes what NumPy does unasked: float64 and int64 by default, and a file's byte order."""
+    wanted = dtypes.as_dtype(port.dtype)
+    if array.dtype.name == wanted.name or (
+        array.dtype.name == "float64" and dtypes.is_float(wanted)
+    ):
+        return array.astype(wanted, copy=False)
+    if array.dtype.kind in "iu" and wanted.kind == "i":
+        narrowed = array.astype(wanted)
+        if not np.array_equal(narrowed, array):
+            raise Error(f"{label} has values that do not fit in {wanted}")
+        return narrowed
+    match_dtype(label, port, array)
+    return array
+
+
+def to_device(
+    label: str, port: Port, array: Array | DeviceArray, device: Device, stream: Stream
+) -> DeviceArray:
+    if isinstance(array, DeviceArray):
+        match_dtype(label, port, array)
+        if array.layout.matches(port.layout, array.shape):
+            return array
+        warnings.warn(
+            f"{label} is not in the program's layout, so every call copies it through the host; "
+            "put it on the device with that layout",
+            stacklevel=4,
+        )
+        array = array.numpy()
+    array = convert(label, port, array)
+    return DeviceArray.allocate(device, array.shape, array.dtype, port.layout, stream).write(array)

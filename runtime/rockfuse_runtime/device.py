@@ -1,0 +1,159 @@
+"""What the executor needs of a device. HIP, CUDA and the simulator each supply it."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rockfuse_runtime import dtypes
+from rockfuse_runtime.arrays import DeviceArray
+from rockfuse_runtime.dtypes import Array, DType
+from rockfuse_runtime.errors import RunError
+from rockfuse_runtime.layout import Layout
+from rockfuse_runtime.program import Kernel, Program
+
+# The vendor's own handles, as integers. Stream 0 is the default stream, which PyTorch's is too.
+Stream = int
+Event = int
+
+
+class OutOfMemoryError(RunError):
+    pass
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """One launch with everything filled in. `buffers` are (address, bytes) pairs."""
+
+    kernel: Kernel
+    function: Any
+    grid: tuple[int, int]
+    buffers: Sequence[tuple[int, int]]
+    scalars: Sequence[int]
+
+
+class Device(ABC):
+    """A GPU, or the simulator. `kind` is "hip", "cuda" or "sim"; `target` names the chip."""
+
+    kind: str
+    name: str
+    target: str
+    dlpack_device: tuple[int, int]
+
+    def __init__(self) -> None:
+        self._spare: defaultdict[tuple[int, Stream], list[int]] = defaultdict(list)
+        self._spare_lock = threading.RLock()
+
+    def put(self, array: Array, layout: str | None = None) -> DeviceArray:
+        """Copies an array to the device. Without a `layout`, its order in memory is kept."""
+        array = np.asarray(array)
+        array = array.astype(dtypes.as_dtype(array.dtype), copy=False)
+        kept = Layout.of_strides(array.shape, [step // array.itemsize for step in array.strides])
+        order = kept if layout is None and kept else Layout.parse(layout, array.ndim)
+        return self.empty(array.shape, array.dtype, order).write(array)
+
+    def empty(
+        self, shape: Sequence[int], dtype: DType, layout: Layout | None = None, stream: Stream = 0
+    ) -> DeviceArray:
+        """An array whose contents are undefined."""
+        layout = layout or Layout.row_major(len(shape))
+        return DeviceArray.allocate(self, tuple(shape), dtypes.as_dtype(dtype), layout, stream)
+
+    def acquire(self, nbytes: int, stream: Stream) -> int:
+        """Memory for work on `stream`. Freeing stalls a GPU, so released memory is used again."""
+        with self._spare_lock:
+            if spare := self._spare[_size_class(nbytes), stream]:
+                return spare.pop()
+        try:
+            return self.allocate(_size_class(nbytes))
+        except OutOfMemoryError:
+            self.trim()
+        try:
+            return self.allocate(_size_class(nbytes))
+        except OutOfMemoryError:
+            raise OutOfMemoryError(f"{self.name} has no room for {nbytes:,} more bytes") from None
+
+    def release(self, address: int, nbytes: int, stream: Stream) -> None:
+        with self._spare_lock:
+            self._spare[_size_class(nbytes), stream].append(address)
+
+    def trim(self) -> None:
+        """Gives released memory back to the driver."""
+        with self._spare_lock:
+            spare, self._spare = self._spare, defaultdict(list)
+        for addresses in spare.values():
+            for address in addresses:
+                self.free(address)
+
+    def accepts(self, program: Program) -> bool:
+        return program.target == self.target
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} device {self.name}>"
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> int: ...
+
+    @abstractmethod
+    def free(self, address: int) -> None: ...
+
+    @abstractmethod
+    def upload(self, address: int, array: Array, stream: Stream) -> None:
+        """Copies a contiguous array, which is free to change once this returns."""
+
+    @abstractmethod
+    def download(self, array: Array, address: int, stream: Stream) -> None:
+        """Fills a contiguous array, after the work that is queued on `stream`."""
+
+    @abstractmethod
+    def load(self, kernel: Kernel) -> tuple[Any, Callable[[], None]]:
+        """The kernel's function, and what unloads it."""
+
+    @abstractmethod
+    def launch(self, dispatch: Dispatch, stream: Stream) -> None: ...
+
+    @abstractmethod
+    def record_graph(
+        self, dispatches: Sequence[Dispatch]
+    ) -> tuple[Callable[[Stream], None], Callable[[], None]]:
+        """What replays the dispatches on a stream in one call, and what destroys it."""
+
+    @abstractmethod
+    def create_stream(self) -> Stream: ...
+
+    @abstractmethod
+    def synchronize(self, stream: Stream = 0) -> None:
+        """Waits for the work on `stream`."""
+
+    @abstractmethod
+    def record_event(self, stream: Stream = 0) -> Event: ...
+
+    @abstractmethod
+    def destroy_event(self, event: Event) -> None: ...
+
+    @abstractmethod
+    def wait_event(self, stream: Stream, event: Event) -> None:
+        """Holds later work on `stream` back until `event` has happened."""
+
+    @abstractmethod
+    def elapsed(self, start: Event, end: Event) -> float:
+        """Waits for `end`, and gives the seconds between the two."""
+
+    def order_after(self, stream: Stream, earlier: Stream) -> None:
+        """Holds later work on `stream` back until what is now queued on `earlier` is done."""
+        if stream != earlier:
+            event = self.record_event(earlier)
+            self.wait_event(stream, event)
+            self.destroy_event(event)
+
+
+def _size_class(nbytes: int) -> int:
+    """Rounds up by at most 1/32, so that sizes which change a little share their memory."""
+    step = max(512, 1 << max(nbytes.bit_length() - 6, 0))
+    return max(-(-nbytes // step), 1) * step

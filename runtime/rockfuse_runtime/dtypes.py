@@ -1,0 +1,53 @@
+"""The element types of tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from rockfuse_runtime.errors import unknown
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """What other systems call a type."""
+
+    mlir: str
+    safetensors: str
+    dlpack_code: int
+
+
+SPELLINGS: dict[DType, Spelling] = {
+    np.dtype(np.float32): Spelling("f32", "F32", 2),
+    np.dtype(np.float16): Spelling("f16", "F16", 2),
+    np.dtype(ml_dtypes.bfloat16): Spelling("bf16", "BF16", 4),
+    np.dtype(np.int8): Spelling("i8", "I8", 0),
+    np.dtype(np.int32): Spelling("i32", "I32", 0),
+    np.dtype(np.int64): Spelling("i64", "I64", 0),
+    np.dtype(np.bool_): Spelling("i1", "BOOL", 6),
+}
+FLOAT32, FLOAT16, BFLOAT16, INT8, INT32, INT64, BOOL = SPELLINGS
+BY_MLIR_NAME = {spelling.mlir: dtype for dtype, spelling in SPELLINGS.items()}
+
+
+def as_dtype(name: Any) -> DType:
+    """A supported type, from its name, or from NumPy's or PyTorch's object for it."""
+    try:
+        text = np.dtype(name).name if name is not None else ""
+    except (TypeError, ValueError):
+        text = str(name).removeprefix("torch.")
+    for dtype in SPELLINGS:
+        if dtype.name == text:
+            return dtype
+    raise unknown("element type", text or name, (dtype.name for dtype in SPELLINGS))
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16

@@ -1,0 +1,55 @@
+"""Writing files whole or not at all, and tensors as safetensors."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from rockfuse_runtime.dtypes import SPELLINGS, Array
+from rockfuse_runtime.errors import Error, unknown
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str], *, durable: bool = True) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once the block has ended without an error."""
+    final = Path(path)
+    partial = final.parent / f".{secrets.token_hex(8)}.partial"
+    try:
+        try:
+            with partial.open("xb") as file:
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            partial.replace(final)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise Error(f"cannot write {final}: {error.strerror}") from error
+
+
+def dump_tensors(tensors: Mapping[str, Array]) -> bytes:
+    return safetensors.numpy.save({key: np.asarray(it, order="C") for key, it in tensors.items()})
+
+
+def parse_tensors(data: bytes) -> dict[str, Array]:
+    """Unlike safetensors' own NumPy reader, this one knows bfloat16."""
+    dtypes = {spelling.safetensors: dtype for dtype, spelling in SPELLINGS.items()}
+    try:
+        entries = safetensors.deserialize(data)
+    except safetensors.SafetensorError as error:
+        raise Error(f"not valid safetensors: {error}") from None
+    tensors = {}
+    for name, entry in entries:
+        if entry["dtype"] not in dtypes:
+            raise unknown(f"type of tensor {name!r},", entry["dtype"], dtypes)
+        tensors[name] = np.frombuffer(entry["data"], dtypes[entry["dtype"]]).reshape(entry["shape"])
+    return tensors

@@ -1,0 +1,63 @@
+"""Finding a GPU, and putting a program on it."""
+
+from __future__ import annotations
+
+import os
+import re
+from functools import cache
+
+from rockfuse_runtime import archive
+from rockfuse_runtime.cuda import CudaDevice
+from rockfuse_runtime.device import Device
+from rockfuse_runtime.errors import Error, NoDeviceError, unknown
+from rockfuse_runtime.hip import HipDevice
+from rockfuse_runtime.model import Model
+from rockfuse_runtime.program import Program
+
+ProgramSource = Program | str | os.PathLike[str]
+GPU_KINDS = {"hip": HipDevice, "cuda": CudaDevice}
+
+
+def load(
+    program: ProgramSource, device: str | Device = "auto", *, fp16_alt: int | None = None
+) -> Model:
+    """Puts a program, or the file that holds one, on "hip", "cuda", "hip:1" or the "auto" GPU.
+
+    `fp16_alt` overrides that attribute of every op: 0 is off, 1 is on, and -1 leaves each its own.
+    """
+    program = read_program(program)
+    if not isinstance(device, Device):
+        device = open_gpu(device, program.target)
+    return Model(program, device, fp16_alt)
+
+
+def read_program(source: ProgramSource) -> Program:
+    if isinstance(source, Program):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        kind = type(source).__name__
+        raise Error(f"expected a compiled program or the path of one, but got a {kind}")
+    return archive.read(Program, source)
+
+
+def open_gpu(name: str = "auto", preferred_target: str | None = None) -> Device:
+    """With "auto", the first GPU of either vendor; one of `preferred_target` if there is one."""
+    if name != "auto":
+        match = re.fullmatch(r"(hip|cuda)(?::(\d+))?", str(name))
+        if not match:
+            raise unknown("device", name, ["auto", *GPU_KINDS, "sim"])
+        return _open(match[1], int(match[2] or 0))
+    found, reasons = [], []
+    for kind in GPU_KINDS:
+        try:
+            found.append(_open(kind, 0))
+        except NoDeviceError as error:
+            reasons.append(str(error))
+    if not found:
+        raise NoDeviceError(f"no GPU was found: {'; '.join(reasons)}")
+    return next((device for device in found if device.target == preferred_target), found[0])
+
+
+@cache
+def _open(kind: str, ordinal: int) -> Device:
+    return GPU_KINDS[kind](ordinal)

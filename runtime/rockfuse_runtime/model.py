@@ -1,0 +1,231 @@
+"""The executor: a program that is loaded on a device."""
+
+from __future__ import annotations
+
+import statistics
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rockfuse_runtime import binding, dtypes, settings
+from rockfuse_runtime.arrays import DeviceArray
+from rockfuse_runtime.device import Device, Dispatch, Stream
+from rockfuse_runtime.errors import Error, RunError
+from rockfuse_runtime.program import Argument, Launch, Port, Program, resolve
+
+# How many sets of addresses and sizes a model remembers, each with its recorded graph.
+_REMEMBERED_CALLS = 16
+
+Buffers = Mapping[tuple[str, str], DeviceArray]
+
+
+@dataclass
+class _Replay:
+    """The dispatches for one set of addresses and sizes; a graph once they come up again."""
+
+    dispatches: list[Dispatch]
+    launch_graph: Callable[[Stream], None] | None = None
+
+
+class Model:
+    """Call it with the inputs by name. Calls from several threads take turns."""
+
+    def __init__(self, program: Program, device: Device, fp16_alt: int | None = None) -> None:
+        if not device.accepts(program):
+            raise Error(
+                f"the program was compiled for {program.target}, but the device is {device.name}: "
+                f"compile it again with target={device.target!r}"
+            )
+        self.program, self.device = program, device
+        self._alt = settings.fp16_alt_override(fp16_alt)
+        self._lock = threading.Lock()
+        self._replays: OrderedDict[tuple[int, ...], _Replay] = OrderedDict()
+        self._functions: dict[int, Any] = {}
+        for number in sorted({self._kernel_of(launch) for launch in program.launches}):
+            self._functions[number], unload = device.load(program.kernels[number])
+            _when_collected(self, unload)
+        self._workspace = device.empty((program.workspace_bytes,), dtypes.INT8)
+        self._resident: Buffers = {
+            ("workspace", ""): self._workspace,
+            **{("constant", name): _upload(device, it) for name, it in program.weights.items()},
+        }
+
+    def __call__(self, /, **inputs: Any) -> dict[str, Any]:
+        return self.run(inputs)
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        stream: Stream | None = None,
+        out: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Gives the outputs by name, and fills those that `out` supplies.
+
+        With only host arrays in, the outputs are NumPy arrays. With a device array among the
+        inputs they stay on the device, and the call returns once the work is queued on `stream`.
+        """
+        stream, out = _stream_handle(stream), out or {}
+        buffers, sizes, on_device = self._bind(inputs, out, stream)
+        with self._lock:
+            self._workspace.use_on(stream)
+            self._launch(buffers, sizes, stream)
+        results: dict[str, Any] = {}
+        for port in self.program.outputs:
+            array, given = buffers["output", port.name], out.get(port.name)
+            if isinstance(given, np.ndarray):
+                given[...] = array.numpy()
+            results[port.name] = (
+                given if given is not None else array if on_device else array.numpy()
+            )
+        return results
+
+    def time(self, inputs: Mapping[str, Any], *, repeats: int = 10) -> float:
+        """The seconds that the device takes for one call."""
+        return self._time(inputs, repeats, lambda dispatches: [dispatches])[0]
+
+    def time_launches(self, inputs: Mapping[str, Any], *, repeats: int = 10) -> list[float]:
+        """The seconds of each launch, repeated alone, so with warm caches."""
+        return self._time(inputs, repeats, lambda dispatches: [[it] for it in dispatches])
+
+    def _time(
+        self,
+        inputs: Mapping[str, Any],
+        repeats: int,
+        split: Callable[[list[Dispatch]], list[list[Dispatch]]],
+    ) -> list[float]:
+        buffers, sizes, _ = self._bind(inputs, {}, 0)
+        with self._lock:
+            self._workspace.use_on(0)
+            runs = split(self._dispatches(buffers, sizes))
+            return [_median_time(self.device, run * repeats) / repeats for run in runs]
+
+    def _bind(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any], stream: Stream
+    ) -> tuple[dict[tuple[str, str], DeviceArray], dict[str, int], bool]:
+        """The call's device arrays, its symbolic sizes, and whether any input was on the device."""
+        program, device = self.program, self.device
+        if not isinstance(inputs, Mapping) or not isinstance(out, Mapping):
+            raise Error("inputs and outputs go by name: pass a dictionary of arrays")
+        binding.check_names("input", inputs, program.inputs, all_needed=True)
+        binding.check_names("output", out, program.outputs, all_needed=False)
+        buffers: dict[tuple[str, str], DeviceArray] = {}
+        sizes: dict[str, int] = {}
+        on_device = False
+        for port in program.inputs:
+            label = f"input {port.name!r}"
+            array = binding.as_array(label, inputs[port.name], device, stream)
+            binding.match_shape(label, port, array.shape, program.symbols, sizes)
+            on_device |= isinstance(array, DeviceArray)
+            buffers["input", port.name] = binding.to_device(label, port, array, device, stream)
+        for port in program.outputs:
+            array = self._bind_output(port, out.get(port.name), sizes, stream)
+            if port.name in out and any(_overlap(array, other) for other in buffers.values()):
+                raise Error(f"output {port.name!r} shares memory with another array of the call")
+            buffers["output", port.name] = array
+        return buffers, sizes, on_device
+
+    def _bind_output(
+        self, port: Port, given: Any, sizes: dict[str, int], stream: Stream
+    ) -> DeviceArray:
+        if given is not None:
+            label = f"output {port.name!r}"
+            array = binding.as_array(label, given, self.device, stream)
+            binding.match_shape(label, port, array.shape, self.program.symbols, sizes)
+            binding.match_dtype(label, port, array)
+            if isinstance(array, DeviceArray):
+                if not array.layout.matches(port.layout, array.shape):
+                    raise Error(f"{label} must have its axes in the order {port.layout.order}")
+                return array
+            if array is not given or not array.flags.writeable:
+                raise Error(f"{label} must be a device array or a writable NumPy array")
+        shape = resolve(port.shape, sizes)
+        return DeviceArray.allocate(self.device, shape, np.dtype(port.dtype), port.layout, stream)
+
+    def _launch(self, buffers: Buffers, sizes: dict[str, int], stream: Stream) -> None:
+        key = (*(array.address for array in buffers.values()), *sizes.values())
+        replay = self._replays.get(key)
+        if replay is None:
+            replay = self._replays[key] = _Replay(self._dispatches(buffers, sizes))
+            if len(self._replays) > _REMEMBERED_CALLS:
+                self._replays.popitem(last=False)
+        elif replay.launch_graph is None and replay.dispatches:
+            replay.launch_graph, destroy = self.device.record_graph(replay.dispatches)
+            _when_collected(replay, destroy)
+        self._replays.move_to_end(key)
+        if replay.launch_graph is not None:
+            replay.launch_graph(stream)
+        else:
+            for dispatch in replay.dispatches:
+                self.device.launch(dispatch, stream)
+
+    def _dispatches(self, buffers: Buffers, sizes: dict[str, int]) -> list[Dispatch]:
+        buffers = {**self._resident, **buffers}
+
+        def span(argument: Argument) -> tuple[int, int]:
+            buffer = buffers[argument.space, argument.name]
+            return buffer.address + argument.offset, min(argument.nbytes, buffer.nbytes)
+
+        dispatches = []
+        for launch in self.program.launches:
+            number = self._kernel_of(launch)
+            kernel, spans = self.program.kernels[number], list(map(span, launch.arguments))
+            scalars = [sizes[symbol] for symbol in kernel.symbols]
+            grid = kernel.grid(sizes)
+            dispatches.append(Dispatch(kernel, self._functions[number], grid, spans, scalars))
+        return dispatches
+
+    def _kernel_of(self, launch: Launch) -> int:
+        alt = launch.alt if self._alt is None else self._alt
+        return launch.alt_kernel if alt and launch.alt_kernel is not None else launch.kernel
+
+    def __repr__(self) -> str:
+        return f"<Model on {self.device.name}: {self.program}>"
+
+
+def _upload(device: Device, array: dtypes.Array) -> DeviceArray:
+    return device.empty(array.shape, array.dtype).write(array)
+
+
+def _overlap(first: DeviceArray, second: DeviceArray) -> bool:
+    end = min(first.address + first.nbytes, second.address + second.nbytes)
+    return max(first.address, second.address) < end
+
+
+def _stream_handle(stream: Any) -> Stream:
+    """Takes a handle, or PyTorch's stream object."""
+    handle = getattr(stream, "cuda_stream", stream) or 0
+    if not isinstance(handle, int):
+        raise Error(f"stream must be a handle from device.create_stream(), not {stream!r}")
+    return handle
+
+
+def _when_collected(owner: object, cleanup: Callable[[], None]) -> None:
+    def quietly() -> None:
+        with suppress(RunError):  # a device that has faulted refuses every call
+            cleanup()
+
+    weakref.finalize(owner, quietly).atexit = False
+
+
+def _median_time(device: Device, dispatches: Sequence[Dispatch], rounds: int = 5) -> float:
+    """Replays a graph back to back, so that the host's launch cost stays out of the figure."""
+    if not dispatches:
+        return 0.0
+    replay, destroy = device.record_graph(dispatches)
+    events = []
+    try:
+        for _ in range(rounds + 1):
+            replay(0)
+            events.append(device.record_event())
+        return statistics.median(map(device.elapsed, events, events[1:]))
+    finally:
+        destroy()
+        for event in events:
+            device.destroy_event(event)

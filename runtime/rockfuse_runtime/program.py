@@ -1,0 +1,127 @@
+"""A compiled program: kernels, weights, and the list of launches that runs them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rockfuse_runtime import archive
+from rockfuse_runtime.dtypes import Array
+from rockfuse_runtime.layout import Layout
+
+# HIP counts a grid's threads per axis in 32 bits, so a longer row of workgroups is folded.
+GRID_ROW = 1 << 22
+
+
+@dataclass(frozen=True)
+class Extent:
+    """`scale` times a symbolic size, divided by `divisor` and rounded up."""
+
+    symbol: str
+    scale: int = 1
+    divisor: int = 1
+
+    def resolve(self, sizes: Mapping[str, int]) -> int:
+        return -(-sizes[self.symbol] * self.scale // self.divisor)
+
+    def __repr__(self) -> str:
+        text = self.symbol if self.scale == 1 else f"{self.scale}*{self.symbol}"
+        return text if self.divisor == 1 else f"ceil({text}/{self.divisor})"
+
+
+def resolve(shape: tuple[int | Extent, ...], sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(size if isinstance(size, int) else size.resolve(sizes) for size in shape)
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output, by its logical shape."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | Extent, ...]
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a kernel takes of the chip, read off its machine code. PTX tells no registers."""
+
+    lds_bytes: int
+    vector_registers: int | None = None
+    scalar_registers: int | None = None
+    spilled_registers: int | None = None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Takes its buffers as pointers, then each of its `symbols` as a 32-bit integer."""
+
+    name: str
+    threads: int
+    workgroups: tuple[int | Extent, ...]
+    symbols: tuple[str, ...]
+    dynamic_lds_bytes: int
+    resources: Resources
+    fused: tuple[str, ...]
+    solver: str
+    config: dict[str, int]
+    code_object: bytes = field(repr=False, metadata=archive.OWN_MEMBER)
+    assembly: str = field(repr=False, metadata=archive.OWN_MEMBER)
+    simulator_bitcode: bytes = field(repr=False, metadata=archive.OWN_MEMBER)
+
+    def grid(self, sizes: Mapping[str, int]) -> tuple[int, int]:
+        count = 1
+        for factor in resolve(self.workgroups, sizes):
+            count *= factor
+        return min(count, GRID_ROW), -(-count // GRID_ROW)
+
+
+@dataclass(frozen=True)
+class Argument:
+    """`nbytes`, at the bounds of all symbols, from `offset` on in a named buffer."""
+
+    space: Literal["input", "output", "constant", "workspace"]
+    name: str
+    offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`alt_kernel` is the FP16 ALT form of `kernel`, and `alt` says whether it is the default."""
+
+    kernel: int
+    arguments: tuple[Argument, ...]
+    alt_kernel: int | None = None
+    alt: bool = False
+
+
+@dataclass(frozen=True, repr=False)
+class Program:
+    """What `rockfuse.compile` returns. `symbols` gives the bound of each symbolic size."""
+
+    target: str
+    symbols: dict[str, int]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    kernels: tuple[Kernel, ...]
+    launches: tuple[Launch, ...]
+    workspace_bytes: int
+    simulator_abi: int
+    weights: dict[str, Array] = field(compare=False, metadata=archive.OWN_MEMBER)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the program. An existing file is replaced only by a complete one."""
+        archive.write(self, path)
+
+    def __repr__(self) -> str:
+        def ports(group: tuple[Port, ...]) -> str:
+            return ", ".join(f"{port.name}: {port.dtype}{list(port.shape)}" for port in group)
+
+        return (
+            f"<Program for {self.target}: ({ports(self.inputs)}) -> ({ports(self.outputs)}), "
+            f"{len(self.launches)} launches of {len(self.kernels)} kernels>"
+        )
