@@ -45,12 +45,21 @@ def load(
     return rockfuse_runtime.load(program, open_device(device, program.target), fp16_alt=fp16_alt)
 
 
-def resolve_target(target: str | None) -> str:
+def local_gpu(device: str = "auto") -> Device | None:
+    try:
+        return loader.open_gpu(device)
+    except NoDeviceError:
+        if device != "auto":
+            raise
+        return None
+
+
+def resolve_target(target: str | None, device: str = "auto") -> str:
+    """`target`, or else the chip that suits `device`."""
     if target is not None:
         return chips.find(target).name
-    try:
-        gpu = loader.open_gpu()
-    except NoDeviceError:
+    gpu = local_gpu("auto" if device == "sim" else device)
+    if gpu is None or (device == "sim" and gpu.kind != "hip"):
         return chips.DEFAULT_TARGET
     if gpu.target not in chips.CHIPS:
         raise Error(

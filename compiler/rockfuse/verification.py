@@ -8,9 +8,10 @@ from collections.abc import Iterable
 import ml_dtypes
 import numpy as np
 
-from rockfuse.graph.graph import Graph
 from rockfuse_runtime import dtypes
 from rockfuse_runtime.dtypes import Array, DType
+
+_F32_EPSILON = 2.0**-23
 
 
 def relative_error(actual: Array, expected: Array) -> float:
@@ -27,10 +28,27 @@ def relative_error(actual: Array, expected: Array) -> float:
     return distance / (float(np.linalg.norm(expected[finite])) or 1.0)
 
 
-def tolerance(graph: Graph, *, allow_tf32: bool = False) -> float:
+def tolerance(types: Iterable[DType], *, allow_tf32: bool = False) -> float:
     """What rounding explains in a whole network: it follows the narrowest float type in it."""
-    types: Iterable[DType] = {node.dtype for node in graph.nodes if dtypes.is_float(node.dtype)}
-    steps = [float(ml_dtypes.finfo(dtype).eps) for dtype in types]
+    steps = [float(ml_dtypes.finfo(dtype).eps) for dtype in set(types) if dtypes.is_float(dtype)]
     if not steps:
         return 0.0
     return max(10 * max(steps), 1e-2 if allow_tf32 else 1e-4)
+
+
+def product_error(actual: Array, expected: Array, squares: Array, length: float) -> float:
+    """The worst error in sums of `length` products, as a multiple of what rounding explains.
+
+    `squares` holds each element's sum of squared products. An element may be off by one step
+    of its own type, and by what adding in f32 loses, which grows as the root of the length.
+    Integers must be exact.
+    """
+    if actual.shape != expected.shape:
+        return math.inf
+    if not dtypes.is_float(actual.dtype):
+        return 0.0 if np.array_equal(actual, expected) else math.inf
+    own, magnitude = ml_dtypes.finfo(actual.dtype), np.abs(expected)
+    adding = _F32_EPSILON * (4 + math.sqrt(length)) * np.maximum(np.sqrt(squares), magnitude)
+    allowed = float(own.eps) * magnitude + float(own.smallest_subnormal) + 2 * adding
+    errors = np.abs(actual.astype(np.float64) - expected) / allowed
+    return float(np.nan_to_num(errors, nan=math.inf, posinf=math.inf).max(initial=0))

@@ -36,6 +36,18 @@ def replacing(path: str | os.PathLike[str], *, durable: bool = True) -> Iterator
         raise Error(f"cannot write {final}: {error.strerror}") from error
 
 
+def write(path: str | os.PathLike[str], data: bytes) -> None:
+    with replacing(path) as file:
+        file.write(data)
+
+
+def read(path: str | os.PathLike[str]) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from error
+
+
 def dump_tensors(tensors: Mapping[str, Array]) -> bytes:
     return safetensors.numpy.save({key: np.asarray(it, order="C") for key, it in tensors.items()})
 

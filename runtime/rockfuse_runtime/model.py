@@ -52,8 +52,7 @@ class Model:
             _when_collected(self, unload)
         self._workspace = device.empty((program.workspace_bytes,), dtypes.INT8)
         self._resident: Buffers = {
-            ("workspace", ""): self._workspace,
-            **{("constant", name): _upload(device, it) for name, it in program.weights.items()},
+            ("constant", name): _upload(device, it) for name, it in program.weights.items()
         }
 
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:
@@ -169,7 +168,8 @@ class Model:
         buffers = {**self._resident, **buffers}
 
         def span(argument: Argument) -> tuple[int, int]:
-            buffer = buffers[argument.space, argument.name]
+            in_arena = argument.space == "workspace"
+            buffer = self._workspace if in_arena else buffers[argument.space, argument.name]
             return buffer.address + argument.offset, min(argument.nbytes, buffer.nbytes)
 
         dispatches = []

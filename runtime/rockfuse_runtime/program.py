@@ -81,7 +81,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Argument:
-    """`nbytes`, at the bounds of all symbols, from `offset` on in a named buffer."""
+    """A named buffer, with its size at the bounds of all symbols. `offset` is into the workspace."""
 
     space: Literal["input", "output", "constant", "workspace"]
     name: str

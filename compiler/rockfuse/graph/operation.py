@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from numbers import Integral
 from typing import Any, TypeVar, cast
@@ -21,6 +22,18 @@ Ints = int | Sequence[int]
 current_label: ContextVar[str] = ContextVar("current_label", default="")
 
 
+@contextmanager
+def labelled(name: str) -> Iterator[None]:
+    """The nodes built in the block, and its errors, belong to the op `name`."""
+    token = current_label.set(name)
+    try:
+        yield
+    except (Error, ShapeError) as error:
+        raise Error(f"{name}: {error}") from None
+    finally:
+        current_label.reset(token)
+
+
 def operation(function: F) -> F:
     """Labels the function's nodes, takes NumPy arrays as constants, and names it in errors."""
     name = function.__name__
@@ -29,14 +42,9 @@ def operation(function: F) -> F:
     def called(*arguments: Any, **keywords: Any) -> Any:
         if current_label.get():
             return function(*arguments, **keywords)
-        token = current_label.set(name)
-        try:
+        with labelled(name):
             lift = _lifter([*arguments, *keywords.values()])
             return function(*map(lift, arguments), **{k: lift(v) for k, v in keywords.items()})
-        except (Error, ShapeError) as error:
-            raise Error(f"{name}: {error}") from None
-        finally:
-            current_label.reset(token)
 
     Tensor.ops[name] = called
     return cast(F, called)

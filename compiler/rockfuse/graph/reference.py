@@ -86,14 +86,21 @@ def _evaluate(
     first, second = (operand.astype(np.float64, copy=False) for operand in operands)
     if node.kind == "gemm":
         return first @ second.swapaxes(1, 2)
-    direction = {
+    return convolve(node.kind, settings["geometry"], shape, first, second)
+
+
+def convolve(
+    kind: str, geometry: Geometry, shape: tuple[int, ...], first: Array, second: Array
+) -> Array:
+    """One of the three convolution primitives, on float64 operands."""
+    if 0 in first.shape or 0 in second.shape:
+        return np.zeros(shape)
+    directions = {
         "conv": _forward,
         "conv_bwd_data": _backward_data,
         "conv_bwd_weight": _backward_weight,
     }
-    if 0 in first.shape or 0 in second.shape:
-        return np.zeros(shape)
-    return direction[node.kind](first, second, settings["geometry"], shape)
+    return directions[kind](first, second, geometry, shape)
 
 
 def _forward(x: Array, w: Array, geometry: Geometry, shape: tuple[int, ...]) -> Array:

@@ -28,6 +28,8 @@ def plan_of(module: ir.Operation) -> Plan:
     places: dict[ir.Value, tuple[str, str]] = {}
     places |= {op.result: ("input", attributes.get(op, "name")) for op in inputs}
     places |= {op.operands[0]: ("output", attributes.get(op, "name")) for op in outputs}
+    for number, op in enumerate(ops_named(main, "rock.alloc")):
+        places.setdefault(op.result, ("workspace", f"t{number}"))
     packings = {}
     for number, op in enumerate(ops_named(main, "rock.constant")):
         places[op.result] = ("constant", f"w{number}")
@@ -36,7 +38,7 @@ def plan_of(module: ir.Operation) -> Plan:
         packings[f"w{number}"] = Packing(source, chain, bounds(shape_of(op.result)), dtype)
 
     def argument(buffer: ir.Value) -> Argument:
-        space, name = places.get(buffer, ("workspace", ""))
+        space, name = places[buffer]
         offset = attributes.get(buffer.owner, "offset", 0)
         return Argument(space, name, offset, nbytes_of(buffer))  # type: ignore[arg-type]
 

@@ -29,7 +29,8 @@ Stages = dict[str, list[Pass]]
 def program_stages() -> Stages:
     return {
         "rock": [],
-        "solved": [choose_layouts, apply_solvers, pack_weights, split_k, split_reductions],
+        "solved": [choose_layouts, apply_solvers, pack_weights],
+        "split": [split_k, split_reductions],
         "fused": [outline_kernels, add_alt_kernels, plan_memory],
     }
 

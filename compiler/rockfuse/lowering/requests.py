@@ -7,6 +7,7 @@ from mlir.dialects import llvm
 
 from rockfuse.graph.ports import extent_of
 from rockfuse.lowering import manifest, pipeline
+from rockfuse.lowering.gemm_problems import problem_of
 from rockfuse.lowering.importer import import_network
 from rockfuse.lowering.passes.emit_kernels import LAUNCH
 from rockfuse.lowering.passes.schedule import RESTRAINT
@@ -14,8 +15,10 @@ from rockfuse.lowering.rewriting import MAIN, OPTIONS, main_of, ops_named, optio
 from rockfuse.lowering.targets import backend_for, codegen
 from rockfuse.lowering.targets.backend import Backend
 from rockfuse.lowering.targets.simulator import simulate
+from rockfuse.tiling.configs import GemmProblem
 from rockfuse.workers.protocol import (
     BuildKernel,
+    ListProblems,
     Plan,
     PlanProgram,
     Request,
@@ -30,7 +33,7 @@ from rockfuse_runtime.program import Kernel
 _MAX_RESTRAINT = 4
 
 
-def serve(request: Request) -> Plan | Kernel | str:
+def serve(request: Request) -> Plan | Kernel | list[GemmProblem] | str:
     match request:
         case PlanProgram() | ShowProgram():
             module = _program(request)
@@ -38,13 +41,17 @@ def serve(request: Request) -> Plan | Kernel | str:
                 if isinstance(request, ShowProgram) and stage == request.stage:
                     return module.operation.get_asm(enable_debug_info=True, use_local_scope=True)
             return manifest.plan_of(module.operation)
+        case ListProblems():
+            module = _program(request)
+            pipeline.run(module.operation, pipeline.program_stages()["solved"])
+            return list(map(problem_of, ops_named(main_of(module.operation), "rock.gemm")))
         case BuildKernel():
             return _build(request.source)[0]
         case ShowKernel():
             return _show(request)
 
 
-def _program(request: PlanProgram | ShowProgram) -> ir.Module:
+def _program(request: PlanProgram | ShowProgram | ListProblems) -> ir.Module:
     if isinstance(request.source, str):
         module = _parse_program(request.source)
     else:

@@ -82,7 +82,7 @@ class Pool:
         """The replies in order, from the cache where it has them."""
         keys = [["reply", repr(request)] for request in requests]
         replies = [pickle.loads(data) if (data := cache.get(key)) else None for key in keys]
-        for _ in filter(None, replies):
+        for _ in range(len(replies) - replies.count(None)):
             on_reply()
         busy: set[Worker] = set()
         with ThreadPoolExecutor(settings.workers(), "rockfuse-compile") as threads:

@@ -10,7 +10,7 @@ from rockfuse_dialects.transforms import Transform
 from rockfuse_runtime import Program
 from rockfuse_runtime.dtypes import DType
 
-PROGRAM_STAGES = ("rock", "solved", "fused")
+PROGRAM_STAGES = ("rock", "solved", "split", "fused")
 KERNEL_STAGES = ("scheduled", "gpu", "llvm", "llvm-ir", "asm")
 
 
@@ -32,6 +32,14 @@ class ShowProgram:
 
 
 @dataclass(frozen=True)
+class ListProblems:
+    """The reply is a `GemmProblem` for each GEMM that the solvers make of the program."""
+
+    source: Network | str
+    options: Options
+
+
+@dataclass(frozen=True)
 class BuildKernel:
     """`source` is one of a plan's kernels. The reply is a `Kernel`."""
 
@@ -46,7 +54,7 @@ class ShowKernel:
     stage: str
 
 
-Request = PlanProgram | ShowProgram | BuildKernel | ShowKernel
+Request = PlanProgram | ShowProgram | ListProblems | BuildKernel | ShowKernel
 
 
 @dataclass(frozen=True)

@@ -38,9 +38,9 @@ def _convolution(rank: int) -> Any:
         fp16_alt: int = -1,
     ) -> Tensor:
         x = _batched(input, weight, rank)
-        geometry = _geometry(x.shape, weight.shape, stride, padding, dilation, groups)
+        geometry = geometry_of(x.shape, weight.shape, stride, padding, dilation, groups)
         shape = geometry.output_shape(x.shape, weight.shape)
-        y = _finish(
+        y = finish(
             direction("conv", x, weight, shape, geometry, fp16_alt, out_dtype), bias, out_dtype
         )
         return y if x is input else y[0]
@@ -69,11 +69,11 @@ def _transposed_convolution(rank: int) -> Any:
             raise Error(
                 f"weight {weight.shape} needs {weight.shape[0]} channels in input {x.shape}"
             )
-        shape, geometry = _upsampled(
+        shape, geometry = upsampled(
             x.shape, weight.shape, stride, padding, output_padding, dilation, groups
         )
         y = direction("conv_bwd_data", x, weight, shape, geometry, fp16_alt, out_dtype)
-        y = _finish(y, bias, out_dtype)
+        y = finish(y, bias, out_dtype)
         return y if x is input else y[0]
 
     conv_transpose.__name__ = conv_transpose.__qualname__ = f"conv_transpose{rank}d"
@@ -147,7 +147,7 @@ def per_channel(name: str, values: Tensor, x: Tensor) -> Tensor:
     return view(values, *[Merge(1, 0)] * (x.ndim - 2))
 
 
-def _finish(y: Tensor, bias: Tensor | None, out_dtype: Any) -> Tensor:
+def finish(y: Tensor, bias: Tensor | None, out_dtype: Any) -> Tensor:
     dtype = y.dtype if out_dtype is None else dtypes.as_dtype(out_dtype)
     if dtype not in (y.dtype, dtypes.INT8) and not dtypes.is_float(dtype):
         raise Error(f"out_dtype={dtype} is not offered for sums of type {y.dtype}")
@@ -179,7 +179,7 @@ def _size(name: str, shape: Any) -> Shape:
     return tuple(it if isinstance(it, Symbol) else per_axis(name, it, 1, 0)[0] for it in shape)
 
 
-def _geometry(
+def geometry_of(
     x: Shape, w: Shape, stride: Ints, padding: Padding, dilation: Ints, groups: int
 ) -> Geometry:
     rank = len(w) - 2
@@ -206,13 +206,13 @@ def _geometry(
 def _gradient_geometry(x: Shape, w: Shape, dy: Tensor, *settings: Any) -> Geometry:
     if len(x) != len(w) or len(w) not in (3, 4, 5):
         raise Error(f"input {x} and weight {w} must both have 3, 4 or 5 axes")
-    geometry = _geometry(x, w, *settings)
+    geometry = geometry_of(x, w, *settings)
     if tensor("grad_output", dy).shape != (expected := geometry.output_shape(x, w)):
         raise Error(f"grad_output has shape {dy.shape}, but the convolution gives {expected}")
     return geometry
 
 
-def _upsampled(
+def upsampled(
     y: Shape, w: Shape, stride: Ints, padding: Padding, extra: Ints, dilation: Ints, groups: int
 ) -> tuple[Shape, Geometry]:
     """The shape of a transposed convolution's result, and the convolution that leads back."""
@@ -224,7 +224,7 @@ def _upsampled(
     if any(isinstance(size, Symbol) for size in (*y[1:], *w)) or 0 in y[2:]:
         raise Error(f"input {y} must have a fixed, non-empty size after the batch")
     scaled = [size * step for size, step in zip(y[2:], strides, strict=True)]
-    g = _geometry((*y[:2], *scaled), w, stride, padding, dilation, groups)
+    g = geometry_of((*y[:2], *scaled), w, stride, padding, dilation, groups)
     image, after = [], []
     for axis, (size, taps) in enumerate(zip(bounds(y[2:]), bounds(w[2:]), strict=True)):
         if extras[axis] >= max(strides[axis], g.dilations[axis]):

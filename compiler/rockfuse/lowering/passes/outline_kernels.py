@@ -94,7 +94,7 @@ def _outline(module: ir.Operation, group: Group, contents: _Contents, names: dic
             rock.store(local[value], destination, space.chain)
         func.ReturnOp([])
 
-    working = (op for op in contents.ops if rock.name_of(op) != "rock.transform")
+    working = (op for op in contents.ops if fusion.is_root(op) or rock.is_elementwise(op))
     labels = list(dict.fromkeys(filter(None, map(label_of, working)))) or ["copy"]
     attributes.put(function, fused=labels)
     text = function.operation.get_asm(use_local_scope=True, assume_verified=True)

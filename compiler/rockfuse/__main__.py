@@ -1,0 +1,3 @@
+from rockfuse.cli.main import main
+
+main()

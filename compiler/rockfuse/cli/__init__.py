@@ -1,0 +1,1 @@
+"""The `rockfuse` command, one subcommand a file."""

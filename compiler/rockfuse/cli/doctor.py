@@ -1,0 +1,63 @@
+"""`rockfuse doctor`"""
+
+from __future__ import annotations
+
+import os
+import platform
+
+import numpy as np
+import typer
+
+import rockfuse as rf
+from rockfuse import api, cache, chips, settings
+from rockfuse.cli.output import FAILED, print_table, size
+from rockfuse_runtime import Error, loader
+
+
+def command() -> None:
+    """Check the toolchain and the devices, and say what to do about what is missing."""
+    rows = [
+        ("rockfuse", cache.installed_version("rockfuse") or "not installed"),
+        ("Python", platform.python_version()),
+    ]
+    for package in (*cache.TOOLCHAIN, "hip-python"):
+        rows.append(
+            (package, cache.installed_version(package) or f"missing: pip install {package}")
+        )
+    for kind, vendor in zip(loader.GPU_KINDS, ("AMD GPU", "NVIDIA GPU"), strict=True):
+        try:
+            gpu = loader.open_gpu(kind)
+            rows.append(
+                (vendor, gpu.name + ("" if gpu.target in chips.CHIPS else ": not supported"))
+            )
+        except Error as error:
+            rows.append((vendor, f"none: {error}"))
+    rows.append(("cache", _describe_cache()))
+    works, outcome = _try_a_kernel()
+    print_table(["item", "state"], [*rows, ("test kernel", outcome)])
+    if not works:
+        raise typer.Exit(FAILED)
+
+
+def _describe_cache() -> str:
+    folder = settings.cache_dir()
+    existing = next(it for it in (folder, *folder.absolute().parents) if it.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        return f"{folder} cannot be written, so every compile starts cold: set {settings.CACHE_DIR}"
+    return f"{folder} ({size(sum(it.stat().st_size for it in folder.glob('kernels/*')))})"
+
+
+def _try_a_kernel() -> tuple[bool, str]:
+    g, data = rf.Graph(), np.arange(32 * 32, dtype=np.float16).reshape(32, 32) % 7
+    x = g.input("x", data.shape, data.dtype)
+    g.output("y", x @ x)
+    try:
+        program = rf.compile(g)
+        model = rf.load(program, "auto" if api.local_gpu() else "sim")
+        right = np.array_equal(model(x=data)["y"], data @ data)
+    except Error as error:
+        return False, f"failed: {error}"
+    return (
+        right,
+        f"compiled for {program.target}; {'right' if right else 'WRONG'} on {model.device.name}",
+    )

@@ -1,0 +1,137 @@
+"""`rockfuse driver`"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rockfuse import api, compilation
+from rockfuse.cli import models
+from rockfuse.cli.output import BAD_INPUT, FAILED, complain, print_json, status_of
+from rockfuse.miopen import jobs, lines, replay
+from rockfuse.miopen.jobs import Job
+from rockfuse.miopen.lines import Line
+from rockfuse.miopen.replay import Result
+from rockfuse.options import Options
+from rockfuse_runtime import Device, Error, files
+
+
+def command(
+    line: Annotated[str | None, typer.Argument(help="An MIOpenDriver line, in quotes.")] = None,
+    file: Annotated[
+        Path | None, typer.Option(help="A list of lines or an MIOpen log; - is stdin.")
+    ] = None,
+    target: models.Target = None,
+    device: models.DeviceName = "auto",
+    as_json: models.AsJson = False,
+    compile_only: Annotated[bool, typer.Option("--compile-only", help="Run nothing.")] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save the line as a program.")
+    ] = None,
+) -> None:
+    """Replay MIOpenDriver lines: build, verify and, on a GPU, time each direction."""
+    found = _find_lines(line, file)
+    target = api.resolve_target(target, device)
+    report = _Report(as_json)
+    distinct = list(_distinct_jobs(found, report))
+    if output is not None and len(distinct) > 1:
+        raise Error(f"-o saves one problem, but there are {len(distinct)}")
+    opened = None if compile_only or not distinct else api.open_device(device, target)
+    for job in distinct:
+        try:
+            report.add(job, target, opened, list(_replay(job, target, opened)))
+            if output is not None:
+                source, options = (
+                    compilation.Source.of(job.problem.graph()),
+                    Options(target, **job.problem.options()),
+                )
+                compilation.build(source, options).save(output)
+        except (Error, MemoryError) as error:
+            report.refuse(job.line, error)
+    report.finish(repeats=len(found) - len(report.entries))
+
+
+def _find_lines(line: str | None, file: Path | None) -> list[Line]:
+    if (line is None) == (file is None):
+        raise Error("give one line in quotes, such as 'convfp16 -n 2 -c 8 -k 16', or --file")
+    if file is not None:
+        line = lines.decode(sys.stdin.buffer.read() if str(file) == "-" else files.read(file))
+    found = list(lines.commands(line or ""))
+    if not found:
+        raise Error(f"{file or repr(line)} holds no driver command: {', '.join(jobs.COMMANDS)}")
+    return found
+
+
+def _distinct_jobs(found: list[Line], report: _Report) -> Iterator[Job]:
+    seen = set()
+    for line in found:
+        try:
+            job = jobs.read(line)
+        except Error as error:
+            report.refuse(line, error)
+            continue
+        if job.problem not in seen:
+            seen.add(job.problem)
+            yield job
+
+
+def _replay(job: Job, target: str, device: Device | None) -> Iterator[Result]:
+    for task in job.problem.tasks():
+        yield replay.replay(job, task, replay.build(job, task, target), device)
+
+
+class _Report:
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+        self.entries: list[dict[str, Any]] = []
+        self.statuses: list[int] = []
+
+    def add(self, job: Job, target: str, device: Device | None, results: list[Result]) -> None:
+        entry = {"line": job.line.number, "command": str(job.line), "target": target}
+        place = device.name if device else None
+        self.entries.append({**entry, "device": place, "results": list(map(asdict, results))})
+        self.statuses.append(FAILED if any(it.passed is False for it in results) else 0)
+        if not self.as_json:
+            print(f"{job.line}  [{place or f'compiled for {target}'}]")
+            for result in results:
+                print(f"  {_describe(result)}", flush=True)
+
+    def refuse(self, line: Line, error: Exception) -> None:
+        message = str(error) or "out of memory"
+        self.entries.append({"line": line.number, "command": str(line), "error": message})
+        self.statuses.append(status_of(error))
+        complain(f"line {line.number}: {message}\n  in: {line}")
+
+    def finish(self, repeats: int) -> None:
+        count = self.statuses.count
+        if self.as_json:
+            print_json(sorted(self.entries, key=lambda entry: entry["line"]))
+        elif len(self.entries) + repeats > 1:
+            print(
+                f"{count(0)} ok, {count(FAILED)} failed, {count(BAD_INPUT)} refused, {repeats} repeats skipped"
+            )
+        raise typer.Exit(max(self.statuses))
+
+
+def _describe(result: Result) -> str:
+    parts = [
+        f"{result.direction:15}",
+        f"{result.solver:13}",
+        f"{result.kernels} kernel{'s' * (result.kernels != 1)}".ljust(9),
+    ]
+    if result.spilled_registers:
+        parts.append(f"{result.spilled_registers} spilled registers")
+    if result.passed is not None:
+        parts.append(f"error {result.error:.1e} {'ok' if result.passed else 'FAILED'}")
+    if result.seconds is not None:
+        parts.append(f"{result.seconds * 1e6:9.1f} us  {result.tflops:6.1f} TFLOP/s")
+    if result.sampled_points is not None:
+        parts.append(
+            f"(verified on its corners and a random sample: {result.sampled_points} points)"
+        )
+    return "  ".join(parts)

@@ -1,0 +1,75 @@
+"""What commands take as a model, and the options that they share."""
+
+from __future__ import annotations
+
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rockfuse.compilation import Source
+from rockfuse.graph.graph import Graph
+from rockfuse_runtime import Error, files
+
+DEFAULT_FUNCTION = "build"
+
+Target = Annotated[
+    str | None, typer.Option(help="A chip, such as gfx1100. Default: the local GPU, else gfx942.")
+]
+DeviceName = Annotated[str, typer.Option("--device", help="auto, hip, hip:1, cuda or sim.")]
+AllowTf32 = Annotated[bool, typer.Option("--allow-tf32", help="Let f32 products use TF32.")]
+Solver = Annotated[str, typer.Option(help="Force this solver for every convolution.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def is_model(name: str) -> bool:
+    return _split(name)[0].suffix in (".py", ".mlir")
+
+
+def read_model(name: str) -> tuple[Source, Graph | None]:
+    """`file.py[:function]`, or an `.mlir` file with its weights in a `.safetensors` beside it."""
+    path, function = _split(name)
+    if not is_model(name):
+        raise Error(f"{name} is no model: give file.py, file.py:function or file.mlir")
+    data = files.read(path)
+    if path.suffix == ".mlir":
+        weights = path.with_suffix(".safetensors")
+        tensors = files.parse_tensors(files.read(weights)) if weights.exists() else {}
+        return Source(data.decode("utf-8-sig", errors="replace"), tensors), None
+    graph = _call(path, function)
+    return Source.of(graph), graph
+
+
+def _split(name: str) -> tuple[Path, str | None]:
+    file, _, function = name.rpartition(":")
+    return (Path(file), function) if file.endswith(".py") else (Path(name), None)
+
+
+def _call(path: Path, function: str | None) -> Graph:
+    sys.path.insert(0, str(path.resolve().parent))  # as when Python runs the file
+    try:
+        names = runpy.run_path(str(path), run_name=path.stem)
+        own = [
+            key
+            for key, it in names.items()
+            if callable(it) and getattr(it, "__module__", "") == path.stem
+        ]
+        function = function or (own[0] if len(own) == 1 else DEFAULT_FUNCTION)
+        if not callable(names.get(function)):
+            raise Error(
+                f"it has no function {function!r}; name one as {path}:FUNCTION (it has: {', '.join(own) or 'none'})"
+            )
+        graph = names[function]()
+    except Exception as error:
+        frames = [
+            it for it in traceback.extract_tb(error.__traceback__) if it.filename == str(path)
+        ]
+        place = f"{path}:{frames[-1].lineno}" if frames else str(path)
+        kind = "" if isinstance(error, Error) else f"{type(error).__name__}: "
+        raise Error(f"{place}: {kind}{error}") from error
+    if not isinstance(graph, Graph):
+        raise Error(f"{path}:{function} must return an rf.Graph, not a {type(graph).__name__}")
+    return graph

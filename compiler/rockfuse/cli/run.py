@@ -1,0 +1,120 @@
+"""`rockfuse run`"""
+
+from __future__ import annotations
+
+import zipfile
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from rockfuse import api, compilation, sample_data, verification
+from rockfuse.cli import models
+from rockfuse.cli.output import FAILED, complain, print_table
+from rockfuse.graph.graph import Graph
+from rockfuse.graph.reference import reference
+from rockfuse.options import Options
+from rockfuse_runtime import Error, Model, dtypes, files, loader
+from rockfuse_runtime.dtypes import Array
+
+
+def command(
+    model: Annotated[str, typer.Argument(help="A program, or a model to compile first.")],
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", metavar="NAME=FILE.npy", help="Without any, inputs are random."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="An .npz for the outputs.")
+    ] = None,
+    device: models.DeviceName = "auto",
+    target: models.Target = None,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Compare with the float64 reference.")
+    ] = False,
+    time: Annotated[bool, typer.Option("--time", help="Time each kernel.")] = False,
+    allow_tf32: models.AllowTf32 = False,
+    solver: models.Solver = "",
+) -> None:
+    """Run a program or a model."""
+    arrays = dict(map(_read_input, inputs or []))
+    source, graph = models.read_model(model) if models.is_model(model) else (None, None)
+    if verify and graph is None:
+        raise Error("--verify needs the model's .py file, which the reference is computed from")
+    if source is None:
+        program = loader.read_program(model)
+        if target is not None and api.resolve_target(target) != program.target:
+            raise Error(f"{model} was compiled for {program.target}, not for {target}")
+    else:
+        program = compilation.build(
+            source, Options(api.resolve_target(target, device), allow_tf32, solver=solver)
+        )
+    loaded = api.load(program, device)
+    if not arrays and program.inputs:
+        complain("no --input was given, so the inputs are random", "note")
+        arrays = sample_data.random_inputs(program)
+
+    results = loaded.run(arrays)
+    print(f"Ran on {loaded.device.name}")
+    for name, array in results.items():
+        print(f"  {name}: {array.dtype}{list(array.shape)}")
+    if output is not None:
+        _save(results, output)
+    if time:
+        _print_times(loaded, arrays)
+    if graph is not None and verify and not _verify(graph, arrays, results, allow_tf32):
+        raise typer.Exit(FAILED)
+
+
+def _read_input(argument: str) -> tuple[str, Array]:
+    name, equals, path = argument.partition("=")
+    if not equals:
+        raise Error(f"--input takes NAME=FILE.npy, not {argument!r}")
+    try:
+        array = np.load(path, allow_pickle=False)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        array = None
+    if not isinstance(array, np.ndarray):
+        raise Error(f"{path} is no .npy file of numbers: write it with numpy.save")
+    # NumPy's format has no name for bfloat16, and stores it as two plain bytes.
+    return name, array.view(dtypes.BFLOAT16) if array.dtype.str[1:] == "V2" else array
+
+
+def _save(results: dict[str, Array], path: Path) -> None:
+    """Unlike numpy.savez, this takes any name. bfloat16 is widened, so that NumPy can read it."""
+    with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in results.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(
+                    member, array.astype(np.float32) if array.dtype == dtypes.BFLOAT16 else array
+                )
+
+
+def _print_times(model: Model, arrays: dict[str, Array]) -> None:
+    simulated = model.device.kind == "sim"
+    if simulated:
+        complain("these are the simulator's times on the CPU; they say nothing about a GPU", "note")
+    repeats, program = 1 if simulated else 10, model.program
+    times = model.time_launches(arrays, repeats=repeats)
+    rows = [
+        (program.kernels[it.kernel].name, f"{seconds * 1e6:.1f}")
+        for it, seconds in zip(program.launches, times, strict=True)
+    ]
+    whole = sum(times) if simulated else model.time(arrays)
+    print_table(["kernel", "us"], [*rows, ("whole program", f"{whole * 1e6:.1f}")])
+
+
+def _verify(graph: Graph, arrays: dict[str, Array], results: dict[str, Array], tf32: bool) -> bool:
+    limit = verification.tolerance((node.dtype for node in graph.nodes), allow_tf32=tf32)
+    errors = {
+        name: verification.relative_error(results[name], expected)
+        for name, expected in reference(graph, arrays).items()
+    }
+    for name, error in errors.items():
+        print(
+            f"  {name}: relative error {error:.1e}, limit {limit:.0e}: {'ok' if error <= limit else 'FAILED'}"
+        )
+    return all(error <= limit for error in errors.values())

@@ -1,0 +1,1 @@
+"""MIOpenDriver lines: reading them, turning them into graphs, and replaying those."""

@@ -1,0 +1,38 @@
+"""From a line to the job that it asks for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rockfuse.miopen import conv_flags, fused_problem
+from rockfuse.miopen.flags import Values
+from rockfuse.miopen.lines import Line
+from rockfuse.miopen.tasks import Problem
+from rockfuse_runtime import dtypes
+from rockfuse_runtime.errors import unknown
+
+_FLOAT_SUFFIXES = {"": dtypes.FLOAT32, "fp16": dtypes.FLOAT16, "bfp16": dtypes.BFLOAT16}
+# Each command's element type, and the module that has its FLAGS and reads them.
+COMMANDS = {
+    **{f"conv{suffix}": (dtype, conv_flags) for suffix, dtype in _FLOAT_SUFFIXES.items()},
+    "convint8": (dtypes.INT8, conv_flags),
+    **{f"CBAInfer{suffix}": (dtype, fused_problem) for suffix, dtype in _FLOAT_SUFFIXES.items()},
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    line: Line
+    problem: Problem
+    verify: bool
+    iterations: int
+
+
+def read(line: Line) -> Job:
+    if line.command not in COMMANDS:
+        raise unknown("command", line.command, COMMANDS)
+    dtype, reader = COMMANDS[line.command]
+    values = Values(reader.FLAGS, line.arguments)
+    return Job(
+        line, reader.read(line, values, dtype), bool(values["verify"]), max(values["iter"], 1)
+    )

@@ -1,0 +1,45 @@
+"""What a driver line comes to, whatever its command."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from rockfuse.graph.graph import Graph
+from rockfuse_runtime.dtypes import Array
+
+Arrays = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`error` is relative, by norms. `points` is how many were checked, if not all were."""
+
+    passed: bool
+    error: float
+    points: int | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    """One direction of a problem. `verify` takes the inputs and the outputs."""
+
+    direction: str
+    graph: Graph
+    multiply_adds: int
+    verify: Callable[[Arrays, Arrays], Verdict]
+
+
+class Problem(Protocol):
+    """Equal problems run once."""
+
+    def __hash__(self) -> int: ...
+
+    def tasks(self) -> list[Task]: ...
+
+    def graph(self) -> Graph:
+        """All its directions in one graph."""
+
+    def options(self) -> dict[str, Any]:
+        """The fields of `Options` that the problem sets."""

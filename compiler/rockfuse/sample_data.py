@@ -1,0 +1,58 @@
+"""Seeded inputs and poisoned outputs for a program, quick to make at any size."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Mapping
+
+import numpy as np
+
+from rockfuse_runtime import Device, DeviceArray, Program, dtypes
+from rockfuse_runtime.dtypes import Array
+from rockfuse_runtime.program import Port, resolve
+
+# Larger arrays repeat this many values. A prime, so that no wrapped offset finds the same value.
+_PERIOD = 1_048_573
+
+
+def random_inputs(
+    program: Program, sizes: Mapping[str, int] | None = None, *, exact_in_bf16: bool = False
+) -> dict[str, Array]:
+    """Floats are uniform in [-1, 1]. Symbolic sizes default to their bounds."""
+    sizes = {**program.symbols, **(sizes or {})}
+    return {port.name: random_array(port, sizes, exact_in_bf16) for port in program.inputs}
+
+
+def random_array(port: Port, sizes: Mapping[str, int], exact_in_bf16: bool = False) -> Array:
+    shape, dtype = resolve(port.shape, sizes), dtypes.as_dtype(port.dtype)
+    stored = port.layout.stored_shape(shape)
+    rng, count = (
+        np.random.default_rng(zlib.crc32(port.name.encode())),
+        min(math.prod(stored), _PERIOD),
+    )
+    if dtypes.is_float(dtype):
+        values = (
+            rng.integers(-256, 257, count) / 256 if exact_in_bf16 else rng.uniform(-1, 1, count)
+        )
+    else:
+        values = (
+            rng.integers(-128, 128, count) if dtype == dtypes.INT8 else rng.integers(0, 2, count)
+        )
+    values = values.astype(dtype)
+    flat = np.tile(values, -(-math.prod(stored) // max(count, 1)))[: math.prod(stored)]
+    return port.layout.unpack(flat.reshape(stored), shape)
+
+
+def place(device: Device, port: Port, array: Array) -> DeviceArray:
+    return device.empty(array.shape, array.dtype, port.layout).write(array)
+
+
+def poisoned_outputs(device: Device, program: Program) -> dict[str, DeviceArray]:
+    """Every bit is set: a NaN in each float type. Symbolic sizes are at their bounds."""
+    outputs = {}
+    for port in program.outputs:
+        shape, dtype = resolve(port.shape, program.symbols), dtypes.as_dtype(port.dtype)
+        bits = np.full(port.layout.stored_shape(shape), -1, f"i{dtype.itemsize}")
+        outputs[port.name] = place(device, port, port.layout.unpack(bits.view(dtype), shape))
+    return outputs

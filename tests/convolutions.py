@@ -1,0 +1,178 @@
+"""Seeded random convolutions over all parameters at once, with PyTorch's answers."""
+
+import math
+import random
+from dataclasses import astuple, dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import rockfuse as rf
+import support
+from rockfuse import chips
+from rockfuse.options import Options
+from rockfuse.tiling.configs import GemmProblem, candidates
+from rockfuse.verification import product_error
+
+DIRECTIONS = ("forward", "backward_data", "backward_weight", "transposed")
+
+
+@dataclass(frozen=True)
+class Case:
+    direction: str = "forward"
+    dtype: str = "float16"
+    batch: int = 2
+    channels: int = 8  # per group, as filters are
+    filters: int = 8
+    groups: int = 1
+    image: tuple = (9, 9)
+    taps: tuple = (3, 3)
+    stride: tuple = (1, 1)
+    dilation: tuple = (1, 1)
+    padding: tuple | str = ((1, 1), (1, 1))
+    layouts: tuple = (None, None, None)  # of x, w and y
+    constant_weights: bool = False
+    batch_bound: int | None = None
+
+    @property
+    def pads(self):
+        if self.padding == "valid":
+            return [(0, 0)] * len(self.image)
+        if self.padding != "same":
+            return self.padding
+        axes = zip(self.image, self.taps, self.stride, self.dilation, strict=True)
+        totals = [max((math.ceil(i / s) - 1) * s + (t - 1) * d + 1 - i, 0) for i, t, s, d in axes]
+        return [(total // 2, total - total // 2) for total in totals]
+
+    @property
+    def reach(self):
+        """What is left of each padded axis beside one window."""
+        axes = zip(self.image, self.pads, self.taps, self.dilation, strict=True)
+        return [size + sum(pad) - (taps - 1) * gap - 1 for size, pad, taps, gap in axes]
+
+    @property
+    def shapes(self):
+        positions = [rest // step + 1 for rest, step in zip(self.reach, self.stride, strict=True)]
+        return {
+            "x": (self.batch, self.groups * self.channels, *self.image),
+            "w": (self.groups * self.filters, self.channels, *self.taps),
+            "y": (self.batch, self.groups * self.filters, *positions),
+        }
+
+    @property
+    def result(self):
+        return {"forward": "y", "backward_weight": "w"}.get(self.direction, "x")
+
+
+def draw(seed):
+    rng = random.Random(seed)
+    rank, direction = rng.choice([1, 2, 2, 2, 3]), DIRECTIONS[seed % 4]
+    letters = "dhw"[-rank:]
+
+    def each(*choices):
+        return tuple(rng.choice(choices) for _ in range(rank))
+
+    def layout():
+        blocked = f"nc{letters}{rng.choice([4, 8])}c"
+        return rng.choice([None, f"n{letters}c", f"n{letters}c", blocked])
+
+    groups = rng.choice([1, 1, 1, 2, 3, 16])
+    widths = [1, 1, 2, 4, 8] if groups == 16 else [1, 3, 4, 5, 8, 16, 24, 33, 64, 72]
+    forward = direction in ("forward", "transposed")
+    while True:
+        named = rng.random() < 0.25 and direction != "transposed"
+        case = Case(
+            direction,
+            dtype=rng.choice(["float32", "float16", "float16", "bfloat16"] + ["int8"] * forward),
+            batch=(batch := rng.choice([1, 2, 3, 5] * 6 + [0])),
+            channels=rng.choice(widths),
+            filters=rng.choice(widths),
+            groups=groups,
+            image=each(*range(1, {1: 70, 2: 17, 3: 8}[rank])),
+            taps=each(1, 1, 2, 3, 3, 4, 5 if rank < 3 else 3),
+            stride=each(1, 1, 2, 2, 3, 4),
+            dilation=each(1, 1, 1, 2, 3),
+            padding=rng.choice(["same", "valid"])
+            if named
+            else tuple(zip(each(0, 1, 2, 4), each(0, 1, 2), strict=True)),
+            layouts=(layout(), layout(), layout()),
+            constant_weights=rng.random() < 0.4,
+            batch_bound=batch + rng.choice([0, 3]) if batch and rng.random() < 0.25 else None,
+        )
+        if min(case.reach) >= 0:
+            return case
+
+
+def draw_options(case, target, seed):
+    """Small problems would all get small tiles, so most cases force a config and some a solver."""
+    rng, options = random.Random(-seed - 1), {}
+    if rng.random() < 0.3:
+        options["solver"] = rng.choice(["implicit_gemm", "direct"])
+    if rng.random() < 0.7:
+        element = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": "i8"}[case.dtype]
+        problem = GemmProblem(1, 1, 1, 1, Options(target).precision(element), 4, 0)
+        config = astuple(rng.choice(candidates(problem, chips.find(target))))
+        options["gemm_config"] = (*config[:-1], rng.choice([1, 1, 2, 5]))
+    return options
+
+
+def operands(case, seed=0):
+    names = [name for name in "xwy" if name != case.result]
+    return {it: support.random(case.shapes[it], case.dtype, seed + ord(it)) for it in names}
+
+
+def build(case, arrays, **keywords):
+    g, layouts, rank = rf.Graph(), dict(zip("xwy", case.layouts, strict=True)), len(case.image)
+    shapes = case.shapes
+    if case.batch_bound:
+        batch = rf.Dim("batch", max=case.batch_bound)
+        shapes = {name: it if name == "w" else (batch, *it[1:]) for name, it in shapes.items()}
+    t = {
+        name: g.constant(array)
+        if name == "w" and case.constant_weights
+        else g.input(name, shapes[name], case.dtype, layouts[name])
+        for name, array in arrays.items()
+    }
+    keywords |= {"stride": case.stride, "padding": case.padding}
+    keywords |= {"dilation": case.dilation, "groups": case.groups}
+    if case.direction == "forward":
+        result = getattr(rf, f"conv{rank}d")(t["x"], t["w"], **keywords)
+    elif case.direction == "backward_data":
+        result = rf.conv_backward_data(shapes["x"], t["w"], t["y"], **keywords)
+    elif case.direction == "backward_weight":
+        result = rf.conv_backward_weight(t["x"], shapes["w"], t["y"], **keywords)
+    else:
+        extra = [rest % step for rest, step in zip(case.reach, case.stride, strict=True)]
+        transposed = getattr(rf, f"conv_transpose{rank}d")
+        result = transposed(t["y"], t["w"], output_padding=extra, **keywords)
+    g.output("result", result, layouts[case.result])
+    return g, {name: it for name, it in arrays.items() if name != "w" or not case.constant_weights}
+
+
+def pytorch(case, arrays):
+    """The result in float64. The backward directions come from autograd."""
+    t = {name: torch.tensor(array.astype(np.float64)) for name, array in arrays.items()}
+    t[case.result] = torch.zeros(case.shapes[case.result], dtype=torch.float64, requires_grad=True)
+    padded = F.pad(t["x"], [side for pad in reversed(case.pads) for side in pad])
+    convolve = getattr(F, f"conv{len(case.image)}d")
+    y = convolve(padded, t["w"], None, case.stride, 0, case.dilation, case.groups)
+    result = y if case.result == "y" else torch.autograd.grad(y, t[case.result], t["y"])[0]
+    return result.detach().numpy()
+
+
+def error(case, arrays, actual):
+    """The worst element's error, as a multiple of what rounding explains."""
+    squares = {name: array.astype(np.float64) ** 2 for name, array in arrays.items()}
+    ones = {name: np.ones(array.shape) for name, array in arrays.items()}
+    length = pytorch(case, ones).max(initial=1)
+    return product_error(actual, pytorch(case, arrays), pytorch(case, squares), length)
+
+
+def check(case, target, seed=0, **options):
+    arrays = operands(case, seed)
+    graph, inputs = build(case, arrays)
+    program = support.compile_with(graph, target, **options)
+    assert error(case, arrays, support.run(program, inputs)["result"]) <= 1, (case, options)
+    support.assert_close(rf.reference(graph, inputs)["result"], pytorch(case, arrays))
+    return program
