@@ -111,7 +111,7 @@ def main() -> int:
     for direction, ratios in speeds.items():
         mean = statistics.geometric_mean(ratios)
         print(
-            f"{direction}: {mean:.2f} of {library}'s speed (geometric mean), lowest {min(ratios):.2f}"
+            f"{direction}: geometric mean {mean:.2f} of {library}'s speed, lowest {min(ratios):.2f}"
         )
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1))

@@ -40,8 +40,8 @@ def main() -> int:
         ours = model.time({"image": image}, repeats=3)
         eager = peer.seconds(lambda image=image: resnet.forward(F, image, halves), repeats=3)
         print(
-            f"batch {batch}: rockfuse {ours * 1e6:.0f} us in {len(model.program.launches)} launches, "
-            f"error {error:.1e}; eager PyTorch {eager * 1e6:.0f} us; {eager / ours:.2f} times as fast"
+            f"batch {batch}: rockfuse {ours * 1e6:.0f} us, {len(model.program.launches)} launches, "
+            f"error {error:.1e}; eager {eager * 1e6:.0f} us; {eager / ours:.2f} times as fast"
         )
         if args.kernels:
             times = model.time_launches({"image": image})

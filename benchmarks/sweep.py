@@ -1,4 +1,4 @@
-"""Times many GEMM configs for each convolution of a workload: the data that the cost model is fit to.
+"""Times many GEMM configs for each convolution of a workload, to fit the cost model to.
 
 python benchmarks/sweep.py benchmarks/workloads/resnet50.txt sweep.json
 """

@@ -1,4 +1,4 @@
-"""A compile, as the user's process sees it: ask the workers, pack the weights, put both together."""
+"""A compile, as the user's process sees it: ask the workers, and pack the weights."""
 
 from __future__ import annotations
 

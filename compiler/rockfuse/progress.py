@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -10,7 +11,8 @@ from contextlib import contextmanager
 @contextmanager
 def progress_bar(description: str, total: int) -> Iterator[Callable[[], None]]:
     """Yields what advances the bar by one."""
-    if total < 2 or not (sys.stderr and sys.stderr.isatty()):
+    in_front = threading.current_thread() is threading.main_thread()
+    if total < 2 or not (in_front and sys.stderr and sys.stderr.isatty()):
         yield lambda: None
         return
     from rich.console import Console  # slow to import, and rarely needed

@@ -31,6 +31,7 @@ def random_array(port: Port, sizes: Mapping[str, int], exact_in_bf16: bool = Fal
         np.random.default_rng(zlib.crc32(port.name.encode())),
         min(math.prod(stored), _PERIOD),
     )
+    values: Array
     if dtypes.is_float(dtype):
         values = (
             rng.integers(-256, 257, count) / 256 if exact_in_bf16 else rng.uniform(-1, 1, count)

@@ -106,6 +106,10 @@ def is_elementwise(op: ir.OpView) -> bool:
     return name.startswith(("arith.", "math.", "rock.copy")) and name != "arith.constant"
 
 
+def is_output(value: ir.Value) -> bool:
+    return any(name_of(use.owner) == "rock.output" for use in value.uses)
+
+
 def split_view(value: ir.Value) -> tuple[ir.Value, View]:
     """The tensor under `value`, and `value` as a view of it."""
     chain: tuple[Transform, ...] = ()

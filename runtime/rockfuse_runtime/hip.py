@@ -61,6 +61,5 @@ class HipDevice(GpuDevice):
 
 
 def _text(field: bytes | str) -> str:
-    return (field.decode(errors="replace") if isinstance(field, bytes) else field).partition("\0")[
-        0
-    ]
+    text = field.decode(errors="replace") if isinstance(field, bytes) else field
+    return text.partition("\0")[0]

@@ -37,7 +37,8 @@ class Layout:
         if not match or sorted(match[1]) != sorted(letters):
             raise Error(
                 f"layout {text!r} does not fit a tensor with {rank} axes: give an order of the "
-                f"letters {letters!r}, such as 'n{letters[2:]}c', or '{letters}4c' for channel blocks"
+                f"letters {letters!r}, such as 'n{letters[2:]}c', or '{letters}4c' for channel "
+                "blocks"
             )
         return Layout(tuple(map(letters.index, match[1])), int(match[2] or 1))
 

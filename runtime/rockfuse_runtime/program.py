@@ -81,7 +81,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Argument:
-    """A named buffer, with its size at the bounds of all symbols. `offset` is into the workspace."""
+    """A named buffer, with its size at the bounds of all symbols. `offset` is into the arena."""
 
     space: Literal["input", "output", "constant", "workspace"]
     name: str

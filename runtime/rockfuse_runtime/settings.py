@@ -13,7 +13,7 @@ def check_fp16_alt(value: object, origin: str = "fp16_alt") -> int:
     """MIOpen's values: -1 is the default for the direction, 0 is off, 1 is on."""
     if value not in (-1, 0, 1, "-1", "0", "1"):
         raise Error(f"{origin} must be -1 (default), 0 (off) or 1 (on), not {value!r}")
-    return int(value)  # type: ignore[call-overload]
+    return int(value)
 
 
 def fp16_alt_override(argument: int | None) -> bool | None:

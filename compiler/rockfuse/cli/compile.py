@@ -47,9 +47,8 @@ def command(
         _write_code_objects(program, output)
     else:
         program.save(output)
-    print(
-        f"{output}: {len(program.launches)} launches of {len(program.kernels)} kernels for {program.target}"
-    )
+    launches, kernels = len(program.launches), len(program.kernels)
+    print(f"{output}: {launches} launches of {kernels} kernels for {program.target}")
 
 
 def _write_stage(source: Source, options: Options, stage: str, output: Path | None) -> None:

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from rockfuse import api, compilation
+from rockfuse import api, compilation, settings
 from rockfuse.cli import models
 from rockfuse.cli.output import BAD_INPUT, FAILED, complain, print_json, status_of
 from rockfuse.miopen import jobs, lines, replay
 from rockfuse.miopen.jobs import Job
 from rockfuse.miopen.lines import Line
 from rockfuse.miopen.replay import Result
+from rockfuse.miopen.tasks import Task
 from rockfuse.options import Options
-from rockfuse_runtime import Device, Error, files
+from rockfuse_runtime import Device, Error, Program, files
+
+_Built = list[tuple[Task, Program]]
 
 
 def command(
@@ -42,9 +47,10 @@ def command(
     if output is not None and len(distinct) > 1:
         raise Error(f"-o saves one problem, but there are {len(distinct)}")
     opened = None if compile_only or not distinct else api.open_device(device, target)
-    for job in distinct:
+    for job, built in _build_ahead(distinct, target):
         try:
-            report.add(job, target, opened, list(_replay(job, target, opened)))
+            results = [replay.replay(job, *pair, opened) for pair in built.result()]
+            report.add(job, target, opened, results)
             if output is not None:
                 source, options = (
                     compilation.Source.of(job.problem.graph()),
@@ -80,9 +86,19 @@ def _distinct_jobs(found: list[Line], report: _Report) -> Iterator[Job]:
             yield job
 
 
-def _replay(job: Job, target: str, device: Device | None) -> Iterator[Result]:
-    for task in job.problem.tasks():
-        yield replay.replay(job, task, replay.build(job, task, target), device)
+def _build_ahead(found: list[Job], target: str) -> Iterator[tuple[Job, Future[_Built]]]:
+    """Later lines compile while this one runs."""
+
+    def build(job: Job) -> _Built:
+        return [(task, replay.build(job, task, target)) for task in job.problem.tasks()]
+
+    threads = ThreadPoolExecutor(settings.workers())
+    try:
+        queue = deque((job, threads.submit(build, job)) for job in found)
+        while queue:
+            yield queue.popleft()
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 class _Report:
@@ -113,7 +129,8 @@ class _Report:
             print_json(sorted(self.entries, key=lambda entry: entry["line"]))
         elif len(self.entries) + repeats > 1:
             print(
-                f"{count(0)} ok, {count(FAILED)} failed, {count(BAD_INPUT)} refused, {repeats} repeats skipped"
+                f"{count(0)} ok, {count(FAILED)} failed, {count(BAD_INPUT)} refused, "
+                f"{repeats} repeats skipped"
             )
         raise typer.Exit(max(self.statuses))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,43 +24,40 @@ def command(
         print_json({**archive.describe(program), "weight_bytes": weight_bytes, "memory_plan": plan})
         return
     print(f"{str(program)[1:-1]}\n")
-    rows = []
-    for number, launch in enumerate(program.launches):
-        kernel = program.kernels[launch.kernel]
-        used, config = kernel.resources, kernel.config
-        tile = "x".join(
-            str(config[key]) for key in ("block_m", "block_n", "block_k") if key in config
-        )
-        grid = kernel.grid(program.symbols)
-        rows.append(
-            (number, kernel.name, " + ".join(kernel.fused), kernel.solver or None, tile or None)
-            + (grid[0] * grid[1], kernel.threads, used.vector_registers, used.scalar_registers)
-            + (used.spilled_registers, size(used.lds_bytes))
-        )
-    columns = [
-        "#",
-        "kernel",
-        "fused",
-        "solver",
-        "tile",
-        "workgroups",
-        "threads",
-        "VGPRs",
-        "SGPRs",
-        "spills",
-        "LDS",
-    ]
-    print_table(columns, rows)
-    unshared = size(sum(buffer["nbytes"] for buffer in plan))
+    rows = [_describe(program, number) for number in range(len(program.launches))]
+    if rows:
+        print_table(list(rows[0]), (list(row.values()) for row in rows))
+    arena, unshared = program.workspace_bytes, sum(buffer["nbytes"] for buffer in plan)
     print(f"\nWeights: {size(weight_bytes)}")
-    print(
-        f"Workspace: {size(program.workspace_bytes)}, for {len(plan)} buffers of {unshared} in all\n"
-    )
+    print(f"Workspace: {size(arena)}, for {len(plan)} buffers of {size(unshared)} in all\n")
     if plan:
         spans = [
             (it["offset"], size(it["nbytes"]), it["first_launch"], it["last_launch"]) for it in plan
         ]
         print_table(["offset", "size", "from launch", "to launch"], spans)
+
+
+def _describe(program: Program, number: int) -> dict[str, object]:
+    launch = program.launches[number]
+    kernel = program.kernels[launch.kernel]
+    used, config = kernel.resources, kernel.config
+    tile = "x".join(str(config[key]) for key in ("block_m", "block_n", "block_k") if key in config)
+    row = {
+        "#": number,
+        "kernel": kernel.name,
+        "fused": " + ".join(kernel.fused),
+        "solver": kernel.solver or None,
+        "tile": tile or None,
+        "workgroups": math.prod(kernel.grid(program.symbols)),
+        "threads": kernel.threads,
+        "VGPRs": used.vector_registers,
+        "SGPRs": used.scalar_registers,
+        "spills": used.spilled_registers,
+        "LDS": size(used.lds_bytes),
+    }
+    if any(it.alt_kernel is not None for it in program.launches):
+        row["FP16 ALT"] = None if launch.alt_kernel is None else ("off", "on")[launch.alt]
+    return row
 
 
 def _memory_plan(program: Program) -> list[dict[str, Any]]:

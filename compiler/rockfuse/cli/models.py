@@ -60,7 +60,8 @@ def _call(path: Path, function: str | None) -> Graph:
         function = function or (own[0] if len(own) == 1 else DEFAULT_FUNCTION)
         if not callable(names.get(function)):
             raise Error(
-                f"it has no function {function!r}; name one as {path}:FUNCTION (it has: {', '.join(own) or 'none'})"
+                f"it has no function {function!r}; name one as {path}:FUNCTION "
+                f"(it has: {', '.join(own) or 'none'})"
             )
         graph = names[function]()
     except Exception as error:

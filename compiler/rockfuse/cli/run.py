@@ -114,7 +114,6 @@ def _verify(graph: Graph, arrays: dict[str, Array], results: dict[str, Array], t
         for name, expected in reference(graph, arrays).items()
     }
     for name, error in errors.items():
-        print(
-            f"  {name}: relative error {error:.1e}, limit {limit:.0e}: {'ok' if error <= limit else 'FAILED'}"
-        )
+        verdict = "ok" if error <= limit else "FAILED"
+        print(f"  {name}: relative error {error:.1e}, limit {limit:.0e}: {verdict}")
     return all(error <= limit for error in errors.values())

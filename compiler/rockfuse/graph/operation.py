@@ -85,6 +85,10 @@ def tensor(name: str, value: Any) -> Tensor:
     return value
 
 
+def is_integer(value: object) -> bool:
+    return isinstance(value, Integral)
+
+
 def axis_of(dim: Any, rank: int) -> int:
     """A possibly negative `dim`, counted from the front."""
     if not isinstance(dim, Integral) or not -max(rank, 1) <= int(dim) < max(rank, 1):
@@ -105,7 +109,7 @@ def per_axis(name: str, value: Any, count: int, minimum: int) -> tuple[int, ...]
     """One integer for each of `count` axes, from one for all or one for each."""
     items = list(value) if isinstance(value, tuple | list) else [value]
     items *= count if len(items) == 1 else 1
-    if len(items) != count or not all(isinstance(it, Integral) and it >= minimum for it in items):
+    if len(items) != count or not all(is_integer(it) and it >= minimum for it in items):
         several = f", or {count} of them" if count > 1 else ""
         raise Error(f"{name} must be an integer of at least {minimum}{several}, not {value!r}")
     return tuple(map(int, items))

@@ -56,6 +56,17 @@ class Tensor:
         return f"{self.dtype}{list(self.shape)}"
 
     @property
+    def fp16_alt(self) -> int:
+        """The FP16 ALT attribute of the convolution or matrix product that gave this tensor."""
+        nodes, own = self.graph.nodes, {self.position}
+        while own:
+            own.remove(latest := max(own))
+            if "fp16_alt" in nodes[latest].settings:
+                return nodes[latest].settings["fp16_alt"]
+            own.update(it for it in nodes[latest].operands if nodes[it].label == self.node.label)
+        raise Error(f"only a convolution or a matrix product has fp16_alt, and this is {self}")
+
+    @property
     def T(self) -> Tensor:
         return self.permute(*reversed(range(self.ndim)))
 

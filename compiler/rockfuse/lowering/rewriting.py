@@ -84,9 +84,7 @@ def tidy(block: ir.Block) -> None:
             if rock.producer(joined) != "rock.transform":
                 continue
             op = joined.owner
-        if rock.name_of(op) == "rock.copy" and any(
-            rock.name_of(use.owner) == "rock.output" for use in op.result.uses
-        ):
+        if rock.name_of(op) == "rock.copy" and rock.is_output(op.result):
             continue  # each output needs memory of its own
         settings = tuple((name, op.attributes[name]) for name in op.attributes)
         twin = seen.setdefault(

@@ -35,7 +35,7 @@ _FULL_MULTIPLY_ADDS, _FULL_ELEMENTS_TIMES_TAPS = 1 << 31, 1 << 26
 
 @dataclass(frozen=True)
 class ConvProblem:
-    """`shapes` and `arrangements` are those of x, w and y. A gradient, such as dx, has its tensor's."""
+    """`shapes` and `arrangements` are those of x, w and y, and of their gradients."""
 
     shapes: tuple[tuple[int, ...], ...]
     arrangements: tuple[Arrangement, ...]

@@ -111,7 +111,7 @@ class FusedProblem:
         return ACTIVATIONS[self.activation](x, *self.coefficients) if "a" in self.steps else x
 
     def _verify(self, inputs: Arrays, outputs: Arrays) -> Verdict:
-        """The reference evaluates the epilogue on just the elements that the convolution's gives."""
+        """The epilogue's reference runs on just the elements that the convolution's gives."""
         conv = self.conv
         if "c" in self.steps:
             where, before, _ = conv.sums("forward", inputs)

@@ -1,10 +1,11 @@
-"""Single elements of a convolution, in float64: the reference for results too large to form whole."""
+"""Single elements of a convolution, in float64: the reference for very large results."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,9 @@ def products(
                 return np.zeros(0)
             positions.append(slice(start, stop))
             pixels.append(slice(origin + start * stride, origin + (stop - 1) * stride + 1, stride))
-        left, right = known["x"][:, first + point[1], *pixels], known["y"][:, point[0], *positions]
+        in_x: Any = (slice(None), first + point[1], *pixels)
+        in_y: Any = (slice(None), point[0], *positions)
+        left, right = known["x"][in_x], known["y"][in_y]
         return left.astype(np.float64) * right.astype(np.float64)
 
     other = known["x" if role == "y" else "y"]

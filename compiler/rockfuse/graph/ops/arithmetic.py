@@ -114,7 +114,7 @@ def reciprocal(input: Tensor) -> Tensor:
 
 @operation
 def pow(input: Operand, exponent: Operand) -> Tensor:
-    if isinstance(input, Tensor) and type(exponent) in (int, float) and exponent in (1, 2, 3):
+    if isinstance(input, Tensor) and isinstance(exponent, int | float) and exponent in (1, 2, 3):
         base = input if type(exponent) is int else convert(input, float_type(input))
         wide = widen(base) if dtypes.is_float(base.dtype) else base
         return convert(base if exponent == 1 else wide * pow(wide, int(exponent) - 1), base.dtype)

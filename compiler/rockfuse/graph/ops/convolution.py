@@ -97,7 +97,7 @@ def conv_backward_data(
     *,
     fp16_alt: int = -1,
 ) -> Tensor:
-    """The gradient of a convolution's input, with the arguments of `torch.nn.grad.conv2d_input`."""
+    """The gradient of a convolution's input. Arguments are as in `torch.nn.grad.conv2d_input`."""
     x, w = _size("input_size", input_size), tensor("weight", weight).shape
     geometry = _gradient_geometry(x, w, grad_output, stride, padding, dilation, groups)
     return direction("conv_bwd_data", grad_output, weight, x, geometry, fp16_alt, backward=True)
@@ -115,7 +115,7 @@ def conv_backward_weight(
     *,
     fp16_alt: int = -1,
 ) -> Tensor:
-    """The gradient of a convolution's weight, with the arguments of `torch.nn.grad.conv2d_weight`."""
+    """The gradient of a convolution's weight. Arguments are as in `torch.nn.grad.conv2d_weight`."""
     x, w = tensor("input", input).shape, _size("weight_size", weight_size)
     geometry = _gradient_geometry(x, w, grad_output, stride, padding, dilation, groups)
     return direction("conv_bwd_weight", grad_output, input, w, geometry, fp16_alt, backward=True)

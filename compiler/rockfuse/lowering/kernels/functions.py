@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from rockfuse.lowering.kernels.values import Value, apply, fma, where
+from rockfuse.lowering.kernels.values import Value, apply, fma, intrinsic, where
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 0.693145751953125
@@ -17,14 +17,19 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 _SQRT_HALF_BITS = 0x3F3504F3
 
+# fmt: off
 # (exp(r) - 1 - r) / r^2 for |r| <= 0.35
 _EXP = (0.5, 0.16666667, 0.041666456, 0.008333297, 0.0013934535, 0.00019900431)
 # (log(1 + f) - f) / f^2 for 1 + f between sqrt(1/2) and sqrt(2)
-_LOG = (-0.5, 0.33333322, -0.24999993, 0.20001464, -0.16668524, 0.14232673, -0.12403708, 0.117929794, -0.11651813, 0.06925306)  # fmt: skip
+_LOG = (-0.5, 0.33333322, -0.24999993, 0.20001464, -0.16668524, 0.14232673, -0.12403708,
+        0.117929794, -0.11651813, 0.06925306)
 # erf(x) / x - 1 in x^2, for |x| <= 1
-_ERF_NEAR = (0.12837917, -0.37612626, 0.11283597, -0.026854329, 0.005189312, -0.0008018855, 7.882497e-05)  # fmt: skip
+_ERF_NEAR = (0.12837917, -0.37612626, 0.11283597, -0.026854329, 0.005189312, -0.0008018855,
+             7.882497e-05)
 # log(erfc(x)) in x - 2.5, for x from 1 to 4
-_ERF_FAR = (-7.806815, -5.3526807, -0.9438936, -0.010858517, 0.0021651604, -0.00042014456, 7.739443e-05, -1.3309391e-05, 1.6140616e-06)  # fmt: skip
+_ERF_FAR = (-7.806815, -5.3526807, -0.9438936, -0.010858517, 0.0021651604, -0.00042014456,
+            7.739443e-05, -1.3309391e-05, 1.6140616e-06)
+# fmt: on
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -92,8 +97,8 @@ def erf(x: Value) -> Value:
 
 def power(x: Value, y: Value) -> Value:
     magnitude = exp(y * log(abs(x)))
-    whole = apply("math.floor", y).equals(y)
-    odd = whole & apply("math.floor", y * 0.5).differs(y * 0.5)
+    whole = intrinsic("llvm.floor", y, y).equals(y)
+    odd = whole & intrinsic("llvm.floor", y, y * 0.5).differs(y * 0.5)
     magnitude = where(abs(x).equals(1.0) & whole, 1.0, magnitude)
     signed = where(odd, apply("math.copysign", magnitude, x), magnitude)
     undefined = (x < 0.0) & (x > -math.inf) & (whole ^ 1)
@@ -108,5 +113,9 @@ EXPANSIONS: dict[str, Callable[..., Value]] = {
     "math.tanh": tanh,
     "math.erf": erf,
     "math.powf": power,
+    # Upstream would make calls to the device library of these.
+    "math.floor": lambda x: intrinsic("llvm.floor", x, x),
+    "math.ceil": lambda x: intrinsic("llvm.ceil", x, x),
+    "math.roundeven": lambda x: intrinsic("llvm.roundeven", x, x),
     "math.rsqrt": lambda x: 1.0 / apply("math.sqrt", x),
 }

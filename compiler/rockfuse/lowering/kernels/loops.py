@@ -142,7 +142,7 @@ def _across_threads(
     reducers: int,
     apart: int,
 ) -> Value:
-    """Combines the totals of threads that are `apart`, in a fixed tree. Reducer 0 has the result."""
+    """Combines the totals of threads that are `apart`, in a fixed tree, into reducer 0."""
     size = element_bytes(total.element)
     width = math.gcd(total.width, 16 // size)
     kernel.lds_bytes = max(kernel.lds_bytes, THREADS * total.width * size if reducers > 1 else 0)

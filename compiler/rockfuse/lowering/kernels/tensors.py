@@ -43,7 +43,7 @@ class Tensors:
     def read(
         self, value: ir.Value, at: Coordinates, fill: float, outside: Guards, unused: Guards = ()
     ) -> Value:
-        """The patch at `at`: `fill` where a guard in `outside` fails, anything where one in `unused` does."""
+        """The patch at `at`: `fill` where a guard in `outside` fails, any value where `unused`."""
         return self._through_views(value, at, unused, [Padding(outside, fill)] if outside else [])
 
     def results(self, stores: Sequence[ir.OpView], at: Coordinates, guards: Guards) -> list[Write]:

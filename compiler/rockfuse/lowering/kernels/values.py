@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import arith, vector
+from mlir.dialects import arith, llvm, vector
 
 from rockfuse_dialects.attributes import ELEMENT_TYPES, element_bytes, is_float
 
@@ -171,3 +171,10 @@ def concat(parts: Sequence[Value]) -> Value:
     padded = [side[[min(i, side.width - 1) for i in range(longest)]] for side in (left, right)]
     places = [*range(left.width), *range(longest, longest + right.width)]
     return Value(vector.shuffle(padded[0].raw, padded[1].raw, places), element, width)
+
+
+def intrinsic(name: str, like: Value, *operands: Value) -> Value:
+    """A call of an LLVM intrinsic whose result has the type of `like`."""
+    raws = [operand.raw for operand in operands]
+    op = llvm.CallIntrinsicOp(like.raw.type, name, raws, [], ir.DenseI32ArrayAttr.get([]))
+    return Value(op.results[0], like.element, like.width)

@@ -128,7 +128,7 @@ def _declare(body: Body, kernel: KernelBuilder, scalars: int) -> ir.Block:
 
 
 def _identify(kernel: KernelBuilder, grid: list[tuple[Size, int]]) -> Value | None:
-    """Binds the thread's and the workgroup's number. Returns the test for a folded grid's spares."""
+    """Binds the thread's and the workgroup's number. Returns the test for spare workgroups."""
 
     def read(
         op: type[ir.OpView], axis: gpu.Dimension, extent: int, per_lane: bool = False

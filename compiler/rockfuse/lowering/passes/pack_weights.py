@@ -1,4 +1,4 @@
-"""Applies views of constants at compile time, so that kernels read weights in the order they want."""
+"""Applies views of constants at compile time, so that weights lie as kernels read them."""
 
 from __future__ import annotations
 
@@ -24,9 +24,8 @@ def pack_weights(module: ir.Operation) -> None:
                     lie = grain(operand)
                     if lie.across or lie.width * element_bytes(element_of(operand)) < ACCESS_BYTES:
                         op.operands[number] = _packed(operand) or operand
-            elif all(rock.name_of(use.owner) != "rock.output" for use in op.result.uses):
-                if packed := _packed(op.operands[0]):
-                    replace(op, packed)
+            elif not rock.is_output(op.result) and (packed := _packed(op.operands[0])):
+                replace(op, packed)
     tidy(main)
 
 

@@ -1,4 +1,4 @@
-"""Decides how a kernel's work is shared among workgroups and threads, and notes it in attributes."""
+"""Decides how a kernel's work is shared among workgroups and threads, as attributes."""
 
 from __future__ import annotations
 

@@ -24,7 +24,7 @@ def spatial(letter: str, rank: int) -> list[str]:
 
 @dataclass(frozen=True)
 class Named:
-    """A value with a name for each axis. `view` is over `base`, and no op is built until `value`."""
+    """A value with a name for each axis. `view` is over `base`; only `value` builds an op."""
 
     base: ir.Value
     view: transforms.View
@@ -46,7 +46,7 @@ class Named:
         return self.view.shape[self.names.index(name)]
 
     def then(self, name: str, chain: Callable[[int], Sequence[Transform]], *into: str) -> Named:
-        """Applies the chain for the axis `name`, which becomes the axes `into` or keeps its name."""
+        """Applies the chain for the axis `name`, which becomes the axes `into`, if given."""
         axis = self.names.index(name)
         names = (*self.names[:axis], *(into or [name]), *self.names[axis + 1 :])
         return Named(self.base, self.view.then(*chain(axis)), names)

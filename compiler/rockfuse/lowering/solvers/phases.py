@@ -79,12 +79,11 @@ def as_one_convolution(conv: Convolution, forward: Callable[[Convolution], ir.Va
     taps = {name: [name] for name in spatial("t", conv.rank)}
     filters = w.group(filters=["g", *phases, "c"], k=["k"], **taps).value
     geometry = geometry_over_dy(conv, axes)
-    shapes = {
-        "x": conv.y,
-        "w": shape_of(filters),
-        "y": geometry.output_shape(conv.y, shape_of(filters)),
-    }
-    stacked = forward(replace(conv, operands=(dy, filters), geometry=geometry, **shapes))
+    shape = shape_of(filters)
+    y = geometry.output_shape(conv.y, shape)
+    stacked = forward(
+        replace(conv, operands=(dy, filters), geometry=geometry, x=conv.y, w=shape, y=y)
+    )
     counts = dict(zip(phases, conv.geometry.strides, strict=True))
     dx = Named.of(stacked, ["n", "filters", *spatial("o", conv.rank)])
     return interleave(conv, dx.split("filters", g=conv.groups, **counts, c=conv.channels))

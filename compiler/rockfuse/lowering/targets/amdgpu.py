@@ -11,9 +11,9 @@ from mlir.dialects import amdgpu, llvm, rocdl
 from rockfuse import code_objects, zig
 from rockfuse.lowering.kernels.access import Access
 from rockfuse.lowering.kernels.builder import Buffer, KernelBuilder, pointer_type
-from rockfuse.lowering.kernels.values import Value, constant, type_of, where
+from rockfuse.lowering.kernels.values import Value, constant, intrinsic, type_of, where
 from rockfuse.lowering.targets import codegen
-from rockfuse.lowering.targets.backend import TO_LLVM, Backend, MachineCode, intrinsic
+from rockfuse.lowering.targets.backend import TO_LLVM, Backend, MachineCode
 from rockfuse_dialects import index
 from rockfuse_dialects.attributes import element_bytes
 
@@ -93,8 +93,8 @@ class AmdGpu(Backend):
     def multiply(self, precision: str, a: Value, b: Value, sums: Value) -> Value:
         """b goes in as the first operand, which makes a lane's results run along n."""
         instruction = self.chip.instructions[precision]
-        operands = (instruction.lanes.columns, instruction.lanes.rows, instruction.depth)
-        operands += (b.raw, a.raw, sums.raw)
+        shape = (instruction.lanes.columns, instruction.lanes.rows, instruction.depth)
+        operands = (*shape, b.raw, a.raw, sums.raw)
         match instruction.family:
             case "mfma":
                 result = amdgpu.MFMAOp(*operands, reducePrecision=precision == "tf32").result
@@ -104,8 +104,7 @@ class AmdGpu(Backend):
                 name, pair = "llvm.amdgcn.fdot2", [a, b]
                 if precision == "i8":
                     name, pair = "llvm.amdgcn.sdot4", [a.bitcast("i32"), b.bitcast("i32")]
-                arguments = [*pair, sums, constant(0, "i1")]  # no clamping
-                result = intrinsic(name, sums.raw.type, [it.raw for it in arguments])
+                return intrinsic(name, sums, *pair, sums, constant(0, "i1"))  # no clamping
             case _:
                 return super().multiply(precision, a, b, sums)
         return Value(result, sums.element, sums.width)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlir import ir
-from mlir.dialects import gpu, llvm
+from mlir.dialects import gpu
 
 from rockfuse.chips import Chip
 from rockfuse.lowering.kernels import builder, staged_loop
@@ -36,7 +36,7 @@ class Backend(ABC):
         self.chip = chip
 
     def load(self, kernel: KernelBuilder, buffer: Buffer, access: Access, width: int) -> Value:
-        """Zeros where a guard fails. Such a lane reads the buffer's start, which needs no branch."""
+        """Zeros where a guard fails. Such a lane reads the buffer's start, to save a branch."""
         valid = kernel.test(access.guards)
         loaded = builder.load(address(kernel, buffer, access, valid), buffer.element, width)
         return loaded if valid is None else where(valid, loaded, 0)
@@ -78,8 +78,3 @@ def address(
     offset = kernel.emit(access.offset * element_bytes(buffer.element), element)
     offset = offset if valid is None else where(valid, offset, 0)
     return builder.advance(buffer.pointer, offset.astype("i64", unsigned=True))
-
-
-def intrinsic(name: str, result: ir.Type | None, operands: Sequence[ir.Value]) -> ir.Value:
-    op = llvm.CallIntrinsicOp(result, name, operands, [], ir.DenseI32ArrayAttr.get([]))
-    return op.results[0] if result is not None else None

@@ -21,7 +21,7 @@ class NvPtx(Backend):
     dynamic_lds = True
 
     def store(self, kernel: KernelBuilder, buffer: Buffer, access: Access, value: Value) -> None:
-        """Predicates the store. LLVM would branch, and sink the epilogue's loads into the branch."""
+        """Predicates the store. LLVM would sink the epilogue's loads into a branch."""
         valid, nbytes = kernel.test(access.guards), value.width * element_bytes(value.element)
         if valid is None or nbytes == 1:
             return super().store(kernel, buffer, access, value)

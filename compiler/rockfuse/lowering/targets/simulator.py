@@ -22,6 +22,7 @@ from rockfuse_dialects.attributes import element_bytes
 _IGNORED = ("llvm.fence", "rocdl.sched.barrier")
 _IDS = {"rocdl.workitem.id.x": 0, "rocdl.workgroup.id.x": 1, "rocdl.workgroup.id.y": 2}
 _REWRITTEN = ("llvm.load", "llvm.store", "llvm.mlir.addressof", "llvm.call_intrinsic", *_IGNORED)
+_DOTS = {"llvm.amdgcn.fdot2": "dot2", "llvm.amdgcn.sdot4": "dot4"}
 _MATRIX = re.compile(r"rocdl\.(mfma|wmma)\.[fi]32\.16x16x(\d+)\.?(xf32|f32|f16|bf16|iu?8)")
 
 
@@ -77,7 +78,8 @@ class _Rewriter:
             self._call("barrier", None, self._site())
             op.erase()
         elif name == "llvm.call_intrinsic":
-            replace(op, self._dot(attributes.get(op, "intrin"), *map(Value.of, operands[:3])))
+            if model := _DOTS.get(attributes.get(op, "intrin")):
+                replace(op, self._dot(model, *map(Value.of, operands[:3])))
         elif match := _MATRIX.match(name):
             replace(
                 op, self._matrix(match[1], int(match[2]), match[3], *map(Value.of, operands[:3]))
@@ -106,8 +108,7 @@ class _Rewriter:
         self._call("matrix", None, self._site(), family == "wmma", kind, depth, _nbytes(a))
         return load(places[2], c.element, c.width).raw
 
-    def _dot(self, intrinsic: str, a: Value, b: Value, c: Value) -> ir.Value:
-        name = {"llvm.amdgcn.fdot2": "dot2", "llvm.amdgcn.sdot4": "dot4"}[intrinsic]
+    def _dot(self, name: str, a: Value, b: Value, c: Value) -> ir.Value:
         return self._call(name, c.raw.type, a.bitcast("i32").raw, b.bitcast("i32").raw, c.raw)
 
     def _site(self) -> int:

@@ -1,0 +1,90 @@
+"""The first and last workgroups of AMD kernels, on tensors past 2^31 elements or 4 GiB.
+
+Such tensors are mapped but never touched, except for their first and last rows.
+"""
+
+import ctypes
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import convolutions
+import rockfuse as rf
+import support
+from convolutions import Case
+from rockfuse.simulator.device import Simulator
+from rockfuse.verification import product_error
+
+NHWC, UNPADDED = ("nhwc",) * 3, ((0, 0), (0, 0))
+MANY = Case(batch=8200, channels=64, filters=64, image=(64, 64), layouts=NHWC)
+CASES = {
+    "patches": Case(
+        "forward", "float16", 4097, 2, 2, 1, (512, 512), (8, 8), (8, 8), padding=UNPADDED
+    ),
+    "large images": Case("forward", "float32", 5, 24, 1, 1, (4903, 5078), padding=((4, 4), (6, 6))),
+    "forward": MANY,
+    "backward data": replace(MANY, direction="backward_data", stride=(2, 2)),
+    "depthwise": replace(MANY, channels=1, filters=1, groups=64),
+}
+ROWS = 32
+
+
+def in_place(array):
+    """The simulator's own memory as a NumPy array."""
+    raw = (ctypes.c_char * array.nbytes).from_address(array.address)
+    stored = np.frombuffer(raw, array.dtype).reshape(array.layout.stored_shape(array.shape))
+    return array.layout.unpack(stored, array.shape)
+
+
+def run_ends(case, target, workgroups):
+    """Views of all three tensors, and what keeps them alive."""
+    program = rf.compile(
+        convolutions.build(case, dict.fromkeys(set("xwy") - {case.result}))[0], target
+    )
+
+    def choose(_, count):
+        taken = min(workgroups, count)
+        return sorted({*range(taken), *range(count - taken, count)})
+
+    model = rf.load(program, Simulator(target, only=choose))
+    arrays = {
+        port.name: model.device.empty(port.shape, np.dtype(port.dtype), port.layout)
+        for port in (*program.inputs, *program.outputs)
+    }
+    views = {name.replace("result", case.result): in_place(it) for name, it in arrays.items()}
+    for seed, (name, view) in enumerate(views.items()):
+        if name == "w" != case.result:
+            view[...] = support.random(view.shape, case.dtype)
+        elif name != "w":
+            for part in (view[0, :, : 2 * ROWS], view[-1, :, -2 * ROWS :]):
+                part[...] = (
+                    np.nan if name == case.result else support.random(part.shape, case.dtype, seed)
+                )
+    out = {"result": arrays.pop("result")}
+    model.run(arrays, out=out)
+    return views, (arrays, out)
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
+@pytest.mark.parametrize("name", CASES)
+def test_first_and_last_workgroups_match_pytorch(target, name):
+    case = CASES[name]
+    assert max(map(math.prod, case.shapes.values())) > 2**31
+    views, _alive = run_ends(case, target, workgroups=4)
+    # An end of an image is the same problem on fewer rows, as far as its outer rows go.
+    small = replace(case, batch=1, image=(ROWS, case.image[1]))
+    for sample in (0, -1):
+
+        def end(name, rows, sample=sample):
+            return views[name][None, sample, :, slice(-rows, None) if sample else slice(rows)]
+
+        parts = {it: end(it, small.shapes[it][2]) for it in "xy"} | {"w": views["w"]}
+        actual = parts.pop(case.result)
+        squares = {key: it.astype(np.float64) ** 2 for key, it in parts.items()}
+        sums = [convolutions.pytorch(small, it) for it in (parts, squares)]
+        written = ~np.isnan(actual)
+        assert written[0, sample, sample, sample] and written.sum() >= 64
+        length = math.prod(case.shapes["w"][1:])
+        assert product_error(actual[written], *(it[written] for it in sums), length) <= 1

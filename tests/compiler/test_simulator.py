@@ -1,0 +1,111 @@
+"""The simulator must notice faults, so these plant them: in a real kernel, or in a bare one."""
+
+import re
+from dataclasses import replace
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+
+import rockfuse as rf
+import support
+from rockfuse.simulator.device import Simulator
+from rockfuse_runtime.device import Dispatch
+from rockfuse_runtime.errors import RunError
+
+A, B = support.random((64, 128), "float16"), support.random((128, 64), "float16", seed=1)
+DECLARATIONS = """
+declare i32 @sim_id(i32)
+declare void @sim_barrier(i32)
+declare void @sim_sleep()
+"""
+
+
+def product(target="gfx942"):
+    graph, inputs = support.graph_of(lambda _, a, b: a @ b, A, B)
+    return support.compile_with(graph, target, gemm_config=(32, 32, 32, 2, 2, 1, 1)), inputs
+
+
+def with_code(kernel, text):
+    return replace(kernel, simulator_bitcode=llvm.parse_assembly(text).as_bitcode())
+
+
+def run_bare(body, workgroups=1, **options):
+    """Runs LLVM IR that has the buffer %memory, and gives that buffer's words."""
+    entry = f"define void @sim_entry(ptr %slots) {{\n%memory = load ptr, ptr %slots\n{body}\n}}"
+    kernel = with_code(product()[0].kernels[0], DECLARATIONS + entry)
+    device = Simulator(**options)
+    memory, function = device.put(np.zeros(4, np.int32)), device.load(kernel)[0]
+    device.launch(Dispatch(kernel, function, (workgroups, 1), [(memory.address, 16)], []), 0)
+    return memory.numpy()
+
+
+def expect_fault(program, inputs, message):
+    with pytest.raises(RunError, match=f"kernel {program.kernels[0].name}: thread .*{message}"):
+        rf.load(program, "sim").run(inputs)
+
+
+@pytest.mark.parametrize(("number", "verb"), [(0, "reads"), (2, "writes")])
+def test_an_access_past_a_buffer_is_a_fault(number, verb):
+    program, inputs = product()
+    arguments = list(program.launches[0].arguments)
+    arguments[number] = replace(arguments[number], nbytes=arguments[number].nbytes - 2)
+    program = replace(program, launches=(replace(program.launches[0], arguments=tuple(arguments)),))
+    expect_fault(program, inputs, f"{verb} .* of argument {number}, outside its buffers")
+
+
+def test_an_access_past_lds_is_a_fault():
+    program, inputs = product()
+    (kernel,) = program.kernels
+    smaller = replace(kernel.resources, lds_bytes=kernel.resources.lds_bytes - 16)
+    expect_fault(
+        replace(program, kernels=(replace(kernel, resources=smaller),)), inputs, "outside its LDS"
+    )
+
+
+@pytest.mark.parametrize("target", support.FAMILIES)
+def test_a_missing_barrier_reads_lds_that_nothing_wrote(target):
+    program, inputs = product(target)
+    text = str(llvm.parse_bitcode(program.kernels[0].simulator_bitcode))
+    kernel = with_code(program.kernels[0], re.sub(r"call void @sim_barrier.*", "", text))
+    expect_fault(replace(program, kernels=(kernel,)), inputs, "which nothing wrote")
+
+
+def test_a_barrier_that_one_lane_skips_is_a_fault():
+    with pytest.raises(RunError, match="thread 70 of workgroup 0 is not at the barrier"):
+        run_bare("""
+            %thread = call i32 @sim_id(i32 0)
+            %skips = icmp eq i32 %thread, 70
+            br i1 %skips, label %end, label %wait
+            wait: call void @sim_barrier(i32 1)
+            br label %end
+            end: ret void""")
+
+
+def test_resident_workgroups_can_wait_for_each_other():
+    """Workgroup 0 waits for the word that workgroup 1 writes, and copies it."""
+    words = run_bare(
+        """
+        %group = call i32 @sim_id(i32 1)
+        %first = icmp eq i32 %group, 0
+        br i1 %first, label %spin, label %signal
+        signal: store i32 7, ptr %memory
+        ret void
+        spin: call void @sim_sleep()
+        %seen = load volatile i32, ptr %memory
+        %set = icmp ne i32 %seen, 0
+        br i1 %set, label %copy, label %spin
+        copy: %second = getelementptr i32, ptr %memory, i32 1
+        store i32 %seen, ptr %second
+        ret void""",
+        workgroups=2,
+        resident=2,
+    )
+    assert words.tolist() == [7, 7, 0, 0]
+
+
+def test_only_the_chosen_workgroups_run():
+    program, inputs = product()
+    y = rf.load(program, Simulator(only=lambda _, count: [count - 1])).run(inputs)["y0"]
+    assert np.isfinite(y).sum() == 32 * 32
+    support.assert_close(y[32:, 32:], (A.astype(float) @ B.astype(float))[32:, 32:])

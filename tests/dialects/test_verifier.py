@@ -1,0 +1,50 @@
+"""Each message of the verifier, reached as a user would: by compiling IR."""
+
+import pytest
+
+import rockfuse as rf
+from rockfuse import compilation
+from rockfuse.options import Options
+
+GEOMETRY = (
+    "{geometry = {strides = [1], dilations = [1], pads_before = [0], pads_after = [0], groups = 1}}"
+)
+
+
+def compile_op(name, settings, operands, result):
+    types = [f"tensor<{it}>" for it in operands]
+    lines = [
+        f'%{i} = "rock.constant"() {{name = "c{i}", packing = []}} : () -> {it}'
+        for i, it in enumerate(types)
+    ]
+    names = ", ".join(f"%{i}" for i in range(len(types)))
+    returns = f"tensor<{result}>" if result else "()"
+    call = f'"rock.{name}"({names}) {settings} : ({", ".join(types)}) -> {returns}'
+    text = "\n".join(["func.func @main() {", *lines, "%r = " * bool(result) + call, "return }"])
+    compilation.show(compilation.Source(text, {}), Options("gfx942"), "rock")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "operands", "result", "message"),
+    [
+        ("gemm", "", ["1x2x3xf16"], "1x2x2xf16", "operands"),
+        ("gemm", "", ["1x2x3xf16", "1x4x3xf32"], "1x2x4xf16", "element types"),
+        ("gemm", "", ["2x3xf16", "4x3xf16"], "2x4xf16", "3 axes"),
+        ("gemm", "", ["1x2x3xf16", "1x4x5xf16"], "1x2x4xf16", r"b is \(1, 4, 5\)"),
+        ("gemm", "", ["1x2x3xf16", "1x4x3xf16"], "1x4x2xf16", r"c is \(1, 4, 2\)"),
+        ("gemm", "{depths = [4]}", ["1x2x3xf16", "1x4x3xf16"], "1x2x4xf16", "depths"),
+        ("conv", GEOMETRY, ["1x2x8xf16", "4x2x3xf16"], "1x4x8xf16", r"should be \(1, 4, 6\)"),
+        ("conv_bwd_data", GEOMETRY, ["1x4x6xf16", "4x2x3xf16"], "1x3x8xf16", "input channels"),
+        ("conv_bwd_weight", GEOMETRY, ["1x4x6xf16", "1x2x8xf16"], "4x2x9xf16", "window spans"),
+        ("conv", "", ["1x2x8xf16", "4x2x3xf16"], "1x4x6xf16", "geometry"),
+        ("reduce", '{kind = "mean", axes = 1}', ["2x3xf32"], "2xf32", "mean"),
+        ("reduce", '{kind = "sum", axes = 3}', ["2x3xf32"], "2xf32", "cannot combine 3 axes"),
+        ("reduce", '{kind = "sum", axes = 1}', ["2x3xf32"], "3xf32", "the result is"),
+        ("transform", "{chain = []}", ["2x3xf32"], "3x2xf32", "the view is"),
+        ("store", "{space = []}", ["2xf32", "2xf32"], None, "no argument"),
+        ("copy", "", ["2xf32"], "2xf32", "with a rock.output"),
+    ],
+)
+def test_invalid_ir_is_refused(name, settings, operands, result, message):
+    with pytest.raises(rf.Error, match=message):
+        compile_op(name, settings, operands, result)
