@@ -36,10 +36,10 @@ def forward(ops: Any, x: Any, weights: Weights, **norm_options: Any) -> Any:
             x = conv_bn(x, f"{name}.downsample.0", f"{name}.downsample.1", stride)
         for i, step in enumerate(strides, 1):
             y = conv_bn(y, f"{name}.conv{i}", f"{name}.bn{i}", step)
-            y = ops.relu(y + x if i == len(strides) else y)
+            y = ops.relu(y + x if i == len(strides) else y, inplace=True)
         return y
 
-    x = ops.max_pool2d(ops.relu(conv_bn(x, "conv1", "bn1", 2)), 3, 2, 1)
+    x = ops.max_pool2d(ops.relu(conv_bn(x, "conv1", "bn1", 2), inplace=True), 3, 2, 1)
     for name in sorted({key.rsplit(".", 2)[0] for key in weights if ".conv1." in key}):
         x = block(x, name, 2 if name.endswith(".0") and name != "layer1.0" else 1)
     return ops.linear(x.mean((2, 3)), weights["fc.weight"], weights["fc.bias"])

@@ -113,3 +113,22 @@ def check(function, *arrays, target, layout=None, tolerance=None, **options):
         assert_close(reference[f"y{i}"], wanted, 1e-6)
         assert_close(actual[f"y{i}"], wanted, tolerance)
     return program
+
+
+def with_gradients(function):
+    """`function`'s results, and then the gradients of a seeded weighting of them."""
+
+    def extended(ops, *xs):
+        if ops is TORCH:
+            xs = [x.requires_grad_(x.is_floating_point()) for x in xs]
+        ys = as_list(function(ops, *xs))
+        real_xs, real_ys = ([it for it in group if "float" in str(it.dtype)] for group in (xs, ys))
+        if not real_ys:
+            return ys
+        seeds = [random(y.shape, "float16", seed) for seed, y in enumerate(real_ys)]
+        if ops is rf:
+            return ys + rf.grad(real_ys, real_xs, seeds)
+        total = sum((y * to_torch(seed)).sum() for y, seed in zip(real_ys, seeds, strict=True))
+        return ys + list(torch.autograd.grad(total, real_xs, materialize_grads=True))
+
+    return extended

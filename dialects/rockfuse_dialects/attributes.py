@@ -12,6 +12,7 @@ from rockfuse_dialects.sizes import Shape, Symbol, bounds, volume
 from rockfuse_dialects.transforms import TRANSFORMS, Transform
 
 ELEMENT_TYPES: dict[str, Callable[[], ir.Type]] = {
+    "f64": ir.F64Type.get,
     "f32": ir.F32Type.get,
     "f16": ir.F16Type.get,
     "bf16": ir.BF16Type.get,

@@ -19,6 +19,24 @@ irdl.dialect @rock {
     irdl.attributes {"name" = %name, "interface" = %interface}
   }
 
+  // State that stays on the device. `start` names its first value among the weights, and `packing`
+  // brings that into the order in memory.
+  irdl.operation @parameter {
+    %tensor = irdl.base "!builtin.tensor"
+    %name = irdl.base "#builtin.string"
+    %start = irdl.base "#builtin.string"
+    %packing = irdl.base "#builtin.array"
+    %interface = irdl.base "#builtin.dictionary"
+    irdl.results(value: %tensor)
+    irdl.attributes {"name" = %name, "start" = %start, "packing" = %packing, "interface" = %interface}
+  }
+
+  // What a parameter holds after the call. Every op reads the value from before.
+  irdl.operation @update {
+    %tensor = irdl.base "!builtin.tensor"
+    irdl.operands(value: %tensor, parameter: %tensor)
+  }
+
   // Weights, whose data travels beside the IR. `packing` is applied to it at compile time.
   irdl.operation @constant {
     %tensor = irdl.base "!builtin.tensor"
@@ -43,6 +61,30 @@ irdl.dialect @rock {
     %tensor = irdl.base "!builtin.tensor"
     irdl.operands(source: %tensor)
     irdl.results(value: %tensor)
+  }
+
+  // 0, 1, 2, ...
+  irdl.operation @iota {
+    %tensor = irdl.base "!builtin.tensor"
+    irdl.results(value: %tensor)
+  }
+
+  // value[b, n, d] = source[b, rows[b, n], d], or `fill` where that row is out of range.
+  irdl.operation @gather {
+    %source = irdl.base "!builtin.tensor"
+    %rows = irdl.base "!builtin.tensor"
+    %value = irdl.base "!builtin.tensor"
+    %fill = irdl.base "#builtin.float"
+    irdl.operands(source: %source, rows: %rows)
+    irdl.results(value: %value)
+    irdl.attributes {"fill" = %fill}
+  }
+
+  // The one elementwise function that upstream lacks.
+  irdl.operation @erfinv {
+    %any = irdl.any
+    irdl.operands(x: %any)
+    irdl.results(value: %any)
   }
 
   irdl.operation @conv {
@@ -85,7 +127,7 @@ irdl.dialect @rock {
     irdl.results(c: %c)
   }
 
-  // Combines the last `axes` axes.
+  // Combines the last `axes` axes. If `sparse`, the source is a selection that mostly gives zero.
   irdl.operation @reduce {
     %source = irdl.base "!builtin.tensor"
     %result = irdl.base "!builtin.tensor"

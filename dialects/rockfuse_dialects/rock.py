@@ -22,6 +22,9 @@ CONVOLUTIONS = {
     "rock.conv_bwd_data": (2, 1, 0),
     "rock.conv_bwd_weight": (1, 2, 0),
 }
+# The ops whose results lie in memory from the start, and those that need their operand there.
+SOURCES = ("rock.input", "rock.parameter", "rock.constant")
+SINKS = ("rock.output", "rock.update")
 
 
 @contextmanager
@@ -45,6 +48,10 @@ def create(
 def output(value: ir.Value, name: str, interface: dict[str, Any]) -> None:
     encoded = {"name": attributes.encode(name), "interface": attributes.encode(interface)}
     ir.Operation.create("rock.output", [], [value], encoded)
+
+
+def update(value: ir.Value, parameter: ir.Value) -> None:
+    ir.Operation.create("rock.update", [], [value, parameter])
 
 
 def splat(number: float, shape: Shape, element: str) -> ir.Value:
@@ -103,11 +110,12 @@ def producer(value: ir.Value) -> str:
 
 def is_elementwise(op: ir.OpView) -> bool:
     name = name_of(op)
-    return name.startswith(("arith.", "math.", "rock.copy")) and name != "arith.constant"
+    upstream = name.startswith(("arith.", "math.")) and name != "arith.constant"
+    return upstream or name in ("rock.copy", "rock.erfinv")
 
 
 def is_output(value: ir.Value) -> bool:
-    return any(name_of(use.owner) == "rock.output" for use in value.uses)
+    return any(name_of(use.owner) in SINKS and not use.operand_number for use in value.uses)
 
 
 def split_view(value: ir.Value) -> tuple[ir.Value, View]:

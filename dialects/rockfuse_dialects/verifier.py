@@ -76,6 +76,25 @@ def _reduce(op: ir.OpView) -> None:
     _expect("the result", shape_of(op.result), source[: len(source) - axes])
 
 
+def _gather(op: ir.OpView) -> None:
+    _same_element(op.operands[0], op.result)
+    source, rows = map(shape_of, op.operands)
+    if len(source) != 3 or len(rows) != 2 or element_of(op.operands[1]) not in ("i32", "i64"):
+        raise ShapeError(f"source {source} must have 3 axes, and rows {rows} 2, of i32 or i64")
+    _expect("the batch of the rows", rows[:1], source[:1])
+    _expect("the result", shape_of(op.result), (*rows, source[2]))
+
+
+def _iota(op: ir.OpView) -> None:
+    if len(shape_of(op.result)) != 1 or attributes.is_float(element_of(op.result)):
+        raise TypeError("the result must be a vector of integers")
+
+
+def _update(op: ir.OpView) -> None:
+    if rock.producer(op.operands[1]) != "rock.parameter":
+        raise TypeError("the destination is no parameter")
+
+
 def _store(op: ir.OpView) -> None:
     if rock.producer(op.operands[1]):
         raise TypeError("the destination is no argument")
@@ -87,5 +106,8 @@ _CHECKS: dict[str, Callable[[ir.OpView], None]] = {
     **dict.fromkeys(rock.CONVOLUTIONS, _convolution),
     "rock.gemm": _gemm,
     "rock.reduce": _reduce,
+    "rock.gather": _gather,
+    "rock.iota": _iota,
+    "rock.update": _update,
     "rock.store": _store,
 }

@@ -35,10 +35,19 @@ def as_array(label: str, value: Any, device: Device, stream: Stream) -> Array | 
                 raise Error(f"it is on {value.device.name}, and the model on {device.name}")
             value.use_on(stream)
             return value
+        if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] != dlpack.CPU:
+            return DeviceArray.borrow(device, value, stream)
+    except (Error, ValueError) as error:
+        raise Error(f"{label}: {error}") from error
+    return on_host(label, value)
+
+
+def on_host(label: str, value: Any) -> Array:
+    try:
+        if isinstance(value, DeviceArray):
+            return value.numpy()
         if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
-            if value.__dlpack_device__()[0] != dlpack.CPU:
-                return DeviceArray.borrow(device, value, stream)
-            tensor = dlpack.borrow(value, (dlpack.CPU, 0), stream)
+            tensor = dlpack.borrow(value, (dlpack.CPU, 0), 0)
             return np.asarray(tensor).view(tensor.dtype)
         return np.asarray(value)
     except (Error, ValueError) as error:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+_MAX_LISTED = 32
+
 
 class Error(Exception):
     """Anything that a user can cause. The message says what to change."""
@@ -23,4 +25,5 @@ def unknown(what: str, name: object, known: Iterable[str]) -> Error:
     choices = list(known)
     close = difflib.get_close_matches(str(name), choices, n=1)
     hint = f" (did you mean {close[0]!r}?)" if close else ""
-    return Error(f"unknown {what} {name!r}{hint}; choose from: {', '.join(choices) or 'nothing'}")
+    listed = ", ".join(choices[:_MAX_LISTED]) + ", ..." * (len(choices) > _MAX_LISTED)
+    return Error(f"unknown {what} {name!r}{hint}; choose from: {listed or 'nothing'}")

@@ -48,8 +48,9 @@ def read(path: str | os.PathLike[str]) -> bytes:
         raise Error(f"cannot read {path}: {error.strerror}") from error
 
 
-def dump_tensors(tensors: Mapping[str, Array]) -> bytes:
-    return safetensors.numpy.save({key: np.asarray(it, order="C") for key, it in tensors.items()})
+def dump_tensors(tensors: Mapping[str, Array], metadata: dict[str, str] | None = None) -> bytes:
+    dense = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    return safetensors.numpy.save(dense, metadata)
 
 
 def parse_tensors(data: bytes) -> dict[str, Array]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import threading
 import weakref
@@ -13,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from rockfuse_runtime import binding, dtypes, settings
+from rockfuse_runtime import binding, checkpoint, dtypes, settings
 from rockfuse_runtime.arrays import DeviceArray
 from rockfuse_runtime.device import Device, Dispatch, Stream
+from rockfuse_runtime.dtypes import Array
 from rockfuse_runtime.errors import Error, RunError
 from rockfuse_runtime.program import Argument, Launch, Port, Program, resolve
 
@@ -51,8 +53,15 @@ class Model:
             self._functions[number], unload = device.load(program.kernels[number])
             _when_collected(self, unload)
         self._workspace = device.empty((program.workspace_bytes,), dtypes.INT8)
+        self._stream: Stream = 0
+        weights = dict(program.weights)
+        self._parameters = {
+            port.name: _upload_parameter(device, port, weights.pop(f"p{number}"))
+            for number, port in enumerate(program.parameters)
+        }
         self._resident: Buffers = {
-            ("constant", name): _upload(device, it) for name, it in program.weights.items()
+            **{("constant", name): _upload(device, it) for name, it in weights.items()},
+            **{("parameter", name): it for name, it in self._parameters.items()},
         }
 
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:
@@ -73,7 +82,7 @@ class Model:
         stream, out = _stream_handle(stream), out or {}
         buffers, sizes, on_device = self._bind(inputs, out, stream)
         with self._lock:
-            self._workspace.use_on(stream)
+            self._move_to(stream)
             self._launch(buffers, sizes, stream)
         results: dict[str, Any] = {}
         for port in self.program.outputs:
@@ -85,8 +94,33 @@ class Model:
             )
         return results
 
+    def state_dict(self) -> dict[str, Array]:
+        """A copy of each parameter, the optimizer's among them."""
+        with self._lock:
+            return {
+                name: np.asarray(it.numpy(), order="C") for name, it in self._parameters.items()
+            }
+
+    def load_state_dict(
+        self, state: Mapping[str, Any] | str | os.PathLike[str], *, strict: bool = True
+    ) -> None:
+        """Takes arrays by name, or a safetensors file. If any does not fit, nothing changes.
+
+        Unless `strict`, it takes the names that both sides have.
+        """
+        if isinstance(state, str | os.PathLike):
+            state = checkpoint.read(state)
+        arrays = checkpoint.match(state, self.program.parameters, strict=strict)
+        with self._lock:
+            for name, array in arrays.items():
+                self._parameters[name].write(array)
+
+    def save_state_dict(self, path: str | os.PathLike[str]) -> None:
+        """Writes the parameters as safetensors. A file is replaced only by a complete one."""
+        checkpoint.write(path, self.state_dict())
+
     def time(self, inputs: Mapping[str, Any], *, repeats: int = 10) -> float:
-        """The seconds that the device takes for one call."""
+        """The seconds that the device takes for one call. Parameters keep their values."""
         return self._time(inputs, repeats, lambda dispatches: [dispatches])[0]
 
     def time_launches(self, inputs: Mapping[str, Any], *, repeats: int = 10) -> list[float]:
@@ -101,9 +135,20 @@ class Model:
     ) -> list[float]:
         buffers, sizes, _ = self._bind(inputs, {}, 0)
         with self._lock:
-            self._workspace.use_on(0)
+            self._move_to(0)
             runs = split(self._dispatches(buffers, sizes))
-            return [_median_time(self.device, run * repeats) / repeats for run in runs]
+            before = [(it, it.numpy()) for it in self._parameters.values()]
+            try:
+                return [_median_time(self.device, run * repeats) / repeats for run in runs]
+            finally:
+                for parameter, array in before:
+                    parameter.write(array)
+
+    def _move_to(self, stream: Stream) -> None:
+        if stream != self._stream:
+            for array in (self._workspace, *self._resident.values()):
+                array.use_on(stream)
+            self._stream = stream
 
     def _bind(
         self, inputs: Mapping[str, Any], out: Mapping[str, Any], stream: Stream
@@ -189,8 +234,13 @@ class Model:
         return f"<Model on {self.device.name}: {self.program}>"
 
 
-def _upload(device: Device, array: dtypes.Array) -> DeviceArray:
+def _upload(device: Device, array: Array) -> DeviceArray:
     return device.empty(array.shape, array.dtype).write(array)
+
+
+def _upload_parameter(device: Device, port: Port, stored: Array) -> DeviceArray:
+    shape = resolve(port.shape, {})
+    return device.empty(shape, stored.dtype, port.layout).write(port.layout.unpack(stored, shape))
 
 
 def _overlap(first: DeviceArray, second: DeviceArray) -> bool:

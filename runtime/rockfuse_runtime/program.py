@@ -37,7 +37,7 @@ def resolve(shape: tuple[int | Extent, ...], sizes: Mapping[str, int]) -> tuple[
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output, by its logical shape."""
+    """An input, an output or a parameter, by its logical shape."""
 
     name: str
     dtype: str
@@ -83,7 +83,7 @@ class Kernel:
 class Argument:
     """A named buffer, with its size at the bounds of all symbols. `offset` is into the arena."""
 
-    space: Literal["input", "output", "constant", "workspace"]
+    space: Literal["input", "output", "parameter", "constant", "workspace"]
     name: str
     offset: int
     nbytes: int
@@ -101,12 +101,16 @@ class Launch:
 
 @dataclass(frozen=True, repr=False)
 class Program:
-    """What `rockfuse.compile` returns. `symbols` gives the bound of each symbolic size."""
+    """What `rockfuse.compile` returns. `symbols` gives the bound of each symbolic size.
+
+    `weights` holds the constants, and the start of the parameter number `n` as "p{n}".
+    """
 
     target: str
     symbols: dict[str, int]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    parameters: tuple[Port, ...]
     kernels: tuple[Kernel, ...]
     launches: tuple[Launch, ...]
     workspace_bytes: int

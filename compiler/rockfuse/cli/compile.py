@@ -28,6 +28,7 @@ def command(
     emit: Annotated[str, typer.Option(help=f"One of: {', '.join(_KINDS)}.")] = "program",
     allow_tf32: models.AllowTf32 = False,
     solver: models.Solver = "",
+    autocast: models.Autocast = None,
 ) -> None:
     """Compile a model into a program, into bare code objects, or into one stage's text."""
     if emit not in _KINDS:
@@ -37,7 +38,7 @@ def command(
         raise Error(
             f"--emit hsaco needs a folder (-o) and an AMD target, such as {chips.DEFAULT_TARGET}"
         )
-    source = models.read_model(model)[0]
+    source = models.read_model(model, autocast)[0]
     if emit not in ("program", "hsaco"):
         _write_stage(source, options, emit, output)
         return

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from rockfuse.compilation import Source
+from rockfuse.graph.autocast import autocast
 from rockfuse.graph.graph import Graph
 from rockfuse_runtime import Error, files
 
@@ -22,6 +23,10 @@ Target = Annotated[
 DeviceName = Annotated[str, typer.Option("--device", help="auto, hip, hip:1, cuda or sim.")]
 AllowTf32 = Annotated[bool, typer.Option("--allow-tf32", help="Let f32 products use TF32.")]
 Solver = Annotated[str, typer.Option(help="Force this solver for every convolution.")]
+Autocast = Annotated[
+    str | None,
+    typer.Option(metavar="TYPE", help="Build the model under float16 or bfloat16 autocast."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -29,17 +34,20 @@ def is_model(name: str) -> bool:
     return _split(name)[0].suffix in (".py", ".mlir")
 
 
-def read_model(name: str) -> tuple[Source, Graph | None]:
+def read_model(name: str, low: str | None = None) -> tuple[Source, Graph | None]:
     """`file.py[:function]`, or an `.mlir` file with its weights in a `.safetensors` beside it."""
     path, function = _split(name)
     if not is_model(name):
         raise Error(f"{name} is no model: give file.py, file.py:function or file.mlir")
     data = files.read(path)
     if path.suffix == ".mlir":
+        if low is not None:
+            raise Error("--autocast acts on ops as a model builds them, and IR is past that")
         weights = path.with_suffix(".safetensors")
         tensors = files.parse_tensors(files.read(weights)) if weights.exists() else {}
         return Source(data.decode("utf-8-sig", errors="replace"), tensors), None
-    graph = _call(path, function)
+    with autocast(low or "float16", enabled=low is not None):
+        graph = _call(path, function)
     return Source.of(graph), graph
 
 

@@ -36,13 +36,16 @@ def command(
     time: Annotated[bool, typer.Option("--time", help="Time each kernel.")] = False,
     allow_tf32: models.AllowTf32 = False,
     solver: models.Solver = "",
+    autocast: models.Autocast = None,
 ) -> None:
     """Run a program or a model."""
     arrays = dict(map(_read_input, inputs or []))
-    source, graph = models.read_model(model) if models.is_model(model) else (None, None)
+    source, graph = models.read_model(model, autocast) if models.is_model(model) else (None, None)
     if verify and graph is None:
         raise Error("--verify needs the model's .py file, which the reference is computed from")
     if source is None:
+        if autocast or solver or allow_tf32:
+            raise Error(f"{model} is compiled already, so options for the compiler cannot apply")
         program = loader.read_program(model)
         if target is not None and api.resolve_target(target) != program.target:
             raise Error(f"{model} was compiled for {program.target}, not for {target}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -27,13 +28,21 @@ class Dim(Symbol):
 
 
 class Graph:
-    """Declare inputs and constants, apply ops to them, and name the results as outputs."""
+    """Declare inputs and constants, apply ops to them, and name the results as outputs.
 
-    def __init__(self) -> None:
+    `seed` starts the random numbers that dropout draws.
+    """
+
+    def __init__(self, *, seed: int = 0) -> None:
+        if not isinstance(seed, Integral):
+            raise Error(f"seed must be an integer, not {seed!r}")
+        self.seed: int = int(seed)
         self.nodes: list[Node] = []
         self.weights: dict[str, Array] = {}
         self._inputs: dict[str, Terminal] = {}
         self._outputs: dict[str, Terminal] = {}
+        self._parameters: dict[str, Terminal] = {}
+        self._updates: dict[str, Terminal] = {}
         self._bounds: dict[str, int] = {}
 
     def input(
@@ -58,9 +67,46 @@ class Graph:
     def constant(self, array: Any, dtype: Any = None) -> Tensor:
         """A copy of `array` that is compiled into the program. float64 becomes float32."""
         data = as_weights(array, dtype)
+        return self.add(Node("constant", (), data.shape, data.dtype, {"name": self._keep(data)}))
+
+    def parameter(self, name: str, array: Any, dtype: Any = None) -> Tensor:
+        """State that starts as `array`, and stays on the device from call to call."""
+        _check_name("a parameter", name, self._parameters)
+        data = as_weights(array, dtype)
+        # Convolutions read filters, and write their gradients, with the channels last.
+        order = (0, *range(2, data.ndim), 1) if data.ndim > 2 else range(data.ndim)
+        self._parameters[name] = Terminal(name, len(self.nodes), Layout(tuple(order)))
+        settings = {"name": name, "start": self._keep(data)}
+        return self.add(Node("parameter", (), data.shape, data.dtype, settings))
+
+    def update(self, parameter: Tensor, value: Tensor) -> None:
+        """`parameter` becomes `value` at the end of each call. Until then, ops read the old one."""
+        terminal = self._terminal_of(parameter)
+        if not isinstance(value, Tensor) or value.graph is not self:
+            raise Error(f"the update of {terminal.name!r} must be a tensor of this graph")
+        if (value.shape, value.dtype) != (parameter.shape, parameter.dtype):
+            raise Error(f"{terminal.name!r} is {parameter.type}, but its update is {value.type}")
+        self._updates[terminal.name] = replace(terminal, node=value.position)
+
+    def updated(self, parameter: Tensor) -> Tensor:
+        """What `parameter` will be after a call, by the updates so far."""
+        terminal = self._terminal_of(parameter)
+        return Tensor(self, self._updates.get(terminal.name, terminal).node)
+
+    @property
+    def parameters(self) -> dict[str, Tensor]:
+        return {name: Tensor(self, it.node) for name, it in self._parameters.items()}
+
+    def _terminal_of(self, parameter: Tensor) -> Terminal:
+        own = isinstance(parameter, Tensor) and parameter.graph is self
+        if not own or parameter.node.kind != "parameter":
+            raise Error(f"{parameter!r:.60} is no parameter of this graph: use graph.parameter")
+        return self._parameters[parameter.node.settings["name"]]
+
+    def _keep(self, data: Array) -> str:
         name = f"c{len(self.weights)}"
         self.weights[name] = data
-        return self.add(Node("constant", (), data.shape, data.dtype, {"name": name}))
+        return name
 
     def output(self, name: str, tensor: Tensor, layout: str | None = None) -> None:
         _check_name("an output", name, self._outputs)
@@ -74,14 +120,15 @@ class Graph:
         return Tensor(self, len(self.nodes) - 1)
 
     def network(self) -> Network:
-        if not self._outputs:
+        if not self._outputs and not self._updates:
             raise Error("the graph has no outputs: name one with graph.output(name, tensor)")
         inputs, outputs = tuple(self._inputs.values()), tuple(self._outputs.values())
         for terminal in outputs:
             for size in self.nodes[terminal.node].shape:
                 if isinstance(size, Symbol) and self._bounds.get(size.name) != size.max:
                     raise Error(f"output {terminal.name!r} has the size {size}, which no input has")
-        return Network(tuple(self.nodes), inputs, outputs)
+        parameters, updates = tuple(self._parameters.values()), tuple(self._updates.values())
+        return Network(tuple(self.nodes), inputs, outputs, parameters, updates)
 
     def __repr__(self) -> str:
         def listed(terminals: dict[str, Terminal]) -> str:

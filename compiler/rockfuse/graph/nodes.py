@@ -25,7 +25,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Terminal:
-    """A named input or output."""
+    """A named input, output or parameter."""
 
     name: str
     node: int
@@ -39,6 +39,13 @@ class Network:
     nodes: tuple[Node, ...]
     inputs: tuple[Terminal, ...]
     outputs: tuple[Terminal, ...]
+    parameters: tuple[Terminal, ...]
+    # The value that each of these parameters takes at the end of a call.
+    updates: tuple[Terminal, ...]
+
+    @property
+    def terminals(self) -> tuple[tuple[Terminal, ...], ...]:
+        return self.inputs, self.outputs, self.parameters, self.updates
 
 
 def ancestors(nodes: Sequence[Node], roots: Iterable[int]) -> list[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from numbers import Integral
@@ -20,6 +20,10 @@ Ints = int | Sequence[int]
 
 # The op that the user called. Nodes carry it, so that a kernel can say what it fused.
 current_label: ContextVar[str] = ContextVar("current_label", default="")
+
+
+# What autocast does to the arguments of the op that the user called, given its name.
+adapter: ContextVar[Callable[[str, Any], Any] | None] = ContextVar("adapter", default=None)
 
 
 @contextmanager
@@ -43,16 +47,17 @@ def operation(function: F) -> F:
         if current_label.get():
             return function(*arguments, **keywords)
         with labelled(name):
-            lift = _lifter([*arguments, *keywords.values()])
-            return function(*map(lift, arguments), **{k: lift(v) for k, v in keywords.items()})
+            given = _lifter([arguments, keywords])([arguments, keywords])
+            positional, named = adapt(name, given) if (adapt := adapter.get()) else given
+            return function(*positional, **named)
 
     Tensor.ops[name] = called
     return cast(F, called)
 
 
-def _lifter(arguments: list[Any]) -> Callable[[Any], Any]:
+def _lifter(arguments: Any) -> Callable[[Any], Any]:
     """What turns the arrays among `arguments` into constants of the one graph that they name."""
-    graphs = {id(tensor.graph): tensor.graph for tensor in _tensors(arguments)}
+    graphs = {id(tensor.graph): tensor.graph for tensor in tensors_in(arguments)}
     if not graphs:
         raise Error("needs a tensor; make one with graph.input or graph.constant")
     if len(graphs) > 1:
@@ -60,23 +65,26 @@ def _lifter(arguments: list[Any]) -> Callable[[Any], Any]:
     (graph,) = graphs.values()
 
     def lift(value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(map(lift, value))
-        if type(value) is dict:
-            return {key: lift(item) for key, item in value.items()}
         if isinstance(value, np.generic):
             return value.item()
         return graph.constant(value) if hasattr(value, "__array__") else value
 
-    return lift
+    return functools.partial(map_tensors, lift)
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
+def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `function` to all that `value` holds, in lists, tuples and dictionaries."""
+    if type(value) in (tuple, list):
+        return type(value)(map_tensors(function, item) for item in value)
+    if isinstance(value, Mapping):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    return function(value)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Any] = []
+    map_tensors(found.append, value)
+    return [item for item in found if isinstance(item, Tensor)]
 
 
 def tensor(name: str, value: Any) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -18,6 +19,20 @@ class Function:
     domain: Literal["real", "number", "bits", "any"] = "any"
     compares: bool = False
     conditions: int = 0
+
+
+def _erfinv(x: float) -> float:
+    if abs(x) < 1e-4:  # the normal quantile would lose these digits in 1 - x
+        return x * math.sqrt(math.pi) / 2 * (1 + x * x * math.pi / 12)
+    if not abs(x) < 1:
+        return math.copysign(math.inf, x) if abs(x) == 1 else math.nan
+    return math.copysign(statistics.NormalDist().inv_cdf((1 - abs(x)) / 2) / math.sqrt(2), x)
+
+
+def _ordinal(x: Any) -> Any:
+    """An int32 that sorts as the float32 `x` does, with NaN on top."""
+    bits = np.where(np.isnan(x), np.nan, x + 0.0).astype(np.float32).view(np.int32)
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
 FUNCTIONS = {
@@ -39,10 +54,24 @@ FUNCTIONS = {
     "expm1": Function(np.expm1, "real"),
     "log": Function(np.log, "real"),
     "log1p": Function(np.log1p, "real"),
+    "log2": Function(np.log2, "real"),
+    "log10": Function(np.log10, "real"),
+    "sin": Function(np.sin, "real"),
+    "cos": Function(np.cos, "real"),
+    "tan": Function(np.tan, "real"),
+    "asin": Function(np.arcsin, "real"),
+    "acos": Function(np.arccos, "real"),
+    "atan2": Function(np.arctan2, "real"),
+    "sinh": Function(np.sinh, "real"),
+    "cosh": Function(np.cosh, "real"),
     "pow": Function(np.power, "real"),
     "tanh": Function(np.tanh, "real"),
     "sigmoid": Function(lambda x: 1 / (1 + np.exp(-x)), "real"),
     "erf": Function(np.vectorize(math.erf, otypes=[float]), "real"),
+    "erfinv": Function(np.vectorize(_erfinv, otypes=[float]), "real"),
+    "ordinal": Function(_ordinal, "real"),
+    "shift_left": Function(np.left_shift, "bits"),
+    "shift_right": Function(np.right_shift, "bits"),
     "and": Function(np.bitwise_and, "bits"),
     "or": Function(np.bitwise_or, "bits"),
     "xor": Function(np.bitwise_xor, "bits"),

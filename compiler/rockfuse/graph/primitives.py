@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeGuard
 
 import numpy as np
 
 from rockfuse.graph import pointwise
 from rockfuse.graph.nodes import Node
-from rockfuse.graph.operation import current_label, tensor
+from rockfuse.graph.operation import current_label, map_tensors, tensor
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects import transforms
-from rockfuse_dialects.sizes import Shape, Size
+from rockfuse_dialects.sizes import Shape, Size, product, volume
 from rockfuse_dialects.transforms import Transform, View
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.dtypes import DType
 
 Operand = Tensor | float
+P = ParamSpec("P")
+
+_LOW_WORD = 0xFFFFFFFF
 
 
 def emit(
@@ -32,6 +36,17 @@ def splat(beside: Tensor, number: float, shape: Shape, dtype: DType) -> Tensor:
     """`number` everywhere, in the graph of `beside`."""
     node = Node("splat", (), shape, dtype, {"number": as_element(number, dtype)})
     return beside.graph.add(node)
+
+
+def iota(beside: Tensor, size: Size, dtype: DType = dtypes.INT32) -> Tensor:
+    """0, 1, 2, ... in the graph of `beside`."""
+    return beside.graph.add(Node("iota", (), (size,), dtype))
+
+
+def positions(x: Tensor, axis: int, dtype: DType = dtypes.INT32) -> Tensor:
+    """Each element's index along an axis of `x`, shaped to broadcast against it."""
+    trailing = [transforms.Merge(1, 0)] * (x.ndim - 1 - axis % x.ndim)
+    return view(iota(x, x.shape[axis], dtype), *trailing)
 
 
 def as_element(number: Any, dtype: DType) -> float:
@@ -64,6 +79,23 @@ def convert(x: Tensor, dtype: DType, *, rounds: bool = False) -> Tensor:
 def widen(x: Tensor) -> Tensor:
     """`x` as float32, for the inner steps of an op."""
     return convert(x, dtypes.FLOAT32)
+
+
+def in_float32(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """The op works in float32, and gives its result in the widest float type that it was given."""
+
+    @functools.wraps(function)
+    def widened(*arguments: P.args, **keywords: P.kwargs) -> Tensor:
+        given = [it for it in (*arguments, *keywords.values()) if is_real(it)]
+        wide = functools.partial(map_tensors, lambda it: widen(it) if is_real(it) else it)
+        result = function(*wide(arguments), **wide(keywords))
+        return convert(result, result_type(*given)) if given else result
+
+    return widened
+
+
+def is_real(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and dtypes.is_float(value.dtype)
 
 
 def float_type(x: Tensor) -> DType:
@@ -102,12 +134,42 @@ def elementwise(name: str, *operands: Operand) -> Tensor:
     return convert(emit("elementwise", prepared, shape, working, function=name), dtype)
 
 
-def reduce(x: Tensor, kind: str, axes: Sequence[int], dtype: DType | None = None) -> Tensor:
-    """Drops `axes`. Sums and products of floats are formed in float32."""
+def reduce(x: Tensor, kind: str, axes: Sequence[int], *, shares_ties: bool = True) -> Tensor:
+    """Drops `axes`. Sums and products of floats are formed in float32.
+
+    Unless it `shares_ties`, the first of equal maxima gets the whole gradient.
+    """
+    if not axes:
+        return x
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     moved = view(x, transforms.Permute((*kept, *axes)))
-    shape = moved.shape[: len(kept)]
-    return emit("reduce", [moved], shape, dtype or x.dtype, combine=kind, axes=len(axes))
+    settings = {"combine": kind, "axes": len(axes), "shares_ties": shares_ties}
+    return emit("reduce", [moved], moved.shape[: len(kept)], x.dtype, **settings)
+
+
+def first_maximum(x: Tensor, axes: int) -> Tensor:
+    """The flat position of the first largest element within the last `axes` axes, as int64."""
+    trailing, reduced = x.shape[x.ndim - axes :], range(x.ndim - axes, x.ndim)
+    flat = view(iota(x, product(trailing), dtypes.INT64), transforms.Unmerge(0, trailing))
+    if not dtypes.is_float(x.dtype):
+        peak = view(reduce(x, "max", reduced), *(transforms.Merge(it, 0) for it in reduced))
+        return reduce(elementwise("where", x == peak, flat, volume(trailing)), "min", reduced)
+    # One pass over value and position together. Comparing with a maximum found earlier would
+    # fail where a kernel computes x again, and rounds it differently.
+    rank = emit("elementwise", [widen(x)], x.shape, dtypes.INT32, function="ordinal")
+    keys = elementwise("shift_left", convert(rank, dtypes.INT64), 32) | (flat ^ _LOW_WORD)
+    return (reduce(keys, "max", reduced) & _LOW_WORD) ^ _LOW_WORD
+
+
+def gather_rows(source: Tensor, rows: Tensor, fill: float = math.nan) -> Tensor:
+    """(B, V, D) at rows (B, N) gives (B, N, D). A row out of range is `fill`, or 0 in integers."""
+    shape, fill = (*rows.shape, source.shape[2]), float(fill if is_real(source) else 0)
+    return emit("gather", [source, rows], shape, source.dtype, fill=fill)
+
+
+def scatter_rows(values: Tensor, rows: Tensor, count: Size) -> Tensor:
+    """Adds (B, N, D) up at rows (B, N) of (B, count, D), in order. Skips a row out of range."""
+    return emit("scatter", [values, rows], (rows.shape[0], count, values.shape[2]), values.dtype)
 
 
 def product_type(first: Tensor, second: Tensor) -> DType:
@@ -132,6 +194,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
+def widest(*types: DType) -> DType:
+    return functools.reduce(_promote, types)
+
+
 def result_type(*operands: Operand) -> DType:
     """PyTorch's rule: a number or a 0-D tensor counts only if it is of a higher category."""
     tiers: list[list[DType]] = [[], [], []]
@@ -143,7 +209,7 @@ def result_type(*operands: Operand) -> DType:
             tiers[2].append(kinds.get(type(operand), dtypes.FLOAT32))
         else:
             raise Error(f"expected a tensor or a number, not {operand!r:.60}")
-    return max((functools.reduce(_promote, tier) for tier in tiers if tier), key=_category)
+    return max((widest(*tier) for tier in tiers if tier), key=_category)
 
 
 def _promote(first: DType, second: DType) -> DType:

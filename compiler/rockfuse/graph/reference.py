@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,14 @@ from rockfuse_runtime.dtypes import Array, DType
 _COMBINE: dict[str, Any] = {"sum": np.sum, "prod": np.prod, "max": np.max, "min": np.min}
 
 
-def reference(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
-    """The graph's outputs. Floats are float64, and are rounded only by an explicit cast."""
+def reference(
+    graph: Graph, inputs: Mapping[str, Any], state: MutableMapping[str, Array] | None = None
+) -> dict[str, Array]:
+    """The graph's outputs. Floats are float64, and are rounded only by an explicit cast.
+
+    Parameters come from `state` where it has them, and their updates are written to it.
+    """
+    state = {} if state is None else state
     network = graph.network()
     ports = [port_of(network, terminal) for terminal in network.inputs]
     binding.check_names("input", inputs, ports, all_needed=True)
@@ -33,21 +39,24 @@ def reference(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
         binding.match_shape(label, port, array.shape, symbols_of(network), sizes)
         given[port.name] = binding.convert(label, port, array)
 
-    wanted = {terminal.node for terminal in network.outputs}
+    wanted = {terminal.node for terminal in (*network.outputs, *network.updates)}
     order = ancestors(network.nodes, wanted)
     last_use = {operand: user for user in order for operand in network.nodes[user].operands}
     values: dict[int, Array] = {}
     for position in order:
         node = network.nodes[position]
-        if node.kind in ("input", "constant"):
-            data = (given if node.kind == "input" else graph.weights)[node.settings["name"]]
-            values[position] = data.astype(working_type(node.dtype))
+        if node.kind in ("input", "constant", "parameter"):
+            known = {"input": given, "constant": graph.weights, "parameter": state}[node.kind]
+            name = node.settings["name"]
+            data = known[name] if name in known else graph.weights[node.settings["start"]]
+            values[position] = np.asarray(data).astype(working_type(node.dtype))
             continue
         operands = [values[operand] for operand in node.operands]
         values[position] = evaluate(network.nodes, node, operands, sizes)
         for operand in set(node.operands) - wanted:
             if last_use[operand] == position:
                 del values[operand]
+    state.update({terminal.name: np.array(values[terminal.node]) for terminal in network.updates})
     return {terminal.name: np.array(values[terminal.node]) for terminal in network.outputs}
 
 
@@ -71,6 +80,21 @@ def _evaluate(
     match node.kind:
         case "splat":
             return np.broadcast_to(np.array(settings["number"], working_type(node.dtype)), shape)
+        case "iota":
+            return np.arange(shape[0])
+        case "detach":
+            return operands[0]
+        case "gather":
+            source, rows = operands
+            inside = (rows >= 0) & (rows < source.shape[1])
+            taken = np.full(shape, settings["fill"], source.dtype)
+            taken[inside] = source[np.nonzero(inside)[0], rows[inside]]
+            return taken
+        case "scatter":
+            values, rows = operands
+            inside, totals = (rows >= 0) & (rows < shape[1]), np.zeros(shape, values.dtype)
+            np.add.at(totals, (np.nonzero(inside)[0], rows[inside]), values[inside])
+            return totals
         case "view":
             view = View(nodes[node.operands[0]].shape, settings["chain"])
             return apply_view(operands[0], view, sizes)

@@ -32,6 +32,7 @@ def simplify(network: Network, weights: Mapping[str, Array]) -> tuple[Network, d
         )
     folded = _drop_unused(_renumber(network, folder.nodes, moved))
     names = [node.settings["name"] for node in folded.nodes if node.kind == "constant"]
+    names += [node.settings["start"] for node in folded.nodes if node.kind == "parameter"]
     return folded, {name: folder.weights[name] for name in names}
 
 
@@ -44,6 +45,8 @@ class _Folder:
         self._known: dict[int, int] = {}
 
     def add(self, node: Node) -> int:
+        if node.kind == "detach":
+            return node.operands[0]
         node = self._fold(self._without_empty_operands(node))
         key = (node.kind, node.operands, node.shape, node.dtype, repr(node.settings))
         if key not in self._positions:
@@ -59,7 +62,7 @@ class _Folder:
 
     def _without_empty_operands(self, node: Node) -> Node:
         shapes = [node.shape, *(self.nodes[operand].shape for operand in node.operands)]
-        if node.kind == "input" or all(map(volume, shapes)):
+        if node.kind in ("input", "parameter") or all(map(volume, shapes)):
             return node
         number: float = 0
         if node.kind == "reduce":
@@ -97,7 +100,7 @@ class _Folder:
 
 
 def _roots(network: Network) -> list[int]:
-    return [terminal.node for terminal in (*network.inputs, *network.outputs)]
+    return [terminal.node for group in network.terminals for terminal in group]
 
 
 def _drop_unused(network: Network) -> Network:
@@ -112,4 +115,4 @@ def _renumber(network: Network, nodes: list[Node], moved: Mapping[int, int]) -> 
     def follow(terminals: tuple[Terminal, ...]) -> tuple[Terminal, ...]:
         return tuple(replace(terminal, node=moved[terminal.node]) for terminal in terminals)
 
-    return Network(tuple(nodes), follow(network.inputs), follow(network.outputs))
+    return Network(tuple(nodes), *map(follow, network.terminals))

@@ -7,6 +7,7 @@ elsewhere is stored, or computed again there if that moves fewer bytes: that is 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from mlir import ir
@@ -21,20 +22,19 @@ _MAX_GROUP_OPS = 160
 _MAX_INLINED_OPS = 96
 _MAX_INLINED_BUFFERS = 12
 _MAX_SIBLINGS = 4
-# Computing a value again pays while it reads at most this many times the value's own bytes.
-_REREAD_LIMIT = 1.6
+_MAX_COUNTED_READERS = 4
+# Storing a value also takes memory, so it must move this many times fewer bytes.
+_STORING_MARGIN = 1.05
 # A broadcast or a window repeats the work under it; more ops than this are stored first.
 _MAX_REPEATED_OPS = 2
-
-_SOURCES = ("rock.input", "rock.constant")
-_SHARED = object()
 
 
 @dataclass(eq=False)
 class Group:
-    """One kernel. `stores` gives each stored value as a view of the kernel's space."""
+    """One kernel, begun by `first`. `stores` gives each stored value as a view of its space."""
 
     number: int
+    first: ir.Value
     ops: int = 0
     stores: dict[ir.Value, View] = field(default_factory=dict)
 
@@ -62,15 +62,19 @@ def is_root(op: ir.OpView) -> bool:
     return rock.name_of(op) in ("rock.gemm", "rock.reduce")
 
 
+def computes(op: ir.OpView) -> bool:
+    return is_root(op) or rock.is_elementwise(op) or rock.name_of(op) == "rock.gather"
+
+
 class _Fusion:
     def __init__(self, block: ir.Block) -> None:
         self.groups: list[Group] = []
-        self._ops = [op for op in block if is_root(op) or rock.is_elementwise(op)]
+        self._ops = [op for op in block if computes(op)]
         self._operands = {op.result: list(map(rock.split_view, op.operands)) for op in self._ops}
         self._demanded = {
             rock.split_view(operand)[0]
             for op in block
-            if rock.name_of(op) in ("rock.gemm", "rock.output")
+            if rock.name_of(op) in ("rock.gemm", "rock.gather", *rock.SINKS)
             for operand in op.operands
         }
         self._homes: dict[ir.Value, _Home] = {}
@@ -82,7 +86,7 @@ class _Fusion:
 
     def _start(self, value: ir.Value, group: Group | None = None) -> None:
         if group is None:
-            self.groups.append(group := Group(len(self.groups)))
+            self.groups.append(group := Group(len(self.groups), value))
         self._homes[value] = _Home(group, View(shape_of(value)))
         self._latest[value] = group.number
 
@@ -97,7 +101,7 @@ class _Fusion:
             self._siblings[key] = self._homes[value].group
         elif is_root(op):
             self._start(value)
-        elif home := self._joinable(operands, latest):
+        elif rock.is_elementwise(op) and (home := self._joinable(operands, latest)):
             self._homes[value] = home
         elif value in self._demanded or rock.name_of(op) == "rock.copy":
             self._demanded.add(value)
@@ -116,28 +120,30 @@ class _Fusion:
                 frames.add(self._homes[base].frame.then(*view.chain))
         return _Home(self.groups[latest], frames.pop()) if len(frames) == 1 else None
 
-    def _find_sharing(self) -> tuple[set[ir.Value], set[ir.Value]]:
-        """The values that are read from more than one place, and those that a view repeats."""
-        readers: dict[ir.Value, object] = {}
-        shared, repeated = set(), set()
+    def _find_sharing(self) -> tuple[dict[ir.Value, int], set[ir.Value]]:
+        """How many other places read each shared value, and the values that a view repeats."""
+        readers: defaultdict[ir.Value, set[object]] = defaultdict(set)
+        shared: dict[ir.Value, int] = {}
+        repeated = set()
         for op in reversed(self._ops):
             value, home = op.result, self._homes.get(op.result)
-            reader = readers.get(value)
-            if reader is _SHARED or (home and reader not in (None, home.group)):
+            own = readers.pop(value, set())
+            others = len(own - {home.group}) if home else len(own)
+            if others > (0 if home else 1):
                 # A widening cast is cheaper to repeat than to store.
                 widens = home and rock.name_of(op) == "arith.extf"
-                shared.add(self._operands[value][0][0] if widens else value)
-            place = home.group if home else value if reader is _SHARED else reader
+                sharer = self._operands[value][0][0] if widens else value
+                shared[sharer] = min(shared.get(sharer, 0) + others, _MAX_COUNTED_READERS)
+            place = home.group if home else value if len(own) > 1 else next(iter(own), None)
             for base, view in self._operands[value]:
-                own = self._homes.get(base)
-                epilogue = own and home and own.group is home.group
-                seen_as = (place, view.chain) if view.chain and not epilogue else place
-                readers[base] = seen_as if readers.get(base, seen_as) == seen_as else _SHARED
+                source = self._homes.get(base)
+                epilogue = source and home and source.group is home.group
+                readers[base].add((place, view.chain) if view.chain and not epilogue else place)
                 if volume(view.shape) > 1.5 * volume(view.source):
                     repeated.add(base)
         return shared, repeated
 
-    def _choose_stores(self, shared: set[ir.Value], repeated: set[ir.Value]) -> None:
+    def _choose_stores(self, shared: dict[ir.Value, int], repeated: set[ir.Value]) -> None:
         recipes: dict[ir.Value, _Recipe] = {}
         for op in self._ops:
             value = op.result
@@ -145,7 +151,10 @@ class _Fusion:
             large = (
                 len(recipe.steps) > _MAX_INLINED_OPS or len(recipe.buffers) > _MAX_INLINED_BUFFERS
             )
-            costly = sum(map(nbytes_of, recipe.buffers)) > _REREAD_LIMIT * nbytes_of(value)
+            # Storing takes one write, and a kernel of its own unless the value has a home.
+            readers, inputs = shared.get(value, 0), sum(map(nbytes_of, recipe.buffers))
+            stored = (readers + 1) * nbytes_of(value) + (0 if value in self._homes else inputs)
+            costly = readers * inputs > _STORING_MARGIN * stored
             if (
                 value in self._demanded
                 or (value in shared and (recipe.rooted or costly))
@@ -163,7 +172,7 @@ class _Fusion:
         steps: set[object] = {value}
         rooted = False
         for base, view in self._operands[value]:
-            if rock.producer(base) in _SOURCES:
+            if rock.producer(base) in rock.SOURCES:
                 buffers.add(base)
             elif base in recipes:
                 buffers |= recipes[base].buffers

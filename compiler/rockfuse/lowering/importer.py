@@ -11,6 +11,7 @@ from mlir.dialects import arith, func
 from rockfuse.graph.nodes import Network, Node, Terminal
 from rockfuse.lowering.kernels.tensors import contract
 from rockfuse.lowering.rewriting import MAIN
+from rockfuse.lowering.solvers.named import Named
 from rockfuse_dialects import rock
 from rockfuse_dialects.attributes import element_bytes, element_of, is_float, shape_of, tensor_type
 from rockfuse_dialects.sizes import Shape, bound, round_up, volume
@@ -30,6 +31,9 @@ _OPS = {
     "minimum": ("arith.minimumf", "arith.minsi", "arith.andi"),
     "round": ("math.roundeven", "", ""),
     "pow": ("math.powf", "", ""),
+    "erfinv": ("rock.erfinv", "", ""),
+    "shift_left": ("", "arith.shli", ""),
+    "shift_right": ("", "arith.shrsi", ""),
     "and": ("", "arith.andi", "arith.andi"),
     "or": ("", "arith.ori", "arith.ori"),
     "xor": ("", "arith.xori", "arith.xori"),
@@ -48,18 +52,25 @@ def import_network(network: Network) -> ir.Module:
     with ir.InsertionPoint(module.body):
         main = func.FuncOp(MAIN, ([], []))
     values: list[ir.Value] = []
-    terminals = {terminal.node: terminal for terminal in network.inputs}
+    terminals = {terminal.node: terminal for terminal in (*network.inputs, *network.parameters)}
     with ir.InsertionPoint(main.add_entry_block()):
         for position, node in enumerate(network.nodes):
             with ir.Location.name(node.label) if node.label else ir.Location.unknown():
-                if node.kind == "input":
-                    values.append(_input(node, terminals[position]))
+                if position in terminals:
+                    values.append(_source(node, terminals[position]))
                 else:
                     values.append(_node(node, [values[operand] for operand in node.operands]))
+
+        def in_memory(terminal: Terminal) -> ir.Value:
+            chain = _to_memory(network.nodes[terminal.node].shape, terminal.layout)
+            return rock.copy(rock.transform(values[terminal.node], *chain))
+
         for terminal in network.outputs:
             shape = network.nodes[terminal.node].shape
-            stored = rock.transform(values[terminal.node], *_to_memory(shape, terminal.layout))
-            rock.output(rock.copy(stored), terminal.name, _interface(shape, terminal))
+            rock.output(in_memory(terminal), terminal.name, _interface(shape, terminal))
+        parameters = {it.name: rock.split_view(values[it.node])[0] for it in network.parameters}
+        for terminal in network.updates:
+            rock.update(in_memory(terminal), parameters[terminal.name])
         func.ReturnOp([])
     return module
 
@@ -77,11 +88,14 @@ def _to_memory(shape: Shape, layout: Layout) -> list[Transform]:
     return [Pad(1, 0, channels - bound(shape[1])), split, Permute(order)]
 
 
-def _input(node: Node, terminal: Terminal) -> ir.Value:
+def _source(node: Node, terminal: Terminal) -> ir.Value:
     chain = _to_memory(node.shape, terminal.layout)
     stored, interface = View(node.shape, tuple(chain)).shape, _interface(node.shape, terminal)
     element = SPELLINGS[node.dtype].mlir
-    value = rock.create("rock.input", [], stored, element, name=terminal.name, interface=interface)
+    settings = {**node.settings, "interface": interface}
+    if node.kind == "parameter":
+        settings["packing"] = chain
+    value = rock.create(f"rock.{node.kind}", [], stored, element, **settings)
     order = chain[-1]
     assert isinstance(order, Permute)
     unblock = [Merge(1, 2), Slice(1, 0, node.shape[1])] if terminal.layout.block > 1 else []
@@ -97,6 +111,10 @@ def _node(node: Node, operands: Sequence[ir.Value]) -> ir.Value:
             )
         case "splat":
             return rock.splat(settings["number"], node.shape, element)
+        case "iota" | "gather":
+            return rock.create(f"rock.{node.kind}", operands, node.shape, element, **settings)
+        case "scatter":
+            return _scatter(operands[0], operands[1], node.shape)
         case "view":
             return rock.transform(operands[0], *settings["chain"])
         case "convert":
@@ -106,10 +124,21 @@ def _node(node: Node, operands: Sequence[ir.Value]) -> ir.Value:
         case "reduce":
             return rock.reduce(operands[0], settings["combine"], settings["axes"], element)
     alt = settings["backward"] if settings["fp16_alt"] == -1 else bool(settings["fp16_alt"])
-    geometry = settings.get("geometry")
-    return rock.create(
-        f"rock.{node.kind}", operands, node.shape, element, geometry=geometry, fp16_alt=alt
+    own = {"geometry": settings.get("geometry"), "gradient": settings["backward"] or None}
+    return rock.create(f"rock.{node.kind}", operands, node.shape, element, fp16_alt=alt, **own)
+
+
+def _scatter(values: ir.Value, rows: ir.Value, shape: Shape) -> ir.Value:
+    """Each result looks through all rows for its own, so sums need no atomics and repeat exactly."""
+    sizes = dict(zip("bvdn", (*shape, shape_of(rows)[1]), strict=True))
+    numbers = rock.create("rock.iota", [], shape[1:2], element_of(rows))
+    wanted, own, terms = (
+        Named.of(value, names).spread(sizes).value
+        for value, names in ((rows, "bn"), (numbers, "v"), (values, "bnd"))
     )
+    nothing = rock.splat(0, shape_of(terms), element_of(terms))
+    chosen = _elementwise("where", _elementwise("eq", wanted, own), terms, nothing)
+    return rock.reduce(chosen, "sum", 1, element_of(values), sparse=True)
 
 
 def _elementwise(function: str, *operands: ir.Value) -> ir.Value:
@@ -123,8 +152,11 @@ def _elementwise(function: str, *operands: ir.Value) -> ir.Value:
     if function == "relu":
         return _elementwise("maximum", x, number(0))
     if function == "sigmoid":
-        decay = _elementwise("exp", _elementwise("neg", x))
-        return _elementwise("div", number(1), _elementwise("add", decay, number(1)))
+        decay = _elementwise("exp", _elementwise("neg", _elementwise("abs", x)))
+        top = _elementwise("where", _elementwise("lt", x, number(0)), decay, number(1))
+        return _elementwise("div", top, _elementwise("add", decay, number(1)))
+    if function == "ordinal":
+        return _ordinal(x)
     if function == "neg" and category:
         return _elementwise("sub", number(0), x)
     if function in _PREDICATES:
@@ -135,6 +167,19 @@ def _elementwise(function: str, *operands: ir.Value) -> ir.Value:
         return op(kinds[_PREDICATES[function][category]], *operands, results=results).result
     name = _OPS[function][category] if function in _OPS else f"math.{function}"
     return rock.create(name, operands, shape, element)
+
+
+def _ordinal(x: ir.Value) -> ir.Value:
+    """Adding zero makes -0.0 and 0.0 equal. Negative floats count downwards."""
+    shape = shape_of(x)
+    plain = _elementwise("add", x, rock.splat(0, shape, "f32"))
+    bits, top = (
+        rock.create("arith.bitcast", [plain], shape, "i32"),
+        rock.splat(2**31 - 1, shape, "i32"),
+    )
+    negative = _elementwise("lt", bits, rock.splat(0, shape, "i32"))
+    ordered = _elementwise("where", negative, _elementwise("xor", bits, top), bits)
+    return _elementwise("where", _elementwise("ne", x, x), top, ordered)
 
 
 def _convert(x: ir.Value, element: str, rounds: bool) -> ir.Value:

@@ -28,14 +28,14 @@ def plan_of(module: ir.Operation) -> Plan:
     places: dict[ir.Value, tuple[str, str]] = {}
     places |= {op.result: ("input", attributes.get(op, "name")) for op in inputs}
     places |= {op.operands[0]: ("output", attributes.get(op, "name")) for op in outputs}
+    parameters = ops_named(main, "rock.parameter")
+    places |= {op.result: ("parameter", attributes.get(op, "name")) for op in parameters}
     for number, op in enumerate(ops_named(main, "rock.alloc")):
         places.setdefault(op.result, ("workspace", f"t{number}"))
-    packings = {}
+    packings = {f"p{number}": _packing(op, "start") for number, op in enumerate(parameters)}
     for number, op in enumerate(ops_named(main, "rock.constant")):
         places[op.result] = ("constant", f"w{number}")
-        source, chain = attributes.get(op, "name"), attributes.get(op, "packing")
-        dtype = BY_MLIR_NAME[element_of(op.result)]
-        packings[f"w{number}"] = Packing(source, chain, bounds(shape_of(op.result)), dtype)
+        packings[f"w{number}"] = _packing(op, "name")
 
     def argument(buffer: ir.Value) -> Argument:
         space, name = places[buffer]
@@ -57,6 +57,7 @@ def plan_of(module: ir.Operation) -> Plan:
         symbols={size.name: size.max for size in sizes if isinstance(size, Symbol)},
         inputs=tuple(_port(op, op.result) for op in inputs),
         outputs=tuple(_port(op, op.operands[0]) for op in outputs),
+        parameters=tuple(_port(op, op.result) for op in parameters),
         kernels=(),
         launches=launches,
         workspace_bytes=attributes.get(module, "rock.workspace_bytes"),
@@ -66,6 +67,11 @@ def plan_of(module: ir.Operation) -> Plan:
     return Plan(
         skeleton, tuple(_alone(function, module) for function in functions.values()), packings
     )
+
+
+def _packing(op: ir.OpView, source: str) -> Packing:
+    shape, dtype = bounds(shape_of(op.result)), BY_MLIR_NAME[element_of(op.result)]
+    return Packing(attributes.get(op, source), attributes.get(op, "packing"), shape, dtype)
 
 
 def _port(op: ir.OpView, value: ir.Value) -> Port:

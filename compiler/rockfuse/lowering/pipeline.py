@@ -12,6 +12,7 @@ from rockfuse.lowering.passes.apply_solvers import apply_solvers
 from rockfuse.lowering.passes.choose_layouts import choose_layouts
 from rockfuse.lowering.passes.emit_kernels import emit_kernels
 from rockfuse.lowering.passes.expand_math import expand_math
+from rockfuse.lowering.passes.order_launches import order_launches
 from rockfuse.lowering.passes.outline_kernels import outline_kernels
 from rockfuse.lowering.passes.pack_weights import pack_weights
 from rockfuse.lowering.passes.plan_memory import plan_memory
@@ -31,7 +32,7 @@ def program_stages() -> Stages:
         "rock": [],
         "solved": [choose_layouts, apply_solvers, pack_weights],
         "split": [split_k, split_reductions],
-        "fused": [outline_kernels, add_alt_kernels, plan_memory],
+        "fused": [outline_kernels, order_launches, add_alt_kernels, plan_memory],
     }
 
 

@@ -25,7 +25,7 @@ from rockfuse.workers.protocol import (
     ShowKernel,
     ShowProgram,
 )
-from rockfuse_dialects import attributes
+from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.verifier import VerificationError, verify
 from rockfuse_runtime import Error
 from rockfuse_runtime.program import Kernel
@@ -67,7 +67,7 @@ def _parse_program(text: str) -> ir.Module:
     except (ir.MLIRError, VerificationError) as error:
         raise Error(f"the IR is not valid: {error}") from None
     names = [attributes.get(op, "sym_name") for op in module.body]
-    if names != [MAIN] or not ops_named(main_of(module.operation), "rock.output"):
+    if names != [MAIN] or not ops_named(main_of(module.operation), *rock.SINKS):
         raise Error("the IR must be of the `rock` stage: one function, @main, with a rock.output")
     return module
 

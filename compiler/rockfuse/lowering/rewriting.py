@@ -12,7 +12,7 @@ from rockfuse_dialects import attributes, rock
 
 MAIN = "main"
 OPTIONS = "rock.options"
-_EFFECTS = ("rock.input", "rock.output", "rock.store", "func.call", "func.return")
+_EFFECTS = ("rock.input", "rock.parameter", *rock.SINKS, "rock.store", "func.call", "func.return")
 
 
 def options_of(module: ir.Operation) -> Options:

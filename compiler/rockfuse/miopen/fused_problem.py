@@ -11,7 +11,7 @@ import numpy as np
 from rockfuse.graph import reference
 from rockfuse.graph.graph import Graph
 from rockfuse.graph.operation import labelled
-from rockfuse.graph.ops import activations, arithmetic
+from rockfuse.graph.ops import activations, arithmetic, transcendental
 from rockfuse.graph.primitives import convert, widen
 from rockfuse.graph.tensor import Tensor
 from rockfuse.miopen import conv_flags
@@ -106,7 +106,7 @@ class FusedProblem:
                 x = x + p["bias"]
         if "n" in self.steps:
             with labelled("batch_norm"):
-                scale = p["scale"] * arithmetic.rsqrt(p["variance"] + _EPSILON)
+                scale = p["scale"] * transcendental.rsqrt(p["variance"] + _EPSILON)
                 x = x * scale + (p["shift"] - p["mean"] * scale)
         return ACTIVATIONS[self.activation](x, *self.coefficients) if "a" in self.steps else x
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 
 from rockfuse.graph.operation import operation
-from rockfuse.graph.ops.arithmetic import clamp, erf, exp, expm1, log1p, where
+from rockfuse.graph.ops.arithmetic import clamp, where
+from rockfuse.graph.ops.convolution import per_channel
+from rockfuse.graph.ops.transcendental import erf, exp, expm1, log1p
 from rockfuse.graph.primitives import convert, elementwise, float_type, widen
 from rockfuse.graph.tensor import Tensor
 from rockfuse_runtime.errors import unknown
@@ -31,6 +33,13 @@ def hardtanh(
 @operation
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     return where(input > 0, input, input * negative_slope)
+
+
+@operation
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    shared = weight.shape in ((), (1,))
+    slope = weight.reshape(()) if shared else per_channel("weight", weight, input)
+    return where(input > 0, input, input * slope)
 
 
 @operation
@@ -80,6 +89,11 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
     x = widen(input)
     smooth = log1p(exp(clamp(x * beta, max=threshold))) / beta
     return convert(where(x * beta > threshold, x, smooth), float_type(input))
+
+
+@operation
+def logsigmoid(input: Tensor) -> Tensor:
+    return -softplus(-input)
 
 
 @operation

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from rockfuse.graph.operation import operation, tensor
-from rockfuse.graph.primitives import Operand, convert, elementwise, float_type, splat, widen
+from rockfuse.graph.primitives import Operand, convert, elementwise, emit, splat, widen
 from rockfuse.graph.tensor import Tensor
 from rockfuse_runtime import Error, dtypes
 
@@ -14,6 +15,12 @@ from rockfuse_runtime import Error, dtypes
 def cast(input: Tensor, dtype: Any) -> Tensor:
     """`input.to(dtype)`. Floats round to nearest, or towards zero for an integer type."""
     return convert(input, dtypes.as_dtype(dtype), rounds=True)
+
+
+@operation
+def detach(input: Tensor) -> Tensor:
+    """The same values, through which no gradient passes."""
+    return emit("detach", [input], input.shape, input.dtype)
 
 
 @operation
@@ -98,13 +105,8 @@ def square(input: Tensor) -> Tensor:
 
 
 @operation
-def sqrt(input: Tensor) -> Tensor:
-    return elementwise("sqrt", input)
-
-
-@operation
-def rsqrt(input: Tensor) -> Tensor:
-    return elementwise("rsqrt", input)
+def sign(input: Tensor) -> Tensor:
+    return convert(input > 0, input.dtype) - convert(input < 0, input.dtype)
 
 
 @operation
@@ -113,37 +115,23 @@ def reciprocal(input: Tensor) -> Tensor:
 
 
 @operation
-def pow(input: Operand, exponent: Operand) -> Tensor:
-    if isinstance(input, Tensor) and isinstance(exponent, int | float) and exponent in (1, 2, 3):
-        base = input if type(exponent) is int else convert(input, float_type(input))
-        wide = widen(base) if dtypes.is_float(base.dtype) else base
-        return convert(base if exponent == 1 else wide * pow(wide, int(exponent) - 1), base.dtype)
-    return elementwise("pow", input, exponent)
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+    return add(input, tensor1 * tensor2, alpha=value)
 
 
 @operation
-def exp(input: Tensor) -> Tensor:
-    return elementwise("exp", input)
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+    return add(input, tensor1 / tensor2, alpha=value)
 
 
 @operation
-def expm1(input: Tensor) -> Tensor:
-    return elementwise("expm1", input)
+def isnan(input: Tensor) -> Tensor:
+    return input != input
 
 
 @operation
-def log(input: Tensor) -> Tensor:
-    return elementwise("log", input)
-
-
-@operation
-def log1p(input: Tensor) -> Tensor:
-    return elementwise("log1p", input)
-
-
-@operation
-def erf(input: Tensor) -> Tensor:
-    return elementwise("erf", input)
+def isfinite(input: Tensor) -> Tensor:
+    return abs(widen(input)) < math.inf
 
 
 @operation

@@ -86,6 +86,36 @@ conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed_convoluti
 
 
 @operation
+def convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Ints,
+    padding: Padding,
+    dilation: Ints,
+    transposed: bool,
+    output_padding: Ints,
+    groups: int,
+) -> Tensor:
+    rank = len(_size("weight", tensor("weight", weight).shape)) - 2
+    if transposed:
+        transposes = (conv_transpose1d, conv_transpose2d, conv_transpose3d)
+        return transposes[rank - 1](
+            input, weight, bias, stride, padding, output_padding, groups, dilation
+        )
+    return (conv1d, conv2d, conv3d)[rank - 1](
+        input, weight, bias, stride, padding, dilation, groups
+    )
+
+
+@operation
+def conv_tbc(input: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
+    """The input is (time, batch, channels), and the weight (taps, channels, filters)."""
+    y = conv1d(input.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad)
+    return y.permute(2, 0, 1)
+
+
+@operation
 def conv_backward_data(
     input_size: Sequence[Size],
     weight: Tensor,

@@ -115,7 +115,7 @@ def _pool(x: Tensor, combine: str, taps: tuple[int, ...], geometry: Geometry) ->
     first = x.ndim - geometry.rank
     fill = pointwise.neutral(combine, x.dtype)
     windows = view(x, *geometry.windows(first, x.shape[first:], taps, fill))
-    return reduce(windows, combine, range(first + 1, windows.ndim, 2))
+    return reduce(windows, combine, range(first + 1, windows.ndim, 2), shares_ties=False)
 
 
 def _window_sizes(

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
-from rockfuse.graph.operation import operation, tensor
-from rockfuse.graph.primitives import broadcast_shapes, convert, emit, expand, product_type, view
+import functools
+from collections.abc import Sequence
+
+from rockfuse.graph.operation import axis_of, operation, tensor
+from rockfuse.graph.ops.arithmetic import add
+from rockfuse.graph.ops.shapes import flatten_front, stack, unflatten_front
+from rockfuse.graph.primitives import (
+    broadcast_shapes,
+    convert,
+    emit,
+    expand,
+    product_type,
+)
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Symbol, bounds, volume
-from rockfuse_dialects.transforms import Merge, Pad, Slice, Unmerge
+from rockfuse_dialects.sizes import bound
 from rockfuse_runtime import Error
 from rockfuse_runtime.settings import check_fp16_alt
 
@@ -29,22 +39,11 @@ def matmul(input: Tensor, other: Tensor, *, fp16_alt: int = -1) -> Tensor:
     a, b = input, other.transpose(-1, -2)
     if b.ndim == 2:  # one tall product uses tiles better than many short ones
         rows = a.shape[:-1]
-        c = gemm(_flatten_front(a, len(rows))[None], b[None], fp16_alt)[0]
-        return _unflatten_front(c, rows)
+        c = gemm(flatten_front(a, len(rows))[None], b[None], fp16_alt)[0]
+        return unflatten_front(c, rows)
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    a, b = (_flatten_front(expand(it, batch + it.shape[-2:]), len(batch)) for it in (a, b))
-    return _unflatten_front(gemm(a, b, fp16_alt), batch)
-
-
-def _flatten_front(x: Tensor, count: int) -> Tensor:
-    """Merges the first axes. A symbolic size behind the first is filled up to its bound."""
-    return view(x, *(Pad(axis, 0, 0) for axis in range(1, count)), Merge(0, count))
-
-
-def _unflatten_front(x: Tensor, sizes: tuple[int | Symbol, ...]) -> Tensor:
-    filled = (sizes[0], *bounds(sizes[1:]))
-    trims = [Slice(axis, 0, size) for axis, size in enumerate(sizes) if volume(sizes)]
-    return view(x, Unmerge(0, filled), *trims)
+    a, b = (flatten_front(expand(it, batch + it.shape[-2:]), len(batch)) for it in (a, b))
+    return unflatten_front(gemm(a, b, fp16_alt), batch)
 
 
 @operation
@@ -65,3 +64,147 @@ def linear(
             f"bias has shape {bias.shape}, but weight {weight.shape} needs {weight.shape[:-1]}"
         )
     return y + convert(bias, y.dtype)
+
+
+def _ranked(first: Tensor, second: Tensor, *ranks: int) -> Tensor:
+    """The product of operands that must have these ranks, and equal batches."""
+    product_type(first, second)
+    if (first.ndim, second.ndim) != ranks or first.shape[:-2] != second.shape[:-2]:
+        raise Error(
+            f"needs operands with {ranks[0]} and {ranks[1]} axes, and no broadcasting, "
+            f"but their shapes are {first.shape} and {second.shape}"
+        )
+    return matmul(first, second)
+
+
+def _added(x: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
+    """With a beta of 0, `x` is not read: its NaNs do not spread."""
+    x, scaled = (
+        expand(tensor("the input", x), product.shape),
+        product if alpha == 1 else product * alpha,
+    )
+    return add(scaled, x, alpha=beta) if beta else scaled
+
+
+@operation
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    return _ranked(input, mat2, 2, 2)
+
+
+@operation
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    return _ranked(input, vec, 2, 1)
+
+
+@operation
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    return _ranked(input, mat2, 3, 3)
+
+
+@operation
+def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    if input.ndim != 1 or input.shape != tensor.shape:
+        raise Error(f"needs two vectors of one length, not {input.shape} and {tensor.shape}")
+    return (input * tensor).sum()
+
+
+@operation
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    if (input.ndim, vec2.ndim) != (1, 1):
+        raise Error(f"needs two vectors, not shapes {input.shape} and {vec2.shape}")
+    return input[:, None] * vec2
+
+
+@operation
+def addmm(
+    input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    return _added(input, mm(mat1, mat2), beta, alpha)
+
+
+@operation
+def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return _added(input, mv(mat, vec), beta, alpha)
+
+
+@operation
+def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return _added(input, outer(vec1, vec2), beta, alpha)
+
+
+@operation
+def baddbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    return _added(input, bmm(batch1, batch2), beta, alpha)
+
+
+@operation
+def addbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    bmm(batch1, batch2)  # checks the shapes
+    return _added(input, tensordot(batch1, batch2, ([0, 2], [0, 1])), beta, alpha)
+
+
+@operation
+def chain_matmul(*matrices: Tensor) -> Tensor:
+    """Multiplies in the order that takes the least work."""
+    sizes = [bound(it.shape[0]) for it in matrices] + [bound(matrices[-1].shape[-1])]
+
+    @functools.cache
+    def plan(first: int, stop: int) -> tuple[int, int]:
+        """The work for `matrices[first:stop]`, and where to cut it."""
+        costs = (
+            (
+                plan(first, cut)[0] + plan(cut, stop)[0] + sizes[first] * sizes[cut] * sizes[stop],
+                cut,
+            )
+            for cut in range(first + 1, stop)
+        )
+        return min(costs, default=(0, first))
+
+    def multiply(first: int, stop: int) -> Tensor:
+        cut = plan(first, stop)[1]
+        return mm(multiply(first, cut), multiply(cut, stop)) if cut > first else matrices[first]
+
+    return multiply(0, len(matrices))
+
+
+@operation
+def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> Tensor:
+    pairs = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    left, right = (
+        [axis_of(it, x.ndim) for it in own] for own, x in zip(pairs, (a, b), strict=True)
+    )
+    if [a.shape[it] for it in left] != [b.shape[it] for it in right]:
+        raise Error(f"dims {dims} do not pair equal sizes of {a.shape} and {b.shape}")
+    a, b = (
+        flatten_front(x.permute(*own, *(it for it in range(x.ndim) if it not in own)), len(own))
+        for x, own in ((a, left), (b, right))
+    )
+    rows, columns = (
+        a.permute(*range(1, a.ndim), 0),
+        flatten_front(b.permute(*range(1, b.ndim), 0), b.ndim - 1),
+    )
+    c = matmul(rows, columns.T)
+    c = unflatten_front(c.permute(-1, *range(c.ndim - 1)), b.shape[1:])
+    return c.permute(*range(b.ndim - 1, c.ndim), *range(b.ndim - 1))
+
+
+@operation
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.shape[1:] != input1.shape[-1:] + input2.shape[-1:]:
+        raise Error(f"weight {weight.shape} does not fit inputs {input1.shape} and {input2.shape}")
+    y = (tensordot(input1, weight, ([-1], [1])) * input2[..., None, :]).sum(-1)
+    return y if bias is None else y + bias
+
+
+@operation
+def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
+    shape = broadcast_shapes(input.shape, other.shape)
+    if 3 not in (shape if dim is None else [shape[axis_of(dim, len(shape))]]):
+        raise Error(f"needs an axis of size 3, but the shape is {shape} and dim is {dim}")
+    dim = shape.index(3) if dim is None else dim
+    a, b = (expand(it, shape).unbind(dim) for it in (input, other))
+    return stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], dim)

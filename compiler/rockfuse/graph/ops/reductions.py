@@ -4,9 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from rockfuse.graph.operation import Ints, axes_of, operation
-from rockfuse.graph.ops.arithmetic import cast, exp, log, sqrt
-from rockfuse.graph.primitives import Operand, convert, float_type, reduce, splat, view, widen
+from rockfuse.graph.operation import Ints, axes_of, axis_of, operation
+from rockfuse.graph.ops.arithmetic import cast, detach, where
+from rockfuse.graph.ops.transcendental import exp, log, sqrt
+from rockfuse.graph.primitives import (
+    Operand,
+    convert,
+    first_maximum,
+    float_type,
+    in_float32,
+    is_real,
+    reduce,
+    splat,
+    view,
+    widen,
+)
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import Symbol, volume
 from rockfuse_dialects.transforms import Merge
@@ -21,7 +33,7 @@ def _reduce(x: Tensor, combine: str, dim: Ints | None, keepdim: bool) -> Tensor:
     return view(result, *(Merge(axis, 0) for axis in axes)) if keepdim else result
 
 
-def _summable(x: Tensor, dtype: Any) -> Tensor:
+def summable(x: Tensor, dtype: Any) -> Tensor:
     if dtype is not None:
         return cast(x, dtype)
     return x if dtypes.is_float(x.dtype) else convert(x, dtypes.INT64)
@@ -41,14 +53,14 @@ def count(x: Tensor, dim: Ints | None) -> Operand:
 def sum(
     input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
-    return _reduce(_summable(input, dtype), "sum", dim, keepdim)
+    return _reduce(summable(input, dtype), "sum", dim, keepdim)
 
 
 @operation
 def prod(
     input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
-    return _reduce(_summable(input, dtype), "prod", dim, keepdim)
+    return _reduce(summable(input, dtype), "prod", dim, keepdim)
 
 
 @operation
@@ -59,6 +71,27 @@ def amax(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tenso
 @operation
 def amin(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
     return _reduce(input, "min", dim, keepdim)
+
+
+@operation
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    axes = axes_of(None if dim is None else axis_of(dim, input.ndim), input.ndim)
+    if not volume(input.shape[axis] for axis in axes):
+        raise Error(f"dim {dim} of shape {input.shape} is empty")
+    moved = input.permute(*(axis for axis in range(input.ndim) if axis not in axes), *axes)
+    result = first_maximum(moved, len(axes))
+    return view(result, *(Merge(axis, 0) for axis in axes)) if keepdim else result
+
+
+@operation
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return argmax(-input if is_real(input) else ~input, dim, keepdim)
+
+
+@operation
+def equal(input: Tensor, other: Tensor) -> Tensor:
+    """A boolean tensor without axes, since the answer is known only when the program runs."""
+    return all(input == other) if input.shape == other.shape else splat(input, 0, (), dtypes.BOOL)
 
 
 @operation
@@ -101,7 +134,7 @@ def _below_peak(input: Tensor, dim: int, dtype: Any) -> tuple[Tensor, Any]:
     x = input if dtype is None else cast(input, dtype)
     if not volume(x.shape):
         return widen(x), float_type(x)
-    return widen(x) - amax(widen(x), dim, keepdim=True), float_type(x)
+    return widen(x) - detach(amax(widen(x), dim, keepdim=True)), float_type(x)
 
 
 @operation
@@ -115,3 +148,12 @@ def softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
 def log_softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
     shifted, dtype = _below_peak(input, dim, dtype)
     return convert(shifted - log(sum(exp(shifted), dim, keepdim=True)), dtype)
+
+
+@operation
+@in_float32
+def logsumexp(input: Tensor, dim: Ints, keepdim: bool = False) -> Tensor:
+    peak = detach(amax(widen(input), dim, keepdim=True))
+    peak = where(peak.isfinite(), peak, 0)
+    result = log(sum(exp(input - peak), dim, keepdim=True)) + peak
+    return result if keepdim else result.squeeze(dim)

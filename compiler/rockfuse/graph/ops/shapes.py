@@ -12,7 +12,7 @@ from rockfuse.graph.operation import Ints, axes_of, axis_of, operation, per_axis
 from rockfuse.graph.primitives import as_element, convert, elementwise, expand, result_type, view
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects import transforms
-from rockfuse_dialects.sizes import Shape, Size, Symbol, bound, volume
+from rockfuse_dialects.sizes import Shape, Size, Symbol, bound, bounds, volume
 from rockfuse_dialects.transforms import Embed, Merge, Pad, Permute, Slice, Unmerge
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.errors import unknown
@@ -59,6 +59,16 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     if first > last:
         raise Error(f"start_dim {start_dim} comes after end_dim {end_dim}")
     return view(input, Merge(first, min(last - first + 1, input.ndim)))
+
+
+def flatten_front(x: Tensor, count: int) -> Tensor:
+    """Merges the first axes. A symbolic size behind the first is filled up to its bound."""
+    return view(x, *(Pad(axis, 0, 0) for axis in range(1, count)), Merge(0, count))
+
+
+def unflatten_front(x: Tensor, sizes: Shape) -> Tensor:
+    trims = [Slice(axis, 0, size) for axis, size in enumerate(sizes) if volume(sizes)]
+    return view(x, Unmerge(0, (*sizes[:1], *bounds(sizes[1:]))), *trims)
 
 
 @operation
@@ -130,7 +140,10 @@ def index(input: Tensor, key: Any) -> Tensor:
                 raise Error(f"index {item} is out of range for an axis of size {x.shape[axis]}")
             x = view(x, Slice(axis, int(item) % size, 1), Unmerge(axis, ()))
         else:
-            raise Error(f"cannot index with {item!r:.60}: use integers, slices, None or ...")
+            raise Error(
+                f"cannot index with {item!r:.60}: use integers, slices, None or ...; "
+                "rf.index_select and rf.gather take a tensor"
+            )
     return x
 
 

@@ -16,7 +16,7 @@ from mlir import ir
 from rockfuse.tiling.configs import ACCESS_BYTES
 from rockfuse_dialects import index, rock
 from rockfuse_dialects.attributes import element_bytes, element_of, shape_of
-from rockfuse_dialects.index import Index, Variable
+from rockfuse_dialects.index import Index, Remainder, Variable
 from rockfuse_dialects.sizes import Shape, bound
 from rockfuse_dialects.transforms import Coordinates, View, linearize, size_index
 
@@ -43,6 +43,9 @@ class Patch:
     @cached_property
     def variables(self) -> tuple[Variable, ...]:
         return tuple(variable for offset in self.offsets for variable in offset.variables)
+
+    def at(self, point: tuple[int, ...]) -> dict[Variable, Index]:
+        return dict(zip(self.variables, map(index.constant, point), strict=True))
 
     def points(self) -> Iterator[tuple[int, ...]]:
         """Each element's values of `variables`, in order."""
@@ -110,7 +113,7 @@ def runs(access: Access, patch: Patch) -> tuple[list[Access], int, list[int]]:
     for point in patch.points():
         first = tuple(at - at % step if step else 0 for at, step in zip(point, steps, strict=True))
         if first not in numbers:
-            run = access.substitute(dict(zip(variables, map(index.constant, first), strict=True)))
+            run = access.substitute(patch.at(first))
             numbers[first] = distinct.setdefault(run, len(distinct))
         within = point[variables.index(along)] % width if along else 0
         places.append(numbers[first] * width + within)
@@ -141,8 +144,8 @@ def stored_access(value: ir.Value, coordinates: Coordinates) -> Access:
     return Access(linearize(lower, view.source), guards, element_of(value))
 
 
-def loads(value: ir.Value, coordinates: Coordinates) -> list[Access]:
-    """Every read of a kernel argument that goes into `value`, stopping at products and sums."""
+def loads(value: ir.Value, coordinates: Coordinates, only: ir.Value | None = None) -> list[Access]:
+    """The reads of arguments, or of `only` one, that go into `value` after products and sums."""
     found, seen = [], set()
     pending: list[tuple[ir.Value, Coordinates, Guards]] = [(value, coordinates, ())]
     while pending:
@@ -153,7 +156,15 @@ def loads(value: ir.Value, coordinates: Coordinates) -> list[Access]:
             continue
         seen.add((base, coordinates))
         if not rock.producer(base):
-            found.append(Access(linearize(coordinates, shape_of(base)), guards, element_of(base)))
+            if only is None or base == only:
+                offset = linearize(coordinates, shape_of(base))
+                found.append(Access(offset, guards, element_of(base)))
+        elif rock.producer(base) == "rock.gather":
+            source, rows = base.owner.operands
+            # Any row will do here, so long as it is seen to change with the row's index.
+            row = Index([(Remainder(coordinates[1] * -1, bound(shape_of(source)[1]) + 1), 1)])
+            pending += [(source, (coordinates[0], row, coordinates[2]), guards)]
+            pending += [(rows, coordinates[:2], guards)]
         elif rock.is_elementwise(base.owner):
             pending += [(operand, coordinates, guards) for operand in base.owner.operands]
     return found

@@ -13,6 +13,9 @@ from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.sizes import Shape
 from rockfuse_dialects.transforms import Coordinates, linearize
 
+# The attribute of a kernel that lists the arguments which may be the same memory.
+ALIASED = "aliased"
+
 
 @dataclass(frozen=True)
 class Body:
@@ -52,6 +55,16 @@ class Body:
             )
         return writes
 
-    def epilogue_reads(self, at: Coordinates) -> list[Access]:
+    def epilogue_reads(self, at: Coordinates, only: ir.Value | None = None) -> list[Access]:
         pairs = ((store.operands[0], rock.space_of(store).locate(at)[0]) for store in self.stores)
-        return list(dict.fromkeys(read for pair in pairs for read in access.loads(*pair)))
+        return list(dict.fromkeys(read for pair in pairs for read in access.loads(*pair, only)))
+
+    def reads_only_where_it_writes(self, source: ir.Value, destination: ir.Value) -> bool:
+        for root in filter(None, [self.gemm, *self.reductions]):
+            if any(access.loads(it, access.axes(shape_of(it)), source) for it in root.operands):
+                return False
+        at = access.axes(self.space)
+        write = self.writes(at)[[store.operands[1] for store in self.stores].index(destination)]
+        return not write.guards and all(
+            read.offset == write.offset for read in self.epilogue_reads(at, source)
+        )

@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -133,6 +133,15 @@ class KernelBuilder:
         with self._scope(scf.IfOp(condition.raw).then_block):
             yield
             scf.yield_([])
+
+    def choose(self, condition: Value, compute: Callable[[], Value], otherwise: Value) -> Value:
+        """Unlike `where`, this skips the computation where the condition fails."""
+        op = scf.IfOp(condition.raw, [otherwise.raw.type], has_else=True)
+        with self._scope(op.then_block):
+            scf.yield_([compute().raw])
+        with self._scope(op.else_block):
+            scf.yield_([otherwise.raw])
+        return Value.of(op.results[0])
 
     def barrier(self) -> None:
         """Orders the workgroup's accesses to LDS."""

@@ -41,12 +41,8 @@ def schedule(body: Body, chip: Chip, restraint: int = 0) -> LoopConfig:
     axes = access.axes(shape)
     accesses = _accesses(body, kept.locate(axes[:split])[0], reduced.locate(axes[split:])[0])
     inner = accesses[: len(accesses) - len(_accesses(body, kept.locate(axes[:split])[0], None))]
-    lanes_reduce = (
-        any(
-            it.stride(axes[-1]) == 1 and not (split and it.stride(axes[split - 1]) <= 1)
-            for it in inner
-        )
-        and volume(reduced.shape) >= 16
+    lanes_reduce = volume(reduced.shape) >= 16 and any(
+        it.stride(axes[-1]) == 1 and not (split and it.stride(axes[split - 1]) <= 1) for it in inner
     )
     search = _Search(body, shape, split, axes, inner, accesses[len(inner) :], chip, restraint)
     tile = search.run()

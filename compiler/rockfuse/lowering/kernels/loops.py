@@ -12,12 +12,12 @@ from mlir import ir
 
 from rockfuse.graph.pointwise import neutral
 from rockfuse.lowering.kernels import access
-from rockfuse.lowering.kernels.access import Patch
+from rockfuse.lowering.kernels.access import Guards, Patch
 from rockfuse.lowering.kernels.body import Body
 from rockfuse.lowering.kernels.builder import Buffer, KernelBuilder
 from rockfuse.lowering.kernels.tensors import Tensors, contract, working_type
 from rockfuse.lowering.kernels.values import Value, apply, concat, constant
-from rockfuse_dialects import attributes, index
+from rockfuse_dialects import attributes, index, rock
 from rockfuse_dialects.attributes import element_bytes, element_of, is_float
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.sizes import Shape, Size, Symbol, bound, ceil_div
@@ -100,10 +100,10 @@ def emit(
             )
             outer, beyond = kept.place(number, block.offsets[split:])
             tensors = Tensors(kernel, buffers, block)
-            for i, it in enumerate(combiners):
-                terms = tensors.read(it.source, outer + inner, it.neutral, past, beyond)
-                parts = terms.astype(it.element).split(patch.size)
-                loop.carried[i] = functools.reduce(it.combine, parts, loop.carried[i])
+            loop.carried = [
+                it.add_patch(tensors, total, outer + inner, past, beyond)
+                for it, total in zip(combiners, loop.carried, strict=True)
+            ]
         totals = loop.carried
         apart = 1 if config.lanes_reduce else owners
         for i, it in enumerate(combiners):
@@ -126,6 +126,26 @@ class _Combiner:
         declared = element_of(op.result)
         self.neutral = neutral(self.kind, BY_MLIR_NAME[declared])
         self.element = "i32" if declared in ("i1", "i8") else working_type(declared)
+
+        self._sparse = (
+            attributes.get(op, "sparse")
+            and rock.producer(rock.split_view(self.source)[0]) == "arith.select"
+        )
+
+    def add_patch(
+        self, tensors: Tensors, total: Value, at: Coordinates, past: Guards, beyond: Guards
+    ) -> Value:
+        def add(tensors: Tensors) -> Value:
+            terms = tensors.read(self.source, at, self.neutral, past, beyond)
+            return functools.reduce(
+                self.combine, terms.astype(self.element).split(total.width), total
+            )
+
+        if not self._sparse:
+            return add(tensors)
+        needed = tensors.any_chosen(self.source, at, past + beyond)
+        scoped = Tensors(tensors.kernel, tensors.buffers, tensors.patch)
+        return tensors.kernel.choose(needed, lambda: add(scoped), total)
 
     def combine(self, total: Value, part: Value) -> Value:
         if self.kind == "sum" and is_float(self.element):

@@ -6,7 +6,9 @@ reads its operands, and an argument is loaded. Floats are computed in f32, whate
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 
 from mlir import ir
@@ -15,9 +17,11 @@ from rockfuse.lowering.kernels import access
 from rockfuse.lowering.kernels.access import Access, Guards, Patch
 from rockfuse.lowering.kernels.builder import Buffer, KernelBuilder
 from rockfuse.lowering.kernels.values import Value, apply, concat, constant, where
-from rockfuse_dialects import index, rock
+from rockfuse_dialects import attributes, index, rock
 from rockfuse_dialects.attributes import element_of, is_float, shape_of
-from rockfuse_dialects.transforms import Coordinates, Padding, linearize
+from rockfuse_dialects.index import Index, Variable
+from rockfuse_dialects.sizes import bound
+from rockfuse_dialects.transforms import Coordinates, Padding, linearize, size_index
 
 _CONTRACTIBLE = ("arith.addf", "arith.subf", "arith.mulf")
 
@@ -45,6 +49,13 @@ class Tensors:
     ) -> Value:
         """The patch at `at`: `fill` where a guard in `outside` fails, any value where `unused`."""
         return self._through_views(value, at, unused, [Padding(outside, fill)] if outside else [])
+
+    def any_chosen(self, selection: ir.Value, at: Coordinates, unused: Guards) -> Value:
+        """Whether the condition of an `arith.select` holds anywhere in the patch."""
+        base, view = rock.split_view(selection)
+        lower, guards = access.locate(view, at, unused)
+        holds = self._through_views(base.owner.operands[0], lower, guards, [])
+        return functools.reduce(operator.or_, holds.split(1))
 
     def results(self, stores: Sequence[ir.OpView], at: Coordinates, guards: Guards) -> list[Write]:
         """Evaluates an epilogue at coordinates of the kernel's space. Nothing is written yet."""
@@ -88,8 +99,44 @@ class Tensors:
         if rock.name_of(op) == "arith.constant":
             number = op.attributes["value"].get_splat_value().value
             return constant(number, working_type(element_of(value)), self.patch.size)
+        if rock.name_of(op) == "rock.iota":
+            return self._numbers(coordinates[0], element_of(value))
+        if rock.name_of(op) == "rock.gather":
+            return self._gather(op, coordinates, guards)
         operands = [self._through_views(it, coordinates, guards, []) for it in op.operands]
         return _elementwise(op, operands)
+
+    def _numbers(self, number: Index, element: str) -> Value:
+        points = (self.patch.at(point) for point in self.patch.points())
+        return concat([self.kernel.emit(number.substitute(it)).astype(element) for it in points])
+
+    def _gather(self, op: ir.OpView, coordinates: Coordinates, guards: Guards) -> Value:
+        """Reads the patch one row of the source at a time."""
+        (source, rows), (batch, number, column) = op.operands, coordinates
+        indices, count = self._through_views(rows, (batch, number), guards, []), shape_of(source)[1]
+        picking = batch.variables | number.variables
+        row_patch = Patch(
+            tuple(1 if it.variables & picking else it.high + 1 for it in self.patch.offsets)
+        )
+        members: dict[tuple[tuple[Variable, Index], ...], list[int]] = {}
+        for position, point in enumerate(self.patch.points()):
+            fixed = tuple(pair for pair in self.patch.at(point).items() if pair[0] in picking)
+            members.setdefault(fixed, []).append(position)
+        parts = []
+        for fixed, positions in members.items():
+            row, limit = indices[positions[0]], self.kernel.emit(size_index(count) - 1)
+            inside = row.at_most_unsigned(limit.astype(row.element))
+            narrow = where(inside, row, 0).astype(limit.element)
+            at = (batch, self.kernel.as_index(narrow, bound(count), per_lane=True), column)
+            values = Tensors(self.kernel, self.buffers, row_patch)._through_views(
+                source,
+                tuple(it.substitute(dict(fixed)) for it in at),
+                tuple(it.substitute(dict(fixed)) for it in guards),
+                [],
+            )
+            parts.append(where(inside, values, attributes.get(op, "fill")))
+        order = [position for positions in members.values() for position in positions]
+        return concat(parts)[sorted(range(len(order)), key=order.__getitem__)]
 
     def _load(self, buffer: Buffer, whole: Access) -> Value:
         runs, width, places = access.runs(whole, self.patch)

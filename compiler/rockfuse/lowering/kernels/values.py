@@ -178,3 +178,15 @@ def intrinsic(name: str, like: Value, *operands: Value) -> Value:
     raws = [operand.raw for operand in operands]
     op = llvm.CallIntrinsicOp(like.raw.type, name, raws, [], ir.DenseI32ArrayAttr.get([]))
     return Value(op.results[0], like.element, like.width)
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Lowest order first."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def with_sign_of(x: Value, magnitude: Value) -> Value:
+    return apply("math.copysign", magnitude, x)

@@ -65,7 +65,7 @@ def _channels_last(value: ir.Value) -> Permute:
 
 def _stored_elements(value: ir.Value) -> int:
     base = rock.split_view(value)[0]
-    if rock.producer(base) == "arith.constant":
+    if rock.producer(base) in ("arith.constant", "rock.iota"):
         return 0
     return min(volume(shape_of(base)), volume(shape_of(value)))
 

@@ -8,7 +8,7 @@ from mlir import ir
 from mlir.dialects import gpu, llvm
 
 from rockfuse.lowering.kernels import gemm, loops
-from rockfuse.lowering.kernels.body import Body
+from rockfuse.lowering.kernels.body import ALIASED, Body
 from rockfuse.lowering.kernels.builder import (
     GLOBAL,
     LDS,
@@ -69,7 +69,11 @@ def _emit(body: Body, backend: Backend) -> dict[str, object]:
     with ir.InsertionPoint(entry):
         arguments = list(body_of(function).arguments)
         buffers = {
-            tensor: Buffer(pointer, element_of(tensor).replace("i1", "i8"), nbytes_of(tensor))
+            tensor: Buffer(
+                pointer,
+                "i8" if element_of(tensor) == "i1" else element_of(tensor),
+                nbytes_of(tensor),
+            )
             for tensor, pointer in zip(arguments, entry.arguments, strict=False)
         }
         for symbol, raw in zip(symbols, list(entry.arguments)[len(arguments) :], strict=True):
@@ -110,9 +114,12 @@ def _declare(body: Body, kernel: KernelBuilder, scalars: int) -> ir.Block:
     arguments = list(body_of(body.function).arguments)
     written = {store.operands[1] for store in body.stores}
     unit = ir.UnitAttr.get()
+    aliased = attributes.get(body.function, ALIASED, ())
     traits = [
-        {"llvm.noalias": unit} | ({} if it in written else {"llvm.readonly": unit})
-        for it in arguments
+        {}
+        if place in aliased
+        else {"llvm.noalias": unit} | ({} if it in written else {"llvm.readonly": unit})
+        for place, it in enumerate(arguments)
     ]
     function = gpu.GPUFuncOp(
         ir.FunctionType.get(

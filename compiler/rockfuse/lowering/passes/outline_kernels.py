@@ -1,4 +1,7 @@
-"""Moves each fused group into a function of its own. `main` is left with buffers and calls."""
+"""Moves each fused group into a function of its own. `main` is left with buffers and calls.
+
+The calls stand where their groups began, which `order_launches` turns into an order that can run.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,6 @@ import hashlib
 import re
 from dataclasses import dataclass
 
-import networkx
 from mlir import ir
 from mlir.dialects import func
 
@@ -17,7 +19,6 @@ from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.sizes import volume
 
-_BUFFERS = ("rock.input", "rock.constant")
 _NAME_LABELS = 4
 
 
@@ -29,35 +30,25 @@ class _Contents:
 
 def outline_kernels(module: ir.Operation) -> None:
     main = main_of(module)
-    tensor_ops = [op for op in main if op.results and rock.name_of(op) not in _BUFFERS]
+    tensor_ops = [op for op in main if op.results and rock.name_of(op) not in rock.SOURCES]
     positions = {op.result: number for number, op in enumerate(tensor_ops)}
     groups = fusion.fuse(main)
     writers = {value: group for group in groups for value in group.stores}
     contents = {group: _contents(group, writers, positions) for group in groups}
 
-    dependencies = networkx.DiGraph()
-    dependencies.add_nodes_from(groups)
-    for group in groups:
-        dependencies.add_edges_from(
-            (writers[it], group) for it in contents[group].reads if it in writers
-        )
-
-    def first_position(group: Group) -> int:
-        return min(positions[value] for value in group.stores)
-
     buffers: dict[ir.Value, ir.Value] = {}
     names: dict[str, str] = {}
     (end,) = ops_named(main, "func.return")
     with ir.InsertionPoint(end):
-        for group in networkx.lexicographical_topological_sort(dependencies, first_position):
-            for value in group.stores:
-                buffers[value] = rock.create("rock.alloc", [], shape_of(value), element_of(value))
+        for value in writers:
+            buffers[value] = rock.create("rock.alloc", [], shape_of(value), element_of(value))
+        for group in sorted(groups, key=lambda group: positions[group.first]):
             if any(volume(shape_of(value)) for value in group.stores):
                 arguments = [buffers.get(it, it) for it in (*contents[group].reads, *group.stores)]
                 func.CallOp([], _outline(module, group, contents[group], names), arguments)
-    for output in ops_named(main, "rock.output"):
-        output.operands[0] = buffers[output.operands[0]]
-        output.move_before(end)
+    for sink in ops_named(main, *rock.SINKS):
+        sink.operands[0] = buffers[sink.operands[0]]
+        sink.move_before(end)
     for op in reversed(tensor_ops):
         op.erase()
 
@@ -94,7 +85,7 @@ def _outline(module: ir.Operation, group: Group, contents: _Contents, names: dic
             rock.store(local[value], destination, space.chain)
         func.ReturnOp([])
 
-    working = (op for op in contents.ops if fusion.is_root(op) or rock.is_elementwise(op))
+    working = (op for op in contents.ops if fusion.computes(op))
     labels = list(dict.fromkeys(filter(None, map(label_of, working)))) or ["copy"]
     attributes.put(function, fused=labels)
     text = function.operation.get_asm(use_local_scope=True, assume_verified=True)

@@ -17,7 +17,8 @@ from rockfuse_dialects.attributes import accumulator_of, element_of, shape_of, t
 from rockfuse_dialects.sizes import bound, ceil_div, round_up
 from rockfuse_dialects.transforms import Merge, Pad, Permute, Slice, Unmerge
 
-# How many times as fast a split must be. It takes a GEMM's epilogue out of its kernel, too.
+# How many times as fast a split must be. It takes the epilogue out of the GEMM's kernel, and a
+# layer with its activation is meant to stay one kernel.
 _MIN_GAIN = 1.05
 _MIN_GAIN_WITH_EPILOGUE = 2.5
 
@@ -39,7 +40,8 @@ def _choose(op: ir.OpView, options: Options) -> GemmConfig:
     problem, chip = problem_of(op), options.chip
     gain = cost.best_seconds(problem, chip) + cost.LAUNCH_SECONDS
     gain /= cost.best_seconds(problem, chip, split=True) + cost.LAUNCH_SECONDS
-    needed = _MIN_GAIN_WITH_EPILOGUE if _has_epilogue(op.result) else _MIN_GAIN
+    keeps_epilogue = _has_epilogue(op.result) and not attributes.get(op, "gradient")
+    needed = _MIN_GAIN_WITH_EPILOGUE if keeps_epilogue else _MIN_GAIN
     return cost.ranked(problem, chip, split=gain >= needed)[0]
 
 

@@ -54,5 +54,7 @@ def _split(op: ir.OpView, terms: int, ways: int) -> ir.Value:
         Unmerge(kept, (ways, length)),
         Permute((kept, *range(kept), kept + 1)),
     )
-    partial = rock.reduce(parts, kind, 1, "f32" if is_float(element) else element)
+    partial = rock.reduce(
+        parts, kind, 1, "f32" if is_float(element) else element, sparse=attributes.get(op, "sparse")
+    )
     return rock.reduce(rock.transform(partial, Permute((*range(1, kept + 1), 0))), kind, 1, element)

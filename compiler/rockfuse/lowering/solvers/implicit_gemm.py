@@ -116,7 +116,7 @@ class ImplicitGemm(Solver):
         names: list[str],
         depths: list[int] | None = None,
     ) -> Named:
-        settings = {"solver": self.name, "fp16_alt": conv.fp16_alt, "depths": depths}
+        settings = {"solver": self.name, "depths": depths, **conv.inherited}
         return Named.of(rock.gemm(a.value, b.value, conv.result_element, **settings), names)
 
 

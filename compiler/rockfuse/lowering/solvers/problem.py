@@ -27,16 +27,18 @@ class Convolution:
     y: Shape
     geometry: Geometry
     result_element: str
-    fp16_alt: bool
+    # What the op hands on to the GEMMs that are made of it.
+    inherited: dict[str, bool]
     options: Options
 
     @staticmethod
     def of(op: ir.OpView, options: Options) -> Convolution:
         name, shapes = rock.name_of(op), [shape_of(value) for value in (*op.operands, op.result)]
         x, w, y = (shapes[position] for position in rock.CONVOLUTIONS[name])
-        geometry, alt = rock.geometry_of(op), attributes.get(op, "fp16_alt", False)
+        geometry = rock.geometry_of(op)
+        inherited = {key: attributes.get(op, key) for key in ("fp16_alt", "gradient")}
         return Convolution(
-            name, tuple(op.operands), x, w, y, geometry, element_of(op.result), alt, options
+            name, tuple(op.operands), x, w, y, geometry, element_of(op.result), inherited, options
         )
 
     @property

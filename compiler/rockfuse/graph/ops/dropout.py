@@ -1,0 +1,63 @@
+"""Dropout. A mask is a function of the seed, the call and the element, so it is never stored."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rockfuse.graph.operation import operation
+from rockfuse.graph.ops.arithmetic import where
+from rockfuse.graph.primitives import elementwise, iota, view
+from rockfuse.graph.tensor import Tensor
+from rockfuse_dialects.sizes import Shape, bounds, volume
+from rockfuse_dialects.transforms import Slice, Unmerge
+from rockfuse_runtime import Error, dtypes
+
+# The generator's state is a parameter, so that a checkpoint holds it.
+STATE = "dropout.state"
+# SplitMix64 (Steele, Lea and Flood, 2014): its step, and each round's shift and multiplier.
+_STEP = 0x9E3779B97F4A7C15
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+
+
+@operation
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    return _dropped(input, input.shape, p, training)
+
+
+@operation
+def dropout2d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """Drops whole channels."""
+    return _dropped(input, input.shape[:2] + (1,) * (input.ndim - 2), p, training)
+
+
+def _dropped(x: Tensor, shape: Shape, p: float, training: bool) -> Tensor:
+    if not isinstance(p, int | float) or not 0 <= p <= 1:
+        raise Error(f"p must be from 0 to 1, not {p!r}")
+    if not training or p == 0 or not volume(shape):
+        return x
+    if p == 1:
+        return x * 0
+    return where(_draw(x, shape) >= int(p * 2**64) - 2**63, x * (1 / (1 - p)), 0)
+
+
+def _draw(beside: Tensor, shape: Shape) -> Tensor:
+    """Uniform int64 values: the next ones of the graph's sequence."""
+    graph = beside.graph
+    if STATE not in graph.parameters:
+        start = np.random.SeedSequence(graph.seed % 2**64).generate_state(1, np.uint64)
+        graph.parameter(STATE, start.view(np.int64)[0])
+    state = graph.updated(graph.parameters[STATE])
+    graph.update(graph.parameters[STATE], state + _signed(volume(shape) * _STEP))
+    numbers = view(iota(beside, volume(shape), dtypes.INT64), Unmerge(0, bounds(shape)))
+    bits = view(numbers, *(Slice(axis, 0, size) for axis, size in enumerate(shape)))
+    bits = bits * _signed(_STEP) + state
+    for shift, multiplier in _ROUNDS:  # the last shift would change no bit that decides
+        upper = elementwise("shift_right", bits, shift) & ((1 << 64 - shift) - 1)
+        bits = (bits ^ upper) * _signed(multiplier)
+    return bits
+
+
+def _signed(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63
