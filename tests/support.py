@@ -125,7 +125,7 @@ def with_gradients(function):
         real_xs, real_ys = ([it for it in group if "float" in str(it.dtype)] for group in (xs, ys))
         if not real_ys:
             return ys
-        seeds = [random(y.shape, "float16", seed) for seed, y in enumerate(real_ys)]
+        seeds = [random(y.shape, "float16", seed) for seed, y in enumerate(real_ys, 100)]
         if ops is rf:
             return ys + rf.grad(real_ys, real_xs, seeds)
         total = sum((y * to_torch(seed)).sum() for y, seed in zip(real_ys, seeds, strict=True))

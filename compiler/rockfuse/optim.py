@@ -26,7 +26,7 @@ from rockfuse.graph.ops.arithmetic import clamp, isfinite, where
 from rockfuse.graph.ops.transcendental import expm1, sqrt
 from rockfuse.graph.primitives import Operand, convert, is_real, splat, widen
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import bounds, volume
+from rockfuse_dialects.sizes import Shape, bounds, volume
 from rockfuse_runtime import Error, dtypes
 
 __all__ = ["adamw", "clip_grad_norm", "sgd"]
@@ -106,8 +106,7 @@ def clip_grad_norm(gradients: Sequence[Tensor], max_norm: float) -> tuple[list[T
         _check(max_norm=max_norm)
         if not isinstance(gradients, tuple | list) or not gradients:
             raise Error("needs a list of gradients")
-        squares = ((widen(it) * widen(it)).sum() for it in gradients)
-        length = sqrt(functools.reduce(operator.add, squares))
+        length = sqrt(_total([widen(it) * widen(it) for it in gradients]))
         factor = clamp(max_norm / (length + 1e-6), max=1.0)
         return [convert(widen(it) * factor, it.dtype) for it in gradients], length
 
@@ -137,9 +136,7 @@ class _Step:
         if scale is not None:
             inverse = 1 / scale
             gradients = [it * inverse for it in gradients]
-            self._finite = isfinite(
-                functools.reduce(operator.add, ((it * 0).sum() for it in gradients))
-            )
+            self._finite = isfinite(_total(gradients))
             if scale.node.kind == "parameter":
                 self._adapt(scale, self._finite)
         if max_norm is not None:
@@ -189,6 +186,14 @@ class _Step:
         grown = where(due & isfinite(scale * 2), scale * 2, scale)
         self._graph.update(scale, where(finite, grown, scale * 0.5))
         self._graph.update(streak, where(finite & ~due, streak + 1, 0))
+
+
+def _total(tensors: Sequence[Tensor]) -> Tensor:
+    """Tensors of one shape are added first, so that they take one reduction."""
+    by_shape: dict[Shape, Tensor] = {}
+    for it in tensors:
+        by_shape[it.shape] = by_shape[it.shape] + it if it.shape in by_shape else it
+    return functools.reduce(operator.add, (it.sum() for it in by_shape.values()))
 
 
 def _check(**settings: Operand) -> None:

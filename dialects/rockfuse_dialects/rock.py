@@ -9,6 +9,7 @@ from typing import Any
 
 from mlir import ir
 from mlir.dialects import arith, irdl
+from mlir.dialects._ods_common import _cext
 
 from rockfuse_dialects import attributes
 from rockfuse_dialects.attributes import element_of, shape_of, tensor_type
@@ -30,6 +31,8 @@ SINKS = ("rock.output", "rock.update")
 @contextmanager
 def context() -> Iterator[None]:
     """Enters a new MLIR context that knows the dialect."""
+    # Until MLIR has found a Python module for a dialect, it searches again for each op it wraps.
+    _cext.globals.append_dialect_search_prefix(__package__)
     with ir.Context() as current, ir.Location.unknown():
         current.enable_multithreading(False)  # Python passes hold the GIL
         definition = resources.files(__package__).joinpath("rock.irdl.mlir").read_text("utf-8")

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -49,9 +50,9 @@ class Model:
         self._lock = threading.Lock()
         self._replays: OrderedDict[tuple[int, ...], _Replay] = OrderedDict()
         self._functions: dict[int, Any] = {}
-        for number in sorted({self._kernel_of(launch) for launch in program.launches}):
-            self._functions[number], unload = device.load(program.kernels[number])
-            _when_collected(self, unload)
+        numbers = sorted({self._kernel_of(launch) for launch in program.launches})
+        with ThreadPoolExecutor() as threads:  # NVIDIA's driver compiles a kernel as it loads it
+            list(threads.map(self._load_kernel, numbers))
         self._workspace = device.empty((program.workspace_bytes,), dtypes.INT8)
         self._stream: Stream = 0
         weights = dict(program.weights)
@@ -143,6 +144,10 @@ class Model:
             finally:
                 for parameter, array in before:
                     parameter.write(array)
+
+    def _load_kernel(self, number: int) -> None:
+        self._functions[number], unload = self.device.load(self.program.kernels[number])
+        _when_collected(self, unload)
 
     def _move_to(self, stream: Stream) -> None:
         if stream != self._stream:

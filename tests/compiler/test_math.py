@@ -1,5 +1,7 @@
 """Each function's error in units in the last place, against PyTorch in float64."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -60,3 +62,14 @@ def test_within_4_ulp(one_target, name, count):
     worst = worst_error(name, count, one_target)
     print(f"{name}: {worst:.2f} ULP")
     assert worst <= 4
+
+
+@pytest.mark.parametrize("target", ["gfx908", "gfx1030", "gfx1201", "sm_90"])
+def test_no_function_needs_a_device_library(target):
+    def function(ops, x):
+        for name in [*UNARY, "abs", "floor", "ceil", "round"]:
+            x = getattr(ops, name)(x)
+        return ops.atan2(x, x**x)
+
+    (kernel,) = rf.compile(support.graph_of(function, SPECIAL[:1])[0], target).kernels
+    assert not re.search(r"\bcall\b|s_swappc", kernel.assembly)

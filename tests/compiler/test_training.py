@@ -99,7 +99,7 @@ def test_scaling_keeps_gradients_that_float16_would_lose(one_target):
     ("update", "copies"),
     [
         (lambda a, b: (a * 2 + b, b - 1), 0),
-        (lambda a, b: (b, a), 1),
+        (lambda a, b: (b, a), 0),
         (lambda a, b: (a.T, b), 1),
         (lambda a, b: (a @ a, b + a.sum(0)), 1),
         (lambda a, b: (a - b @ b, b - b.mean()), 0),

@@ -21,7 +21,8 @@ from rockfuse_dialects.transforms import View
 _MAX_GROUP_OPS = 160
 _MAX_INLINED_OPS = 96
 _MAX_INLINED_BUFFERS = 12
-_MAX_SIBLINGS = 4
+_MAX_REDUCTIONS = 4
+_MAX_COPIES = 8
 _MAX_COUNTED_READERS = 4
 # Storing a value also takes memory, so it must move this many times fewer bytes.
 _STORING_MARGIN = 1.05
@@ -90,22 +91,26 @@ class _Fusion:
         self._homes[value] = _Home(group, View(shape_of(value)))
         self._latest[value] = group.number
 
+    def _start_among_siblings(self, value: ir.Value, key: tuple[object, ...], limit: int) -> None:
+        sibling = self._siblings.get(key)
+        self._start(value, sibling if sibling and sibling.ops < limit else None)
+        self._siblings[key] = self._homes[value].group
+
     def _place(self, op: ir.OpView) -> None:
         value, operands = op.result, self._operands[op.result]
         latest = self._latest[value] = max(self._latest.get(base, -1) for base, _ in operands)
         if rock.name_of(op) == "rock.reduce":
             # Reductions of one shape that are ready together, such as two moments, share a pass.
             key = (shape_of(op.operands[0]), attributes.get(op, "axes"), latest)
-            sibling = self._siblings.get(key)
-            self._start(value, sibling if sibling and sibling.ops < _MAX_SIBLINGS else None)
-            self._siblings[key] = self._homes[value].group
+            self._start_among_siblings(value, key, _MAX_REDUCTIONS)
         elif is_root(op):
             self._start(value)
         elif rock.is_elementwise(op) and (home := self._joinable(operands, latest)):
             self._homes[value] = home
         elif value in self._demanded or rock.name_of(op) == "rock.copy":
+            # So do copies of one shape, such as the updates of an optimizer.
             self._demanded.add(value)
-            self._start(value)
+            self._start_among_siblings(value, (shape_of(value), latest), _MAX_COPIES)
         if value in self._homes:
             self._homes[value].group.ops += 1
 

@@ -8,7 +8,6 @@ from rockfuse.lowering.kernels.values import (
     Value,
     apply,
     fma,
-    intrinsic,
     polynomial,
     where,
     with_sign_of,
@@ -141,7 +140,7 @@ def erfinv(x: Value) -> Value:
 
 def power(x: Value, y: Value) -> Value:
     def is_whole(value: Value) -> Value:
-        return intrinsic("llvm.floor", value, value).equals(value)
+        return apply("math.floor", value).equals(value)
 
     magnitude = where(abs(x).equals(1.0) & is_whole(y), 1.0, _positive_power(abs(x), y))
     signed = where(is_whole(y) & (is_whole(y * 0.5) ^ 1), with_sign_of(x, magnitude), magnitude)

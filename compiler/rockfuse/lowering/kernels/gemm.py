@@ -9,7 +9,7 @@ from mlir import ir
 
 from rockfuse.chips import Instruction
 from rockfuse.lowering.kernels import access
-from rockfuse.lowering.kernels.access import Access, Guards, Patch
+from rockfuse.lowering.kernels.access import Guards, Patch
 from rockfuse.lowering.kernels.body import Body
 from rockfuse.lowering.kernels.builder import Buffer, KernelBuilder
 from rockfuse.lowering.kernels.tensors import Tensors
@@ -97,11 +97,7 @@ class Grain:
 
 def grain(value: ir.Value) -> Grain:
     at = access.axes(shape_of(value))
-    reads = access.loads(value, at) or [access.stored_access(value, at)]
-    return grain_of(reads[0], at)
-
-
-def grain_of(read: Access, at: Coordinates) -> Grain:
+    read = access.stored_access(value, at)
     along_rows, along_k = ((read.width(axis), read.stride(axis) == 1) for axis in at[1:])
     return Grain(along_rows > along_k, max(along_rows, along_k)[0])
 

@@ -32,14 +32,23 @@ EXPANSIONS: dict[str, Callable[..., Value]] = {
     "math.acos": trigonometric.acos,
     "math.atan2": trigonometric.atan2,
     "math.rsqrt": lambda x: 1.0 / apply("math.sqrt", x),
-    # Upstream would make calls to the device library of these.
-    "math.floor": lambda x: intrinsic("llvm.floor", x, x),
-    "math.ceil": lambda x: intrinsic("llvm.ceil", x, x),
-    "math.roundeven": lambda x: intrinsic("llvm.roundeven", x, x),
+}
+# Upstream would turn these into calls to the device library, though every chip has them.
+_INTRINSICS = {
+    "math.absf": "llvm.fabs",
+    "math.ceil": "llvm.ceil",
+    "math.copysign": "llvm.copysign",
+    "math.floor": "llvm.floor",
+    "math.roundeven": "llvm.roundeven",
+    "math.sqrt": "llvm.sqrt",
 }
 
 
 def expand_math(module: ir.Operation) -> None:
-    for op in find_all(module, lambda name: name in EXPANSIONS):
+    for op in find_all(module, EXPANSIONS.__contains__):
         with before(op):
             replace(op, EXPANSIONS[rock.name_of(op)](*map(Value.of, op.operands)).raw)
+    for op in find_all(module, _INTRINSICS.__contains__):
+        with before(op):
+            operands = list(map(Value.of, op.operands))
+            replace(op, intrinsic(_INTRINSICS[rock.name_of(op)], operands[0], *operands).raw)

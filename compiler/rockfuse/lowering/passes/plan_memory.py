@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 from mlir import ir
 
 from rockfuse.lowering.rewriting import main_of, ops_named
@@ -22,18 +23,16 @@ def plan_memory(module: ir.Operation) -> None:
                 lifetimes[buffer] = (lifetimes.get(buffer, (time, time))[0], time)
 
     # The largest go first, each into the lowest gap that is free for all of its life.
-    occupied: dict[int, list[tuple[int, int]]] = {}
-    arena = 0
-    for buffer in sorted(lifetimes, key=nbytes_of, reverse=True):
-        size, (first, last) = round_up(nbytes_of(buffer), _ALIGNMENT), lifetimes[buffer]
-        spans = [occupied.setdefault(time, []) for time in range(first, last + 1)]
-        offset = 0
-        for start, end in sorted(set().union(*spans)):
-            if start >= offset + size:
-                break
-            offset = max(offset, end)
-        for taken in spans:
-            taken.append((offset, offset + size))
+    buffers = sorted(lifetimes, key=nbytes_of, reverse=True)
+    firsts, lasts = np.array([lifetimes[it] for it in buffers], np.int64).reshape(-1, 2).T
+    starts, ends = np.zeros_like(firsts), np.zeros_like(firsts)
+    for count, buffer in enumerate(buffers):
+        size = round_up(nbytes_of(buffer), _ALIGNMENT)
+        rivals = np.flatnonzero((firsts[:count] <= lasts[count]) & (lasts[:count] >= firsts[count]))
+        rivals = rivals[np.argsort(starts[rivals])]
+        gaps = np.maximum.accumulate(np.append(0, ends[rivals]))
+        fits = np.append(starts[rivals] - gaps[:-1] >= size, True)
+        starts[count] = offset = int(gaps[fits.argmax()])
+        ends[count] = offset + size
         attributes.put(buffer.owner, offset=offset)
-        arena = max(arena, offset + size)
-    attributes.put(module, **{"rock.workspace_bytes": arena})
+    attributes.put(module, **{"rock.workspace_bytes": int(ends.max(initial=0))})
