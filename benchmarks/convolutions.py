@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -92,7 +91,9 @@ def main() -> int:
     args = parser.parse_args()
     library, cases = peer.prepare(), read_problems(args.workload, args.dtype)
     with ThreadPoolExecutor(settings.workers()) as threads:
-        programs = list(threads.map(lambda case: rf.compile(case[1].graph(case[2])), cases))
+        programs = list(
+            threads.map(lambda it: peer.assembled(rf.compile(it[1].graph(it[2]))), cases)
+        )
 
     rows, speeds = [], defaultdict(list)
     print(f"{'direction':15} {'rockfuse us':>11} {library + ' us':>10} {'speed':>6}  problem")
@@ -108,11 +109,7 @@ def main() -> int:
         print(
             f"{direction:15} {ours * 1e6:11.1f} {theirs * 1e6:10.1f} {theirs / ours:6.2f}  {text}"
         )
-    for direction, ratios in speeds.items():
-        mean = statistics.geometric_mean(ratios)
-        print(
-            f"{direction}: geometric mean {mean:.2f} of {library}'s speed, lowest {min(ratios):.2f}"
-        )
+    peer.summarize(speeds, library)
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1))
     return 0

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import shutil
 import statistics
+import subprocess
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
+
+import rockfuse as rf
+from rockfuse_runtime.program import Kernel
 
 REPEATS = 10
 
@@ -55,3 +64,25 @@ def channels_last(tensor: torch.Tensor) -> torch.Tensor:
     return (
         tensor.contiguous(memory_format=formats[tensor.ndim]) if tensor.ndim in formats else tensor
     )
+
+
+def summarize(speeds: Mapping[str, list[float]], library: str) -> None:
+    for name, ratios in speeds.items():
+        mean = statistics.geometric_mean(ratios)
+        print(f"{name}: geometric mean {mean:.2f} of {library}'s speed, lowest {min(ratios):.2f}")
+
+
+def assembled(program: rf.Program) -> rf.Program:
+    """Compiles PTX ahead and in parallel, as NVIDIA's driver would at load. It saves only waiting."""
+    if not program.target.startswith("sm_") or not shutil.which("ptxas"):
+        return program
+
+    def assemble(kernel: Kernel) -> Kernel:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "kernel.ptx").write_bytes(kernel.code_object)
+            command = ["ptxas", f"-arch={program.target}a", "kernel.ptx", "-o", "kernel.cubin"]
+            subprocess.run(command, cwd=folder, check=True, capture_output=True)
+            return replace(kernel, code_object=Path(folder, "kernel.cubin").read_bytes())
+
+    with ThreadPoolExecutor() as threads:
+        return replace(program, kernels=tuple(threads.map(assemble, program.kernels)))

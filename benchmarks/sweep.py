@@ -7,11 +7,8 @@ from __future__ import annotations
 
 import argparse
 import json
-import shutil
-import subprocess
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, astuple, replace
+from dataclasses import asdict, astuple
 from pathlib import Path
 
 import convolutions
@@ -22,7 +19,6 @@ from rockfuse.tiling import cost
 from rockfuse.tiling.configs import GemmConfig, GemmProblem
 from rockfuse.workers.pool import POOL
 from rockfuse.workers.protocol import ListProblems
-from rockfuse_runtime.program import Kernel
 
 
 def varied(problem: GemmProblem, target: str, count: int) -> list[GemmConfig]:
@@ -37,17 +33,6 @@ def varied(problem: GemmProblem, target: str, count: int) -> list[GemmConfig]:
     return chosen[:count]
 
 
-def assembled(kernel: Kernel) -> Kernel:
-    """NVIDIA's driver would compile PTX one kernel at a time, at load."""
-    if kernel.simulator_bitcode or not shutil.which("ptxas"):
-        return kernel
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_bytes(kernel.code_object)
-        command = ["ptxas", "-arch=sm_90a", "kernel.ptx", "-o", "kernel.cubin"]
-        subprocess.run(command, cwd=folder, check=True, capture_output=True)
-        return replace(kernel, code_object=Path(folder, "kernel.cubin").read_bytes())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workload", type=Path)
@@ -59,7 +44,7 @@ def main() -> None:
 
     def build(source: compilation.Source, config: GemmConfig) -> api.Program:
         program = compilation.build(source, Options(target, gemm_config=astuple(config)))
-        return replace(program, kernels=tuple(map(assembled, program.kernels)))
+        return peer.assembled(program)
 
     with ThreadPoolExecutor(settings.workers()) as threads:
         pending = []

@@ -139,7 +139,7 @@ def main() -> None:
     inputs = {"image": image, "labels": torch.randint(1000, (args.batch,), device="cuda")}
 
     with ThreadPoolExecutor() as threads:
-        compiled = threads.submit(rf.compile, build(weights, args.batch))
+        compiled = threads.submit(lambda: peer.assembled(rf.compile(build(weights, args.batch))))
         expected = [gradients(inputs, weights, it) for it in (torch.float64, torch.float32)]
     torch.cuda.empty_cache()
     program = compiled.result()

@@ -134,6 +134,7 @@ from rockfuse.graph.ops.products import (
     outer,
     tensordot,
 )
+from rockfuse.graph.ops.recurrent import gru, lstm, rnn
 from rockfuse.graph.ops.reductions import (
     all,
     amax,
@@ -288,6 +289,7 @@ __all__ = [
     "gelu",
     "grad",
     "group_norm",
+    "gru",
     "gru_cell",
     "gt",
     "hardsigmoid",
@@ -312,6 +314,7 @@ __all__ = [
     "log_softmax",
     "logsigmoid",
     "logsumexp",
+    "lstm",
     "lstm_cell",
     "lt",
     "margin_ranking_loss",
@@ -353,6 +356,7 @@ __all__ = [
     "relu6",
     "renorm",
     "reshape",
+    "rnn",
     "rnn_relu_cell",
     "rnn_tanh_cell",
     "round",

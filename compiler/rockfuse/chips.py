@@ -30,6 +30,8 @@ class Lanes:
     element_step: int
     splits_k: bool
     exchanges: bool = True
+    # NVIDIA's way: a lane also holds the row 8 further on, and neighbouring lanes differ in group.
+    paired: bool = False
 
     @property
     def elements(self) -> int:
@@ -40,7 +42,7 @@ class Lanes:
 class Instruction:
     """A multiply-accumulate over `depth` values of k. `rate`: multiply-adds per clock and unit."""
 
-    family: Literal["mfma", "wmma", "wgmma", "dot", "fma"]
+    family: Literal["mfma", "wmma", "wgmma", "mma", "dot", "fma"]
     lanes: Lanes
     depth: int
     rate: int
@@ -72,11 +74,29 @@ class Chip:
     def simulated(self) -> bool:
         return self.vendor == "amd"
 
+    @property
+    def assured_units(self) -> int:
+        """The compute units that a grid barrier counts on. AMD sells each chip in several sizes."""
+        return self.compute_units * 5 // 8 if self.vendor == "amd" else self.compute_units
+
+    def resident_instruction(self, precision: str) -> Instruction:
+        """For a product whose b stays in registers: one wave issues it, and holds no b twice."""
+        instruction = self.instructions[precision]
+        if instruction.family == "wgmma":
+            return Instruction("mma", _MMA, instruction.depth, instruction.rate // 2)
+        if instruction.lanes.exchanges:
+            return instruction
+        return replace(
+            instruction,
+            lanes=replace(_SCALAR, rows=1, columns=self.wave_size, groups=self.wave_size),
+        )
+
 
 _MFMA = Lanes(rows=16, columns=16, groups=4, group_step=4, element_step=1, splits_k=True)
 _WMMA_GFX11 = Lanes(rows=16, columns=16, groups=2, group_step=1, element_step=2, splits_k=False)
 _WMMA_GFX12 = Lanes(rows=16, columns=16, groups=2, group_step=8, element_step=1, splits_k=True)
 _WGMMA = Lanes(rows=64, columns=8, groups=4, group_step=2, element_step=1, splits_k=False)
+_MMA = Lanes(16, 8, groups=4, group_step=2, element_step=1, splits_k=True, paired=True)
 _SCALAR = Lanes(4, 8, groups=8, group_step=1, element_step=1, splits_k=False, exchanges=False)
 
 

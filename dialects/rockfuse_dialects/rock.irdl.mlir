@@ -142,7 +142,42 @@ irdl.dialect @rock {
     irdl.attributes {"kind" = %kind, "axes" = %axes}
   }
 
-  // After outlining: memory for a result of a kernel. The memory plan adds an `offset`.
+  // Runs `cell` over the steps of its sequences, once for each entry of `reverse`. The cell takes the
+  // states and one step of each sequence, and yields the next states and one step of each output.
+  // graph/recurrence/primitive.py gives the shapes. Planning adds a `config`, and the scratch memory.
+  // A variadic IRDL operand has one type throughout, so each operand has a slot of its own.
+  irdl.operation @rnn {
+    %w0 = irdl.any  %w1 = irdl.any  %s0 = irdl.any  %s1 = irdl.any
+    %x0 = irdl.any  %x1 = irdl.any  %x2 = irdl.any  %x3 = irdl.any
+    %x4 = irdl.any  %x5 = irdl.any  %x6 = irdl.any
+    %m0 = irdl.any  %m1 = irdl.any  %m2 = irdl.any
+    %f0 = irdl.any  %f1 = irdl.any  %y0 = irdl.any  %y1 = irdl.any  %y2 = irdl.any  %y3 = irdl.any
+    irdl.operands(
+      weights0: optional %w0, weights1: optional %w1, state0: optional %s0, state1: optional %s1,
+      sequence0: optional %x0, sequence1: optional %x1, sequence2: optional %x2,
+      sequence3: optional %x3, sequence4: optional %x4, sequence5: optional %x5,
+      sequence6: optional %x6, scratch0: optional %m0, scratch1: optional %m1, scratch2: optional %m2)
+    irdl.results(
+      final0: optional %f0, final1: optional %f1,
+      output0: optional %y0, output1: optional %y1, output2: optional %y2, output3: optional %y3)
+    %reverse = irdl.base "#builtin.array"
+    irdl.attributes {"reverse" = %reverse}
+    %cell = irdl.region with size 1
+    irdl.regions(cell: %cell)
+  }
+
+  // In a cell: a vector times those of the rnn's weights that `weights` numbers.
+  irdl.operation @product {
+    %vector = irdl.base "!builtin.tensor"
+    %sums = irdl.base "!builtin.tensor"
+    %weights = irdl.base "#builtin.integer"
+    irdl.operands(vector: %vector)
+    irdl.results(sums: %sums)
+    irdl.attributes {"weights" = %weights}
+  }
+
+  // Memory for a kernel's result, or for its own use. The memory plan adds an `offset`.
+  // `signals` asks for counters that start at zero, and that nothing else ever overwrites.
   irdl.operation @alloc {
     %tensor = irdl.base "!builtin.tensor"
     irdl.results(buffer: %tensor)

@@ -24,7 +24,7 @@ CONVOLUTIONS = {
     "rock.conv_bwd_weight": (1, 2, 0),
 }
 # The ops whose results lie in memory from the start, and those that need their operand there.
-SOURCES = ("rock.input", "rock.parameter", "rock.constant")
+SOURCES = ("rock.input", "rock.parameter", "rock.constant", "rock.alloc")
 SINKS = ("rock.output", "rock.update")
 
 
@@ -100,6 +100,14 @@ def like(op: ir.OpView, operands: Sequence[ir.Value], result: ir.Type) -> ir.Val
     """The same operation on other operands."""
     settings = {name: op.attributes[name] for name in op.attributes}
     return ir.Operation.create(name_of(op), [result], operands, settings, loc=op.location).result
+
+
+def clone(op: ir.OpView, operands: Sequence[ir.Value]) -> ir.OpView:
+    """The same operation, with its regions, on other operands of the same types."""
+    twin = op.operation.clone(ir.InsertionPoint.current)
+    for number, operand in enumerate(operands):
+        twin.operands[number] = operand
+    return twin
 
 
 def name_of(op: ir.OpView) -> str:

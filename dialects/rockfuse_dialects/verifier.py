@@ -8,6 +8,7 @@ from mlir import ir
 
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of
+from rockfuse_dialects.rnn import Rnn
 from rockfuse_dialects.sizes import Shape, ShapeError, bound
 from rockfuse_dialects.transforms import View
 
@@ -85,6 +86,27 @@ def _gather(op: ir.OpView) -> None:
     _expect("the result", shape_of(op.result), (*rows, source[2]))
 
 
+def _rnn(op: ir.OpView) -> None:
+    rnn, directions = Rnn.of(op), len(attributes.get(op, "reverse"))
+    if not rnn.sequences or not rnn.products or len(rnn.products) != len(rnn.weights):
+        raise TypeError("it needs a sequence, and one product in its cell for each of its weights")
+    front = (*shape_of(rnn.sequences[0])[:2], directions)
+    for states, sequences, inner in (
+        (rnn.states, rnn.sequences, list(rnn.cell.arguments)),
+        (rnn.finals, rnn.outputs, rnn.yielded),
+    ):
+        fronts = [front[1:]] * len(states) + [front] * len(sequences)
+        expected = tuple(axes + shape_of(it) for axes, it in zip(fronts, inner, strict=False))
+        if len(inner) != len(fronts) or len(states) != len(rnn.states):
+            raise TypeError(f"the cell has {len(inner)} values where the op has {len(fronts)}")
+        for value, shape in zip([*states, *sequences], expected, strict=True):
+            _expect("a state or sequence", shape_of(value), shape)
+    if "config" not in op.attributes:
+        for product in rnn.products:
+            shape = (directions, *shape_of(product.result), *shape_of(product.operands[0]))
+            _expect("a weight", shape_of(rnn.weights_of(product)), shape)
+
+
 def _iota(op: ir.OpView) -> None:
     if len(shape_of(op.result)) != 1 or attributes.is_float(element_of(op.result)):
         raise TypeError("the result must be a vector of integers")
@@ -106,6 +128,7 @@ _CHECKS: dict[str, Callable[[ir.OpView], None]] = {
     **dict.fromkeys(rock.CONVOLUTIONS, _convolution),
     "rock.gemm": _gemm,
     "rock.reduce": _reduce,
+    "rock.rnn": _rnn,
     "rock.gather": _gather,
     "rock.iota": _iota,
     "rock.update": _update,

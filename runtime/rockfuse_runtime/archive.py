@@ -95,7 +95,10 @@ def _parse(kind: Any, data: Any, member: Callable[[str], bytes]) -> Any:
     """Checks `data` against the type `kind`, and builds it."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is types.UnionType:
-        kind = next((it for it in arguments if type(data) is it), arguments[-1])
+        records = list(filter(dataclasses.is_dataclass, arguments))
+        kind = next(
+            (it for it in arguments if type(data) is it), records[0] if records else arguments[0]
+        )
         return _parse(kind, data, member)
     if origin is tuple and isinstance(data, list):
         return tuple(_parse(arguments[0], item, member) for item in data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -48,6 +49,8 @@ class DeviceArray:
     ) -> None:
         self.device, self.shape, self.dtype, self.layout = device, shape, dtype, layout
         self.address, self._owner, self._stream = address, owner, stream
+        # Raises if the work that wrote the array has failed.
+        self.check: Callable[[], None] | None = None
 
     @staticmethod
     def allocate(
@@ -76,6 +79,8 @@ class DeviceArray:
 
     def numpy(self) -> Array:
         """A copy on the host, made once the work that writes the array is done."""
+        if self.check is not None:
+            self.check()
         stored = np.empty(self.layout.stored_shape(self.shape), self.dtype)
         if stored.size:
             self.device.download(stored, self.address, self._stream)

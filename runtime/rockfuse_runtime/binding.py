@@ -78,6 +78,14 @@ def match_shape(
             raise Error(f"{label} has {name} = {size}, but another array has {sizes[name]}")
 
 
+def check_counts(label: str, counts: Array, largest: int) -> None:
+    for sample in np.flatnonzero((counts < 0) | (counts > largest))[:1]:
+        raise Error(
+            f"{label}: sample {sample} has length {counts.flat[sample]}, "
+            f"but the sequence has {largest} steps"
+        )
+
+
 def match_dtype(label: str, port: Port, array: Array | DeviceArray) -> None:
     if array.dtype != port.dtype:
         raise Error(f"{label} is {array.dtype}, but the program needs {port.dtype}: convert it")

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from rockfuse_runtime import dlpack
-from rockfuse_runtime.device import Stream
 from rockfuse_runtime.errors import NoDeviceError, RunError
 from rockfuse_runtime.gpu import GpuDevice
 from rockfuse_runtime.program import Kernel
@@ -16,6 +15,7 @@ class CudaDevice(GpuDevice):
     kind, prefix = "cuda", "cu"
     create_stream_call = "StreamCreate"
     create_event_call = "EventCreate"
+    cooperative_launch_call = "LaunchCooperativeKernel"
 
     def __init__(self, ordinal: int = 0) -> None:
         super().__init__()
@@ -63,10 +63,8 @@ class CudaDevice(GpuDevice):
         self.call("FuncSetAttribute", function, limit, kernel.dynamic_lds_bytes)
         return function, unload
 
-    def launch_function(
-        self, function: Any, shape: tuple[int, ...], stream: Stream, arguments: int
-    ) -> None:
-        self.call("LaunchKernel", function, *shape, stream, arguments, 0)
+    def launch_function(self, *arguments: Any) -> None:
+        self.call("LaunchKernel", *arguments, 0)
 
     def instantiate(self, graph: Any) -> Any:
         return self.call("GraphInstantiate", graph, 0)

@@ -91,6 +91,13 @@ class Device(ABC):
             for address in addresses:
                 self.free(address)
 
+    def can_record(self, dispatches: Sequence[Dispatch]) -> bool:
+        return True
+
+    @property
+    @abstractmethod
+    def memory_bytes(self) -> int: ...
+
     def accepts(self, program: Program) -> bool:
         return program.target == self.target
 

@@ -27,6 +27,7 @@ class GpuDevice(Device):
     capture_mode: Any
     create_stream_call: str
     create_event_call: str
+    cooperative_launch_call: str
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,12 +43,16 @@ class GpuDevice(Device):
         return self.call_anywhere(name, *arguments)
 
     def call_anywhere(self, name: str, *arguments: Any) -> Any:
-        """Calls the driver and gives its one result, or raises the error that it reports."""
+        """Calls the driver and gives its last result, or raises the error that it reports."""
         status, *results = getattr(self.api, self.prefix + name)(*arguments)
         if status:
             error = OutOfMemoryError if status == _OUT_OF_MEMORY else RunError
             raise error(f"{self.prefix}{name} failed with {getattr(status, 'name', status)}")
-        return results[0] if results else None
+        return results[-1] if results else None
+
+    @cached_property
+    def memory_bytes(self) -> int:
+        return int(self.call("MemGetInfo"))
 
     def upload(self, address: int, array: Array, stream: Stream) -> None:
         self.call("MemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, stream)
@@ -75,16 +80,22 @@ class GpuDevice(Device):
         pointers = (ctypes.c_void_p * len(values))(*range(first, first + 8 * len(values), 8))
         kernel = dispatch.kernel
         shape = (*dispatch.grid, 1, kernel.threads, 1, 1, kernel.dynamic_lds_bytes)
+        arguments = (dispatch.function, *shape, stream, ctypes.addressof(pointers))
         try:
-            self.launch_function(dispatch.function, shape, stream, ctypes.addressof(pointers))
+            if kernel.cooperative:
+                self.call(self.cooperative_launch_call, *arguments)
+            else:
+                self.launch_function(*arguments)
         except RunError as error:
-            raise RunError(f"kernel {kernel.name}: {error}") from None
+            advice = (
+                f"; it needs {dispatch.grid[0]} workgroups on {self.name} at once, "
+                "and strategy='step' does not"
+            )
+            raise RunError(f"kernel {kernel.name}: {error}{advice * kernel.cooperative}") from None
 
     @abstractmethod
-    def launch_function(
-        self, function: Any, shape: tuple[int, ...], stream: Stream, arguments: int
-    ) -> None:
-        """`shape` is the grid, the workgroup, and the bytes of dynamic LDS."""
+    def launch_function(self, *arguments: Any) -> None:
+        """Takes the function, grid, workgroup, bytes of dynamic LDS, stream and arguments."""
 
     def record_graph(
         self, dispatches: Sequence[Dispatch]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from rockfuse_runtime import dlpack
-from rockfuse_runtime.device import Stream
+from rockfuse_runtime.device import Dispatch
 from rockfuse_runtime.errors import NoDeviceError, RunError
 from rockfuse_runtime.gpu import GpuDevice
 
@@ -14,6 +15,7 @@ class HipDevice(GpuDevice):
     kind = prefix = "hip"
     create_stream_call = "StreamCreateWithFlags"
     create_event_call = "EventCreateWithFlags"
+    cooperative_launch_call = "ModuleLaunchCooperativeKernel"
 
     def __init__(self, ordinal: int = 0) -> None:
         super().__init__()
@@ -51,10 +53,12 @@ class HipDevice(GpuDevice):
     def free(self, address: int) -> None:
         self.call("Free", address)
 
-    def launch_function(
-        self, function: Any, shape: tuple[int, ...], stream: Stream, arguments: int
-    ) -> None:
-        self.call("ModuleLaunchKernel", function, *shape, stream, arguments, None)
+    def launch_function(self, *arguments: Any) -> None:
+        self.call("ModuleLaunchKernel", *arguments, None)
+
+    def can_record(self, dispatches: Sequence[Dispatch]) -> bool:
+        """Not every release of HIP can capture a module's cooperative launch."""
+        return not any(dispatch.kernel.cooperative for dispatch in dispatches)
 
     def instantiate(self, graph: Any) -> Any:
         return self.call("GraphInstantiateWithFlags", graph, 0)

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import math
 import os
-import statistics
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from rockfuse_runtime import binding, checkpoint, dtypes, settings
+from rockfuse_runtime import binding, checkpoint, dtypes, settings, timing
 from rockfuse_runtime.arrays import DeviceArray
-from rockfuse_runtime.device import Device, Dispatch, Stream
+from rockfuse_runtime.device import Device, Dispatch, OutOfMemoryError, Stream
 from rockfuse_runtime.dtypes import Array
 from rockfuse_runtime.errors import Error, RunError
 from rockfuse_runtime.program import Argument, Launch, Port, Program, resolve
+from rockfuse_runtime.signals import Signals
 
 # How many sets of addresses and sizes a model remembers, each with its recorded graph.
 _REMEMBERED_CALLS = 16
@@ -45,6 +47,7 @@ class Model:
                 f"the program was compiled for {program.target}, but the device is {device.name}: "
                 f"compile it again with target={device.target!r}"
             )
+        _check_room(program, device)
         self.program, self.device = program, device
         self._alt = settings.fp16_alt_override(fp16_alt)
         self._lock = threading.Lock()
@@ -54,6 +57,7 @@ class Model:
         with ThreadPoolExecutor() as threads:  # NVIDIA's driver compiles a kernel as it loads it
             list(threads.map(self._load_kernel, numbers))
         self._workspace = device.empty((program.workspace_bytes,), dtypes.INT8)
+        self._signals = Signals(device, program.signal_bytes)
         self._stream: Stream = 0
         weights = dict(program.weights)
         self._parameters = {
@@ -88,6 +92,7 @@ class Model:
         results: dict[str, Any] = {}
         for port in self.program.outputs:
             array, given = buffers["output", port.name], out.get(port.name)
+            array.check = self._signals.check if self.program.signal_bytes else None
             if isinstance(given, np.ndarray):
                 given[...] = array.numpy()
             results[port.name] = (
@@ -98,6 +103,7 @@ class Model:
     def state_dict(self) -> dict[str, Array]:
         """A copy of each parameter, the optimizer's among them."""
         with self._lock:
+            self._signals.check()
             return {
                 name: np.asarray(it.numpy(), order="C") for name, it in self._parameters.items()
             }
@@ -122,17 +128,17 @@ class Model:
 
     def time(self, inputs: Mapping[str, Any], *, repeats: int = 10) -> float:
         """The seconds that the device takes for one call. Parameters keep their values."""
-        return self._time(inputs, repeats, lambda dispatches: [dispatches])[0]
+        return self._time(inputs, repeats, lambda launches: [list(chain(*launches))])[0]
 
     def time_launches(self, inputs: Mapping[str, Any], *, repeats: int = 10) -> list[float]:
         """The seconds of each launch, repeated alone, so with warm caches."""
-        return self._time(inputs, repeats, lambda dispatches: [[it] for it in dispatches])
+        return self._time(inputs, repeats, list)
 
     def _time(
         self,
         inputs: Mapping[str, Any],
         repeats: int,
-        split: Callable[[list[Dispatch]], list[list[Dispatch]]],
+        split: Callable[[list[list[Dispatch]]], list[list[Dispatch]]],
     ) -> list[float]:
         buffers, sizes, _ = self._bind(inputs, {}, 0)
         with self._lock:
@@ -140,10 +146,11 @@ class Model:
             runs = split(self._dispatches(buffers, sizes))
             before = [(it, it.numpy()) for it in self._parameters.values()]
             try:
-                return [_median_time(self.device, run * repeats) / repeats for run in runs]
+                return [timing.median_seconds(self.device, run * repeats) / repeats for run in runs]
             finally:
                 for parameter, array in before:
                     parameter.write(array)
+                self._signals.check()
 
     def _load_kernel(self, number: int) -> None:
         self._functions[number], unload = self.device.load(self.program.kernels[number])
@@ -151,7 +158,7 @@ class Model:
 
     def _move_to(self, stream: Stream) -> None:
         if stream != self._stream:
-            for array in (self._workspace, *self._resident.values()):
+            for array in (self._workspace, self._signals.counters, *self._resident.values()):
                 array.use_on(stream)
             self._stream = stream
 
@@ -173,6 +180,13 @@ class Model:
             binding.match_shape(label, port, array.shape, program.symbols, sizes)
             on_device |= isinstance(array, DeviceArray)
             buffers["input", port.name] = binding.to_device(label, port, array, device, stream)
+        for port in program.inputs:
+            if port.largest is not None:
+                counts, (largest,) = (
+                    buffers["input", port.name].numpy(),
+                    resolve((port.largest,), sizes),
+                )
+                binding.check_counts(f"input {port.name!r}", counts, largest)
         for port in program.outputs:
             array = self._bind_output(port, out.get(port.name), sizes, stream)
             if port.name in out and any(_overlap(array, other) for other in buffers.values()):
@@ -201,10 +215,14 @@ class Model:
         key = (*(array.address for array in buffers.values()), *sizes.values())
         replay = self._replays.get(key)
         if replay is None:
-            replay = self._replays[key] = _Replay(self._dispatches(buffers, sizes))
+            replay = self._replays[key] = _Replay(list(chain(*self._dispatches(buffers, sizes))))
             if len(self._replays) > _REMEMBERED_CALLS:
                 self._replays.popitem(last=False)
-        elif replay.launch_graph is None and replay.dispatches:
+        elif (
+            replay.launch_graph is None
+            and replay.dispatches
+            and self.device.can_record(replay.dispatches)
+        ):
             replay.launch_graph, destroy = self.device.record_graph(replay.dispatches)
             _when_collected(replay, destroy)
         self._replays.move_to_end(key)
@@ -214,21 +232,27 @@ class Model:
             for dispatch in replay.dispatches:
                 self.device.launch(dispatch, stream)
 
-    def _dispatches(self, buffers: Buffers, sizes: dict[str, int]) -> list[Dispatch]:
+    def _dispatches(self, buffers: Buffers, sizes: dict[str, int]) -> list[list[Dispatch]]:
+        """Those of each launch."""
         buffers = {**self._resident, **buffers}
+        arenas = {"workspace": self._workspace, "signals": self._signals.counters}
 
         def span(argument: Argument) -> tuple[int, int]:
-            in_arena = argument.space == "workspace"
-            buffer = self._workspace if in_arena else buffers[argument.space, argument.name]
+            buffer = arenas.get(argument.space) or buffers[argument.space, argument.name]
             return buffer.address + argument.offset, min(argument.nbytes, buffer.nbytes)
 
         dispatches = []
         for launch in self.program.launches:
             number = self._kernel_of(launch)
             kernel, spans = self.program.kernels[number], list(map(span, launch.arguments))
-            scalars = [sizes[symbol] for symbol in kernel.symbols]
-            grid = kernel.grid(sizes)
-            dispatches.append(Dispatch(kernel, self._functions[number], grid, spans, scalars))
+            scalars, (rounds,) = (
+                [sizes[it] for it in kernel.symbols],
+                resolve((kernel.rounds,), sizes),
+            )
+            fixed = (kernel, self._functions[number], kernel.grid(sizes), spans)
+            dispatches.append(
+                [Dispatch(*fixed, scalars + [it] * bool(rounds)) for it in range(rounds + 1)]
+            )
         return dispatches
 
     def _kernel_of(self, launch: Launch) -> int:
@@ -237,6 +261,22 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model on {self.device.name}: {self.program}>"
+
+
+def _check_room(program: Program, device: Device) -> None:
+    """Inputs and outputs count at their smallest."""
+    smallest = dict.fromkeys(program.symbols, 1)
+    ports = sum(
+        math.prod(resolve(port.shape, smallest)) * np.dtype(port.dtype).itemsize
+        for port in (*program.inputs, *program.outputs)
+    )
+    weights = sum(array.nbytes for array in program.weights.values())
+    if (needed := program.workspace_bytes + weights + ports) > device.memory_bytes:
+        raise OutOfMemoryError(
+            f"the program needs {needed:,} bytes ({program.workspace_bytes:,} of workspace, "
+            f"{weights:,} of weights and {ports:,} of inputs and outputs), but {device.name} has "
+            f"{device.memory_bytes:,}: use a smaller batch or fewer steps"
+        )
 
 
 def _upload(device: Device, array: Array) -> DeviceArray:
@@ -267,20 +307,3 @@ def _when_collected(owner: object, cleanup: Callable[[], None]) -> None:
             cleanup()
 
     weakref.finalize(owner, quietly).atexit = False
-
-
-def _median_time(device: Device, dispatches: Sequence[Dispatch], rounds: int = 5) -> float:
-    """Replays a graph back to back, so that the host's launch cost stays out of the figure."""
-    if not dispatches:
-        return 0.0
-    replay, destroy = device.record_graph(dispatches)
-    events = []
-    try:
-        for _ in range(rounds + 1):
-            replay(0)
-            events.append(device.record_event())
-        return statistics.median(map(device.elapsed, events, events[1:]))
-    finally:
-        destroy()
-        for event in events:
-            device.destroy_event(event)

@@ -13,6 +13,8 @@ from rockfuse_runtime.layout import Layout
 
 # HIP counts a grid's threads per axis in 32 bits, so a longer row of workgroups is folded.
 GRID_ROW = 1 << 22
+# A grid barrier's counter is at least this once a workgroup has stopped waiting for the others.
+GAVE_UP = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Port:
     dtype: str
     shape: tuple[int | Extent, ...]
     layout: Layout
+    # For an input that holds lengths, the greatest that they may be.
+    largest: int | Extent | None = None
 
 
 @dataclass(frozen=True)
@@ -57,11 +61,17 @@ class Resources:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Takes its buffers as pointers, then each of its `symbols` as a 32-bit integer."""
+    """Takes its buffers as pointers, then each of its `symbols` as a 32-bit integer.
+
+    All workgroups of a `cooperative` kernel must be resident at once. One with `rounds` is launched
+    with each number from 0 to that, both included, as its last argument.
+    """
 
     name: str
     threads: int
     workgroups: tuple[int | Extent, ...]
+    cooperative: bool
+    rounds: int | Extent
     symbols: tuple[str, ...]
     dynamic_lds_bytes: int
     resources: Resources
@@ -81,9 +91,9 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Argument:
-    """A named buffer, with its size at the bounds of all symbols. `offset` is into the arena."""
+    """A named buffer, with its size at the bounds of all symbols. `offset` is into an arena."""
 
-    space: Literal["input", "output", "parameter", "constant", "workspace"]
+    space: Literal["input", "output", "parameter", "constant", "workspace", "signals"]
     name: str
     offset: int
     nbytes: int
@@ -114,6 +124,7 @@ class Program:
     kernels: tuple[Kernel, ...]
     launches: tuple[Launch, ...]
     workspace_bytes: int
+    signal_bytes: int
     simulator_abi: int
     weights: dict[str, Array] = field(compare=False, metadata=archive.OWN_MEMBER)
 

@@ -100,6 +100,10 @@ class StandIn:
         self.blocks[address] = nbytes
         return 0
 
+    def hipMemGetInfo(self, free, total):
+        _put(free, self.memory - sum(self.blocks.values()))
+        _put(total, self.memory)
+
     def hipFree(self, address):
         del self.blocks[address]
         self.simulator.free(address)
@@ -153,6 +157,12 @@ class StandIn:
             self.capturing[stream].append(dispatch)
         else:
             self.simulator.launch(dispatch, 0)
+
+    def hipModuleLaunchCooperativeKernel(
+        self, function, gx, gy, gz, bx, by, bz, lds, stream, slots
+    ):
+        assert stream not in self.capturing
+        self.hipModuleLaunchKernel(function, gx, gy, gz, bx, by, bz, lds, stream, slots, 0)
 
     def hipStreamCreateWithFlags(self, out, flags):
         self._create(out, "stream")

@@ -11,8 +11,9 @@ import numpy as np
 
 from rockfuse.graph.nodes import Network, Node, Terminal
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Shape, Size, Symbol
+from rockfuse_dialects.sizes import Shape, Size, Symbol, bound
 from rockfuse_runtime import Error, dtypes
+from rockfuse_runtime.binding import check_counts
 from rockfuse_runtime.dtypes import Array
 from rockfuse_runtime.layout import Layout
 
@@ -92,6 +93,14 @@ class Graph:
         """What `parameter` will be after a call, by the updates so far."""
         terminal = self._terminal_of(parameter)
         return Tensor(self, self._updates.get(terminal.name, terminal).node)
+
+    def limit(self, counts: Tensor, largest: Size) -> None:
+        """Refuses counts outside 0 to `largest`: now if they are constant, or else at each call."""
+        name = counts.node.settings.get("name", "")
+        if counts.node.kind == "constant":
+            check_counts("the lengths", self.weights[name], bound(largest))
+        elif counts.node.kind == "input":
+            self._inputs[name] = replace(self._inputs[name], largest=largest)
 
     @property
     def parameters(self) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rockfuse_dialects.sizes import Shape
+from rockfuse_dialects.sizes import Shape, Size
 from rockfuse_runtime.dtypes import DType
 from rockfuse_runtime.layout import Layout
 
@@ -30,6 +30,8 @@ class Terminal:
     name: str
     node: int
     layout: Layout
+    # For an input that holds lengths, the greatest that they may be.
+    largest: Size | None = None
 
 
 @dataclass(frozen=True)

@@ -167,6 +167,12 @@ def gather_rows(source: Tensor, rows: Tensor, fill: float = math.nan) -> Tensor:
     return emit("gather", [source, rows], shape, source.dtype, fill=fill)
 
 
+def move_rows(source: Tensor, rows: Tensor, inverse: Tensor) -> Tensor:
+    """A gather that takes no row twice, and fills with zeros. `inverse` says where each row went."""
+    shape = (*rows.shape, source.shape[2])
+    return emit("gather", [source, rows, inverse], shape, source.dtype, fill=0.0)
+
+
 def scatter_rows(values: Tensor, rows: Tensor, count: Size) -> Tensor:
     """Adds (B, N, D) up at rows (B, N) of (B, count, D), in order. Skips a row out of range."""
     return emit("scatter", [values, rows], (rows.shape[0], count, values.shape[2]), values.dtype)

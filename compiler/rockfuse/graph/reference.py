@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from rockfuse.graph import pointwise
 from rockfuse.graph.graph import Graph
-from rockfuse.graph.nodes import Node, ancestors
+from rockfuse.graph.nodes import Network, Node, ancestors
+from rockfuse.graph.numpy_convolutions import convolve
 from rockfuse.graph.numpy_views import apply_view, concrete
 from rockfuse.graph.ports import port_of, symbols_of
-from rockfuse_dialects.convolution import Geometry
 from rockfuse_dialects.transforms import View
 from rockfuse_runtime import binding, dtypes
 from rockfuse_runtime.dtypes import Array, DType
@@ -42,7 +42,7 @@ def reference(
     wanted = {terminal.node for terminal in (*network.outputs, *network.updates)}
     order = ancestors(network.nodes, wanted)
     last_use = {operand: user for user in order for operand in network.nodes[user].operands}
-    values: dict[int, Array] = {}
+    values: dict[int, Any] = {}
     for position in order:
         node = network.nodes[position]
         if node.kind in ("input", "constant", "parameter"):
@@ -52,7 +52,10 @@ def reference(
             values[position] = np.asarray(data).astype(working_type(node.dtype))
             continue
         operands = [values[operand] for operand in node.operands]
-        values[position] = evaluate(network.nodes, node, operands, sizes)
+        if node.kind == "rnn":
+            values[position] = _recur(node.settings["recurrence"], operands)
+        else:
+            values[position] = evaluate(network.nodes, node, operands, sizes)
         for operand in set(node.operands) - wanted:
             if last_use[operand] == position:
                 del values[operand]
@@ -82,10 +85,12 @@ def _evaluate(
             return np.broadcast_to(np.array(settings["number"], working_type(node.dtype)), shape)
         case "iota":
             return np.arange(shape[0])
+        case "result":
+            return operands[0][settings["number"]]
         case "detach":
             return operands[0]
         case "gather":
-            source, rows = operands
+            source, rows = operands[:2]
             inside = (rows >= 0) & (rows < source.shape[1])
             taken = np.full(shape, settings["fill"], source.dtype)
             taken[inside] = source[np.nonzero(inside)[0], rows[inside]]
@@ -113,62 +118,36 @@ def _evaluate(
     return convolve(node.kind, settings["geometry"], shape, first, second)
 
 
-def convolve(
-    kind: str, geometry: Geometry, shape: tuple[int, ...], first: Array, second: Array
-) -> Array:
-    """One of the three convolution primitives, on float64 operands."""
-    if 0 in first.shape or 0 in second.shape:
-        return np.zeros(shape)
-    directions = {
-        "conv": _forward,
-        "conv_bwd_data": _backward_data,
-        "conv_bwd_weight": _backward_weight,
-    }
-    return directions[kind](first, second, geometry, shape)
+def _recur(recurrence: Any, operands: Sequence[Array]) -> list[Array]:
+    """The results of an `rnn` node. Within the cell, the batch is an extra last axis."""
+    weights, firsts, sequences = recurrence.split(operands)
+    by_direction = []
+    for direction, reverse in enumerate(recurrence.reverse):
+        own, order = [it[direction] for it in weights], slice(None, None, -1 if reverse else 1)
+        states, outputs = [np.moveaxis(it[:, direction], 0, -1) for it in firsts], []
+        for step in range(len(sequences[0]))[order]:
+            given = [np.moveaxis(it[step, :, direction], 0, -1) for it in sequences]
+            results = _cell(recurrence.cell, own, [*states, *given])
+            states = results[: len(states)]
+            outputs.append(results[len(states) :])
+        stacked = map(np.stack, zip(*outputs[order], strict=True))
+        by_direction.append([np.moveaxis(it, -1, -3) for it in (*states, *stacked)])
+    return [np.stack(parts, -3) for parts in zip(*by_direction, strict=True)]
 
 
-def _forward(x: Array, w: Array, geometry: Geometry, shape: tuple[int, ...]) -> Array:
-    y, filters = np.zeros(shape), _by_group(w, 0, geometry)
-    for tap, pixels, positions in _taps(geometry, x.shape, w.shape, shape):
-        patch, target = _by_group(x[pixels], 1, geometry), y[positions]
-        target += (filters[tap] @ patch.reshape(*patch.shape[:3], -1)).reshape(target.shape)
-    return y
-
-
-def _backward_data(dy: Array, w: Array, geometry: Geometry, shape: tuple[int, ...]) -> Array:
-    dx, filters = np.zeros(shape), _by_group(w, 0, geometry).swapaxes(1, 2)
-    for tap, pixels, positions in _taps(geometry, shape, w.shape, dy.shape):
-        patch, target = _by_group(dy[positions], 1, geometry), dx[pixels]
-        target += (filters[tap] @ patch.reshape(*patch.shape[:3], -1)).reshape(target.shape)
-    return dx
-
-
-def _backward_weight(dy: Array, x: Array, geometry: Geometry, shape: tuple[int, ...]) -> Array:
-    dw = np.zeros(shape)
-    for tap, pixels, positions in _taps(geometry, x.shape, shape, dy.shape):
-        left, right = (
-            np.moveaxis(_by_group(patch, 1, geometry), 0, 2) for patch in (dy[positions], x[pixels])
-        )
-        left, right = (side.reshape(*side.shape[:2], -1) for side in (left, right))
-        dw[tap] = (left @ right.swapaxes(1, 2)).reshape(shape[:2])
-    return dw
-
-
-def _by_group(array: Array, axis: int, geometry: Geometry) -> Array:
-    return array.reshape(*array.shape[:axis], geometry.groups, -1, *array.shape[axis + 1 :])
-
-
-def _taps(
-    geometry: Geometry, x: Sequence[int], w: Sequence[int], y: Sequence[int]
-) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]]:
-    """For each tap of the filter, the pixels of x that it meets, and the positions of y there."""
-    for tap in itertools.product(*map(range, w[2:])):
-        pixels, positions = [], []
-        for axis, stride in enumerate(geometry.strides):
-            origin = tap[axis] * geometry.dilations[axis] - geometry.pads_before[axis]
-            first = max(0, -(origin // stride))
-            stop = min(y[2 + axis], (x[2 + axis] - 1 - origin) // stride + 1)
-            positions.append(slice(first, stop))
-            pixels.append(slice(origin + first * stride, origin + (stop - 1) * stride + 1, stride))
-        if all(span.start < span.stop for span in positions):
-            yield (..., *tap), (..., *pixels), (..., *positions)
+def _cell(cell: Network, weights: Sequence[Array], given: Sequence[Array]) -> list[Array]:
+    values = {terminal.node: it for terminal, it in zip(cell.inputs, given, strict=True)}
+    batch = given[0].shape[-1:]
+    for position, node in enumerate(cell.nodes):
+        operands = [values[operand] for operand in node.operands]
+        if node.kind == "product":
+            values[position] = np.tensordot(weights[node.settings["weights"]], operands[0])
+        elif node.kind == "view":
+            values[position] = apply_view(
+                operands[0], View(operands[0].shape, node.settings["chain"])
+            )
+        elif node.kind != "input":
+            values[position] = evaluate(
+                cell.nodes, replace(node, shape=node.shape + batch), operands, {}
+            )
+    return [values[terminal.node] for terminal in cell.outputs]

@@ -45,8 +45,11 @@ class _Folder:
         self._known: dict[int, int] = {}
 
     def add(self, node: Node) -> int:
-        if node.kind == "detach":
-            return node.operands[0]
+        if node.kind in (
+            "detach",
+            "recall",
+        ):  # these differ from their last operand only in gradient
+            return node.operands[-1]
         node = self._fold(self._without_empty_operands(node))
         key = (node.kind, node.operands, node.shape, node.dtype, repr(node.settings))
         if key not in self._positions:
@@ -76,7 +79,7 @@ class _Folder:
             return node
         if not all(operand in self._known for operand in node.operands):
             return node
-        if volume(node.shape) > max(_SMALL, *(self._known[operand] for operand in node.operands)):
+        if volume(node.shape) > max(_SMALL, sum(self._known[operand] for operand in node.operands)):
             return node
         values = [self._value(operand) for operand in node.operands]
         if node.kind == "elementwise":

@@ -1,6 +1,6 @@
 """Decides which values are stored, and which kernel computes each.
 
-A GEMM or a reduction starts a group. Elementwise work joins the latest group that it depends on, if
+A GEMM, an rnn or a reduction starts a group. Elementwise work joins the latest group that it depends on, if
 it reads that group's values only at its own place: that is an epilogue. A value that is needed
 elsewhere is stored, or computed again there if that moves fewer bytes: that is a prologue.
 """
@@ -8,7 +8,7 @@ elsewhere is stored, or computed again there if that moves fewer bytes: that is 
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mlir import ir
 
@@ -42,8 +42,11 @@ class Group:
 
 @dataclass(frozen=True)
 class _Home:
+    """`anchor` is the result that an rnn's epilogue follows: each has a space of its own."""
+
     group: Group
     frame: View
+    anchor: ir.Value | None = None
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def fuse(block: ir.Block) -> list[Group]:
 
 
 def is_root(op: ir.OpView) -> bool:
-    return rock.name_of(op) in ("rock.gemm", "rock.reduce")
+    return rock.name_of(op) in ("rock.gemm", "rock.reduce", "rock.rnn")
 
 
 def computes(op: ir.OpView) -> bool:
@@ -70,19 +73,19 @@ def computes(op: ir.OpView) -> bool:
 class _Fusion:
     def __init__(self, block: ir.Block) -> None:
         self.groups: list[Group] = []
-        self._ops = [op for op in block if computes(op)]
-        self._operands = {op.result: list(map(rock.split_view, op.operands)) for op in self._ops}
+        self._values = [value for op in block if computes(op) for value in op.results]
+        self._operands = {it: list(map(rock.split_view, it.owner.operands)) for it in self._values}
         self._demanded = {
             rock.split_view(operand)[0]
             for op in block
-            if rock.name_of(op) in ("rock.gemm", "rock.gather", *rock.SINKS)
+            if rock.name_of(op) in ("rock.gemm", "rock.rnn", "rock.gather", *rock.SINKS)
             for operand in op.operands
         }
         self._homes: dict[ir.Value, _Home] = {}
         self._latest: dict[ir.Value, int] = {}
         self._siblings: dict[tuple[object, ...], Group] = {}
-        for op in self._ops:
-            self._place(op)
+        for value in self._values:
+            self._place(value)
         self._choose_stores(*self._find_sharing())
 
     def _start(self, value: ir.Value, group: Group | None = None) -> None:
@@ -96,13 +99,17 @@ class _Fusion:
         self._start(value, sibling if sibling and sibling.ops < limit else None)
         self._siblings[key] = self._homes[value].group
 
-    def _place(self, op: ir.OpView) -> None:
-        value, operands = op.result, self._operands[op.result]
+    def _place(self, value: ir.Value) -> None:
+        op, operands = value.owner, self._operands[value]
         latest = self._latest[value] = max(self._latest.get(base, -1) for base, _ in operands)
         if rock.name_of(op) == "rock.reduce":
             # Reductions of one shape that are ready together, such as two moments, share a pass.
             key = (shape_of(op.operands[0]), attributes.get(op, "axes"), latest)
             self._start_among_siblings(value, key, _MAX_REDUCTIONS)
+        elif rock.name_of(op) == "rock.rnn":
+            first = self._homes.get(op.results[0])
+            self._start(value, first.group if first else None)
+            self._homes[value] = replace(self._homes[value], anchor=value)
         elif is_root(op):
             self._start(value)
         elif rock.is_elementwise(op) and (home := self._joinable(operands, latest)):
@@ -117,21 +124,22 @@ class _Fusion:
     def _joinable(self, operands: list[tuple[ir.Value, View]], latest: int) -> _Home | None:
         if latest < 0 or self.groups[latest].ops >= _MAX_GROUP_OPS:
             return None
-        frames = set()
+        homes = set()
         for base, view in operands:
             if self._latest.get(base) == latest:
                 if base not in self._homes or view.inverse() is None:
                     return None
-                frames.add(self._homes[base].frame.then(*view.chain))
-        return _Home(self.groups[latest], frames.pop()) if len(frames) == 1 else None
+                home = self._homes[base]
+                homes.add(replace(home, frame=home.frame.then(*view.chain)))
+        return homes.pop() if len(homes) == 1 else None
 
     def _find_sharing(self) -> tuple[dict[ir.Value, int], set[ir.Value]]:
         """How many other places read each shared value, and the values that a view repeats."""
         readers: defaultdict[ir.Value, set[object]] = defaultdict(set)
         shared: dict[ir.Value, int] = {}
         repeated = set()
-        for op in reversed(self._ops):
-            value, home = op.result, self._homes.get(op.result)
+        for value in reversed(self._values):
+            op, home = value.owner, self._homes.get(value)
             own = readers.pop(value, set())
             others = len(own - {home.group}) if home else len(own)
             if others > (0 if home else 1):
@@ -150,9 +158,8 @@ class _Fusion:
 
     def _choose_stores(self, shared: dict[ir.Value, int], repeated: set[ir.Value]) -> None:
         recipes: dict[ir.Value, _Recipe] = {}
-        for op in self._ops:
-            value = op.result
-            recipe = _Recipe(rooted=True) if is_root(op) else self._recipe(value, recipes)
+        for value in self._values:
+            recipe = _Recipe(rooted=True) if is_root(value.owner) else self._recipe(value, recipes)
             large = (
                 len(recipe.steps) > _MAX_INLINED_OPS or len(recipe.buffers) > _MAX_INLINED_BUFFERS
             )

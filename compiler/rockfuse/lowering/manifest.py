@@ -31,7 +31,8 @@ def plan_of(module: ir.Operation) -> Plan:
     parameters = ops_named(main, "rock.parameter")
     places |= {op.result: ("parameter", attributes.get(op, "name")) for op in parameters}
     for number, op in enumerate(ops_named(main, "rock.alloc")):
-        places.setdefault(op.result, ("workspace", f"t{number}"))
+        space = "signals" if attributes.get(op, "signals") else "workspace"
+        places.setdefault(op.result, (space, f"t{number}"))
     packings = {f"p{number}": _packing(op, "start") for number, op in enumerate(parameters)}
     for number, op in enumerate(ops_named(main, "rock.constant")):
         places[op.result] = ("constant", f"w{number}")
@@ -61,6 +62,7 @@ def plan_of(module: ir.Operation) -> Plan:
         kernels=(),
         launches=launches,
         workspace_bytes=attributes.get(module, "rock.workspace_bytes"),
+        signal_bytes=attributes.get(module, "rock.signal_bytes"),
         simulator_abi=abi.VERSION,
         weights={},
     )
@@ -77,7 +79,10 @@ def _packing(op: ir.OpView, source: str) -> Packing:
 def _port(op: ir.OpView, value: ir.Value) -> Port:
     interface, dtype = attributes.get(op, "interface"), BY_MLIR_NAME[element_of(value)]
     shape = tuple(map(extent_of, interface["shape"]))
-    return Port(attributes.get(op, "name"), dtype.name, shape, Layout(**interface["layout"]))
+    largest = extent_of(interface["largest"]) if "largest" in interface else None
+    return Port(
+        attributes.get(op, "name"), dtype.name, shape, Layout(**interface["layout"]), largest
+    )
 
 
 def _alone(function: ir.OpView, program: ir.Operation) -> str:

@@ -12,10 +12,12 @@ from rockfuse.lowering.passes.apply_solvers import apply_solvers
 from rockfuse.lowering.passes.choose_layouts import choose_layouts
 from rockfuse.lowering.passes.emit_kernels import emit_kernels
 from rockfuse.lowering.passes.expand_math import expand_math
+from rockfuse.lowering.passes.mark_reuse import mark_reuse
 from rockfuse.lowering.passes.order_launches import order_launches
 from rockfuse.lowering.passes.outline_kernels import outline_kernels
 from rockfuse.lowering.passes.pack_weights import pack_weights
 from rockfuse.lowering.passes.plan_memory import plan_memory
+from rockfuse.lowering.passes.plan_recurrences import plan_recurrences
 from rockfuse.lowering.passes.schedule import schedule
 from rockfuse.lowering.passes.split_k import split_k
 from rockfuse.lowering.passes.split_reductions import split_reductions
@@ -30,9 +32,9 @@ Stages = dict[str, list[Pass]]
 def program_stages() -> Stages:
     return {
         "rock": [],
-        "solved": [choose_layouts, apply_solvers, pack_weights],
+        "solved": [choose_layouts, apply_solvers, plan_recurrences, pack_weights],
         "split": [split_k, split_reductions],
-        "fused": [outline_kernels, order_launches, add_alt_kernels, plan_memory],
+        "fused": [outline_kernels, order_launches, mark_reuse, add_alt_kernels, plan_memory],
     }
 
 

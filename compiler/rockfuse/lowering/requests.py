@@ -8,7 +8,7 @@ from mlir.dialects import llvm
 from rockfuse.graph.ports import extent_of
 from rockfuse.lowering import manifest, pipeline
 from rockfuse.lowering.gemm_problems import problem_of
-from rockfuse.lowering.importer import import_network
+from rockfuse.lowering.importing.network import import_network
 from rockfuse.lowering.passes.emit_kernels import LAUNCH
 from rockfuse.lowering.passes.schedule import RESTRAINT
 from rockfuse.lowering.rewriting import MAIN, OPTIONS, main_of, ops_named, options_of, top_level
@@ -95,6 +95,8 @@ def _build(source: str) -> tuple[Kernel, int]:
         name=launch["name"],
         threads=launch["threads"],
         workgroups=tuple(extent_of(size, divisor) for size, divisor in launch["grid"]),
+        cooperative=launch["cooperative"],
+        rounds=extent_of(launch["rounds"]),
         symbols=launch["symbols"],
         dynamic_lds_bytes=launch["lds_bytes"] if backend.dynamic_lds else 0,
         resources=code.resources,

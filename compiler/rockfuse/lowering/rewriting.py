@@ -65,6 +65,10 @@ def replace(op: ir.OpView, value: ir.Value) -> None:
     op.erase()
 
 
+def is_used(value: ir.Value) -> bool:
+    return next(iter(value.uses), None) is not None
+
+
 def tidy(block: ir.Block) -> None:
     """Joins views of views, then merges equal ops and drops unused ones.
 
@@ -72,7 +76,7 @@ def tidy(block: ir.Block) -> None:
     """
     seen: dict[tuple[object, ...], ir.Value] = {}
     for op in list(block):
-        if rock.name_of(op) in _EFFECTS:
+        if rock.name_of(op) in (*_EFFECTS, "rock.alloc", "rock.rnn"):
             continue
         if (
             rock.name_of(op) == "rock.transform"
@@ -93,5 +97,5 @@ def tidy(block: ir.Block) -> None:
         if twin != op.result:
             replace(op, twin)
     for op in reversed(list(block)):
-        if rock.name_of(op) not in _EFFECTS and next(iter(op.result.uses), None) is None:
+        if rock.name_of(op) not in _EFFECTS and not any(map(is_used, op.results)):
             op.erase()

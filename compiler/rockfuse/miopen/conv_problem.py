@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from rockfuse.graph import reference
 from rockfuse.graph.graph import Graph
+from rockfuse.graph.numpy_convolutions import convolve
 from rockfuse.graph.operation import labelled
 from rockfuse.graph.ops import convolution
 from rockfuse.graph.tensor import Tensor
 from rockfuse.miopen import sampling
 from rockfuse.miopen.arrangement import Arrangement
-from rockfuse.miopen.tasks import Arrays, Task, Verdict
+from rockfuse.miopen.tasks import Arrays, Task, Verdict, is_written
 from rockfuse.verification import product_error, relative_error
 from rockfuse_dialects.convolution import Geometry
 from rockfuse_runtime import dtypes
@@ -115,7 +115,7 @@ class ConvProblem:
         }
         if self.fits_reference:
             wide = [array.astype(np.float64) for array in known.values()]
-            exact = partial(reference.convolve, _PRIMITIVES[role], self.geometry, shape)
+            exact = partial(convolve, _PRIMITIVES[role], self.geometry, shape)
             return ..., exact(*wide), exact(*(array * array for array in wide))
         points = sampling.choose_points(shape, self.length(direction))
         terms = (
@@ -161,9 +161,5 @@ def spread(values: Array, shape: tuple[int, ...]) -> Array:
 
 
 def verdict(whole: Array, where: Any, expected: Array, passed: bool) -> Verdict:
-    """Outputs start as NaNs, so even a sampled check sees every element that was not written."""
     points = None if where is ... else expected.size
-    if points and dtypes.is_float(whole.dtype):
-        poison = np.iinfo(f"u{whole.itemsize}").max
-        passed &= bool(whole.view(f"u{whole.itemsize}").max() != poison)
-    return Verdict(passed, relative_error(whole[where], expected), points)
+    return Verdict(passed and is_written(whole), relative_error(whole[where], expected), points)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rockfuse.miopen import conv_flags, fused_problem
+from rockfuse.miopen import conv_flags, fused_problem, rnn_problem
 from rockfuse.miopen.flags import Values
 from rockfuse.miopen.lines import Line
 from rockfuse.miopen.tasks import Problem
@@ -16,6 +16,7 @@ _FLOAT_SUFFIXES = {"": dtypes.FLOAT32, "fp16": dtypes.FLOAT16, "bfp16": dtypes.B
 COMMANDS = {
     **{f"conv{suffix}": (dtype, conv_flags) for suffix, dtype in _FLOAT_SUFFIXES.items()},
     "convint8": (dtypes.INT8, conv_flags),
+    **{f"rnn{suffix}": (dtype, rnn_problem) for suffix, dtype in _FLOAT_SUFFIXES.items()},
     **{f"CBAInfer{suffix}": (dtype, fused_problem) for suffix, dtype in _FLOAT_SUFFIXES.items()},
 }
 

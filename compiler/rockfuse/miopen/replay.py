@@ -40,7 +40,7 @@ def replay(job: Job, task: Task, program: Program, device: Device | None) -> Res
     spills = [kernel.resources.spilled_registers for kernel in program.kernels]
     result = Result(
         task.direction,
-        next(filter(None, (kernel.solver for kernel in program.kernels)), "elementwise"),
+        next(filter(None, (kernel.solver for kernel in reversed(program.kernels))), "elementwise"),
         len(program.launches),
         None if None in spills else sum(filter(None, spills)),
     )
@@ -48,6 +48,8 @@ def replay(job: Job, task: Task, program: Program, device: Device | None) -> Res
         return result
     model = Model(program, device)
     inputs = sample_data.random_inputs(program, exact_in_bf16=_multiplies_as_bf16(program))
+    if task.prepare is not None:
+        task.prepare(inputs)
     placed = {
         port.name: sample_data.place(device, port, inputs[port.name]) for port in program.inputs
     }

@@ -6,7 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
+
 from rockfuse.graph.graph import Graph
+from rockfuse_runtime import dtypes
 from rockfuse_runtime.dtypes import Array
 
 Arrays = Mapping[str, Array]
@@ -23,12 +26,21 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Task:
-    """One direction of a problem. `verify` takes the inputs and the outputs."""
+    """One direction of a problem. `prepare` adjusts random inputs; `verify` takes the outputs too."""
 
     direction: str
     graph: Graph
     multiply_adds: int
     verify: Callable[[Arrays, Arrays], Verdict]
+    prepare: Callable[[dict[str, Array]], None] | None = None
+
+
+def is_written(output: Array) -> bool:
+    """Outputs start with every bit set, so even a sampled check sees an element that was left out."""
+    bits = output.view(f"u{output.itemsize}")
+    return not dtypes.is_float(output.dtype) or bool(
+        bits.max(initial=0) != np.iinfo(bits.dtype).max
+    )
 
 
 class Problem(Protocol):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import itertools
 import mmap
+import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +23,6 @@ from rockfuse_runtime.program import Kernel
 # Fresh memory up to this size is filled with NaNs, which shows what a kernel failed to write.
 # Larger blocks stay unmapped until they are touched.
 _POISONED_BYTES = 1 << 28
-_MAP_NORESERVE = 0x4000
 _WORKGROUPS_PER_TASK = 1 << 16
 
 # Picks workgroups of a kernel, given how many it has.
@@ -59,6 +60,11 @@ class Simulator(Device):
             raise Error("the program's kernels are for a newer simulator: upgrade rockfuse")
         return super().accepts(program)
 
+    @property
+    def memory_bytes(self) -> int:
+        """A few chosen workgroups touch little of their tensors."""
+        return sys.maxsize if self._only else os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
     def acquire(self, nbytes: int, stream: Stream) -> int:
         return self.allocate(nbytes)
 
@@ -67,7 +73,7 @@ class Simulator(Device):
 
     def allocate(self, nbytes: int) -> int:
         try:
-            block = mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE | _MAP_NORESERVE)
+            block = machine.reserve(nbytes)
         except (OSError, OverflowError):
             raise OutOfMemoryError(f"{self.name} has no room for {nbytes:,} more bytes") from None
         address = ctypes.addressof(ctypes.c_char.from_buffer(block))
@@ -91,8 +97,9 @@ class Simulator(Device):
     def launch(self, dispatch: Dispatch, stream: Stream) -> None:
         count = dispatch.grid[0] * dispatch.grid[1]
         chosen = range(count) if self._only is None else self._only(dispatch.kernel, count)
-        if self._resident > 1 or len(chosen) == 1:
-            machine.run(dispatch, self.chip, chosen, self._resident)
+        resident = len(chosen) if dispatch.kernel.cooperative else self._resident
+        if resident > 1 or len(chosen) == 1:
+            machine.run(dispatch, self.chip, chosen, resident)
             return
         tasks = max(min(settings.cores(), len(chosen)), len(chosen) // _WORKGROUPS_PER_TASK)
         shares = (chosen[first::tasks] for first in range(tasks))

@@ -209,6 +209,28 @@ EXPORT u32 sim_dot4(u32 a, u32 b, u32 sum) {
   return sum;
 }
 
+/* v_exp_f32 and v_rcp_f32 are documented as accurate to 1 ULP, and flush subnormals. These give the
+ * float on the far side of the exact value, which is the worst that this allows. */
+
+static float approximately(double exact) {
+  float nearest = exact;
+  u32 bits = to_bits(nearest), magnitude = bits & 0x7fffffff;
+  if (magnitude < 1 << 23) return from_bits(bits - magnitude);
+  if (magnitude >= 0x7f7fffff || nearest == exact) return nearest;
+  return from_bits((exact > nearest) == (exact > 0) ? bits + 1 : bits - 1);
+}
+
+EXPORT float sim_reciprocal(float x) { return approximately(1.0 / approximately(x)); }
+
+EXPORT float sim_exp2(float x) {
+  if (x != x) return x;
+  double clamped = x < -200 ? -200 : x > 200 ? 200 : x;
+  int whole = (int)(clamped + 200.5) - 200;
+  double rest = (clamped - whole) * 0.6931471805599453, series = 1;
+  for (int order = 9; order > 0; order--) series = 1 + series * rest * (1.0 / order);
+  return approximately(series * (union { u64 bits; double value; }){(u64)(whole + 1023) << 52}.value);
+}
+
 /* Matrix instructions, 16 x 16 x depth */
 
 static float operand_at(const u8 *fragment, u32 i, enum Operand type, int flush) {

@@ -34,6 +34,7 @@ _FAULTS = (
     "is not at the matrix instruction that others in its wave are at",
     "holds other operands than its twin in the lower half-wave",
 )
+_MAP_NORESERVE = 0x4000
 _llvm_lock = threading.Lock()
 _per_thread = threading.local()
 
@@ -104,10 +105,15 @@ def _describe(launch: _Launch, dispatch: Dispatch) -> str:
     return f"kernel {dispatch.kernel.name}: {who} {what}"
 
 
+def reserve(nbytes: int) -> mmap.mmap:
+    """Memory that takes no room until it is touched."""
+    return mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE | _MAP_NORESERVE)
+
+
 def _scratch(nbytes: int) -> int:
-    """The address of this thread's stacks and LDS. Pages are mapped only when they are touched."""
+    """The address of this thread's stacks and LDS."""
     if len(getattr(_per_thread, "scratch", b"")) < nbytes:
-        _per_thread.scratch = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+        _per_thread.scratch = reserve(nbytes)
     return ctypes.addressof(ctypes.c_char.from_buffer(_per_thread.scratch))
 
 

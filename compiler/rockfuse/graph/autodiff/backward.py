@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from rockfuse.graph.autodiff.rules import RULES
+from rockfuse.graph.autodiff.rules import RULES, Gradients
 from rockfuse.graph.nodes import Node
 from rockfuse.graph.operation import labelled, tensor, tensors_in
 from rockfuse.graph.primitives import convert, is_real, splat
+from rockfuse.graph.recurrence import gradient as recurrence
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import volume
 from rockfuse_runtime import Error, dtypes
@@ -37,6 +39,8 @@ def backward(seeds: Sequence[tuple[Tensor, Tensor]], xs: Iterable[Tensor]) -> di
     graph, last = seeds[0][0].graph, max(y.position for y, _ in seeds)
     needed = _downstream(graph.nodes[: last + 1], {x.position for x in xs})
     gradients: dict[int, Tensor] = {}
+    # For a node with several results, the gradient of each by its number.
+    bundles: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)
 
     def add(x: Tensor, part: Tensor | None) -> None:
         if part is not None and x.position in needed and volume(x.shape):
@@ -49,12 +53,21 @@ def backward(seeds: Sequence[tuple[Tensor, Tensor]], xs: Iterable[Tensor]) -> di
     with labelled("grad"):
         for y, dy in seeds:
             add(y, dy)
-    for position in range(last, -1, -1):
+    for position in range(last, min(needed, default=last), -1):
         node = graph.nodes[position]
-        if position in gradients and not needed.isdisjoint(node.operands):
-            operands = [Tensor(graph, operand) for operand in node.operands]
+        if node.kind == "result" and position in gradients:
+            bundles[node.operands[0]][node.settings["number"]] = gradients[position]
+        elif (position in gradients or position in bundles) and not needed.isdisjoint(
+            node.operands
+        ):
+            y, operands = Tensor(graph, position), [Tensor(graph, it) for it in node.operands]
             with labelled(f"{node.label.removesuffix('_backward')}_backward"):
-                parts = RULES[node.kind](gradients[position], Tensor(graph, position), *operands)
+                if node.kind == "rnn":
+                    parts: Gradients = recurrence.gradient(
+                        backward, bundles[position], y, *operands
+                    )
+                else:
+                    parts = RULES[node.kind](gradients[position], y, *operands)
                 for operand, part in zip(operands, parts, strict=True):
                     add(operand, part)
     return gradients
@@ -62,7 +75,8 @@ def backward(seeds: Sequence[tuple[Tensor, Tensor]], xs: Iterable[Tensor]) -> di
 
 def _downstream(nodes: Sequence[Node], sources: set[int]) -> set[int]:
     reached = set(sources)
-    for position, node in enumerate(nodes):
+    for position in range(min(sources, default=0), len(nodes)):
+        node = nodes[position]
         if dtypes.is_float(node.dtype) and not reached.isdisjoint(node.operands):
             reached.add(position)
     return reached

@@ -16,10 +16,12 @@ from rockfuse.graph.ops.products import gemm
 from rockfuse.graph.ops.transcendental import cos, cosh, exp, log, rsqrt, sin, sinh
 from rockfuse.graph.primitives import (
     convert,
+    emit,
     expand,
     first_maximum,
     gather_rows,
     iota,
+    move_rows,
     reduce,
     scatter_rows,
     view,
@@ -140,17 +142,25 @@ def _convolution(g: Tensor, y: Tensor, first: Tensor, second: Tensor) -> Gradien
     ]
 
 
+def _gather(g: Tensor, y: Tensor, source: Tensor, rows: Tensor, *inverse: Tensor) -> Gradients:
+    if inverse:
+        return [move_rows(g, inverse[0], rows), None, None]
+    return [scatter_rows(g, rows, source.shape[1]), None]
+
+
 def _scatter(g: Tensor, y: Tensor, values: Tensor, rows: Tensor) -> Gradients:
     return [gather_rows(g, rows, fill=0), None]
 
 
 RULES: dict[str, Rule] = {
     "detach": _flat,
+    "recall": lambda g, y, computed, known: [g, None],
+    "product": lambda g, y, x: [emit("product", [g], x.shape, x.dtype, **y.node.settings)],
     "convert": lambda g, y, x: [g],
     "view": lambda g, y, x: [transpose_view(g, View(x.shape, y.node.settings["chain"]))],
     "elementwise": lambda g, y, *xs: _ELEMENTWISE[y.node.settings["function"]](g, y, *xs),
     "reduce": _reduce,
-    "gather": lambda g, y, source, rows: [scatter_rows(g, rows, source.shape[1]), None],
+    "gather": _gather,
     "scatter": _scatter,
     "gemm": _gemm,
     "conv": _convolution,

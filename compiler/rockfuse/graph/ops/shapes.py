@@ -193,6 +193,8 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         raise Error(f"shapes {', '.join(map(str, shapes))} must differ only along dim {dim}")
     if any(isinstance(shape[axis], Symbol) for shape in shapes):
         raise Error(f"cannot join along the symbolic dim {dim}")
+    if len(parts) == 1:
+        return parts[0]
     # Adding -0.0 changes no float, not even the sign of a zero.
     fill = -0.0 if dtypes.is_float(dtype) else 0
     ends = list(itertools.accumulate(bound(shape[axis]) for shape in shapes))

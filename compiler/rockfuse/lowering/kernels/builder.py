@@ -56,6 +56,8 @@ class Loop:
 class KernelBuilder:
     thread: Index
     workgroup: Index
+    # The number of the launch, for a kernel that is launched once for each step.
+    round: Index
 
     def __init__(self, backend: Backend, threads: int) -> None:
         self.backend, self.chip, self.threads = backend, backend.chip, threads
@@ -143,9 +145,9 @@ class KernelBuilder:
             scf.yield_([otherwise.raw])
         return Value.of(op.results[0])
 
-    def barrier(self) -> None:
-        """Orders the workgroup's accesses to LDS."""
-        self.backend.barrier()
+    def barrier(self, *, lds_only: bool = True) -> None:
+        """Orders the workgroup's accesses."""
+        self.backend.barrier(lds_only)
 
     def allocate_lds(self, nbytes: int) -> int:
         """The byte offset of a new block of LDS."""

@@ -24,8 +24,8 @@ def multiply_block(product: BlockProduct) -> Iterator[Sums]:
     start_b = kernel.allocate_lds(config.block_n * row_bytes)
 
     def stage(a: list[Value], b: list[Value]) -> None:
-        copy_a.stage([_as_operand(values, wave.element) for values in a], lds_a, start_a)
-        copy_b.stage([_as_operand(values, wave.element) for values in b], lds_b, start_b)
+        copy_a.stage([as_operand(values, wave.element) for values in a], lds_a, start_a)
+        copy_b.stage([as_operand(values, wave.element) for values in b], lds_b, start_b)
         kernel.barrier()
 
     def multiply(sums: list[Value]) -> list[Value]:
@@ -48,7 +48,7 @@ def multiply_block(product: BlockProduct) -> Iterator[Sums]:
     return wave.results(multiply(sums))
 
 
-def _as_operand(values: Value, element: str) -> Value:
+def as_operand(values: Value, element: str) -> Value:
     """FP16 ALT multiplies f16 tensors as bf16: the upper half of each value's f32 form."""
     if values.element == element:
         return values

@@ -104,7 +104,7 @@ class Tensors:
         if rock.name_of(op) == "rock.gather":
             return self._gather(op, coordinates, guards)
         operands = [self._through_views(it, coordinates, guards, []) for it in op.operands]
-        return _elementwise(op, operands)
+        return evaluate(op, operands)
 
     def _numbers(self, number: Index, element: str) -> Value:
         points = (self.patch.at(point) for point in self.patch.points())
@@ -174,7 +174,8 @@ def working_type(element: str) -> str:
     return "f32" if is_float(element) else element
 
 
-def _elementwise(op: ir.OpView, operands: list[Value]) -> Value:
+def evaluate(op: ir.OpView, operands: list[Value]) -> Value:
+    """An elementwise op on tensors, applied to a thread's vectors."""
     name, element = rock.name_of(op), element_of(op.result)
     settings = {key: op.attributes[key] for key in op.attributes}
     if name in ("rock.copy", "arith.extf"):

@@ -1,4 +1,4 @@
-"""Gives each f16 GEMM its FP16 ALT twin, on chips whose f16 instructions flush subnormals.
+"""Gives each f16 GEMM and rnn its FP16 ALT twin, on chips whose f16 instructions flush subnormals.
 
 The twin multiplies as bf16, which has f32's range. The runtime picks one of the two at load.
 """
@@ -17,11 +17,11 @@ def add_alt_kernels(module: ir.Operation) -> None:
         return
     twins = {}
     for function in ops_named(top_level(module), "func.func"):
-        gemm, name = Body.of(function).gemm, attributes.get(function, "sym_name")
+        gemm, name = Body.of(function).multiplier, attributes.get(function, "sym_name")
         if gemm is not None and attributes.get(gemm, "precision") == "f16":
             twin = function.operation.clone(ir.InsertionPoint(top_level(module)))
             attributes.put(twin, sym_name=f"{name}_alt")
-            attributes.put(Body.of(twin).gemm, precision="bf16")
+            attributes.put(Body.of(twin).multiplier, precision="bf16")
             twins[name] = {
                 "alt_kernel": f"{name}_alt",
                 "alt": attributes.get(gemm, "fp16_alt", False),

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 from mlir import ir
 from mlir.dialects import gpu, llvm
 
+from rockfuse.chips import Chip
 from rockfuse.lowering.kernels import gemm, loops
-from rockfuse.lowering.kernels.body import ALIASED, Body
+from rockfuse.lowering.kernels.body import ALIASED, Body, mark_aliased
 from rockfuse.lowering.kernels.builder import (
     GLOBAL,
     LDS,
@@ -17,13 +21,16 @@ from rockfuse.lowering.kernels.builder import (
     KernelBuilder,
     pointer_type,
 )
+from rockfuse.lowering.kernels.recurrent import kernel as recurrent
 from rockfuse.lowering.kernels.values import Value, type_of
 from rockfuse.lowering.rewriting import body_of, ops_named, options_of, top_level
 from rockfuse.lowering.targets import backend_for
 from rockfuse.lowering.targets.backend import Backend
 from rockfuse.tiling.configs import GemmConfig
+from rockfuse.tiling.recurrence import RnnConfig
 from rockfuse_dialects import attributes, index, rock
 from rockfuse_dialects.attributes import element_of, nbytes_of, shape_of
+from rockfuse_dialects.rnn import Rnn
 from rockfuse_dialects.sizes import Size, Symbol, bound, ceil_div
 from rockfuse_dialects.transforms import size_index
 from rockfuse_runtime.program import GRID_ROW
@@ -44,58 +51,92 @@ def emit_kernels(module: ir.Operation) -> None:
         function.erase()
 
 
+@dataclass(frozen=True)
+class _Plan:
+    """`grid` lists factors, each a size and its divisor. `shown` is the config as users see it."""
+
+    threads: int
+    grid: list[tuple[Size, int]]
+    shown: dict[str, int]
+    emit: Callable[[KernelBuilder, Body, dict[ir.Value, Buffer]], None]
+    cooperative: bool = False
+    rounds: Size = 0
+
+
+def _plan_loops(body: Body) -> _Plan:
+    config = loops.LoopConfig(**attributes.get(body.function, "loops"))
+    kept = loops.tilings(config, body.space, body.reduced)[0]
+    shown = {"tile": math.prod(config.kept_tile), "reducers": config.reducers}
+    grid = [(kept.count, loops.THREADS // config.reducers)]
+    return _Plan(loops.THREADS, grid, shown, partial(loops.emit, config=config))
+
+
+def _plan_gemm(body: Body, chip: Chip) -> _Plan:
+    tiles = GemmConfig(**attributes.get(body.function, "config"))
+    plan = gemm.GemmPlan(**attributes.get(body.function, "plan"))
+    space, blocks = plan.oriented(body.space), (1, tiles.block_m, tiles.block_n)
+    return _Plan(
+        tiles.threads(chip, attributes.get(body.gemm, "precision")),
+        [(space[it] if it == plan.order[0] else bound(space[it]), blocks[it]) for it in plan.order],
+        {key: size for key, size in vars(tiles).items() if key != "split_k"},
+        partial(gemm.emit, config=tiles, plan=plan),
+    )
+
+
+def _plan_rnn(body: Body) -> _Plan:
+    rnn, config = Rnn.of(body.rnn), RnnConfig(**attributes.get(body.rnn, "config"))
+    steps, batch, directions = shape_of(rnn.sequences[0])[:3]
+    # Other workgroups write the scratch. And LLVM would hold every weight that it knew to be constant.
+    shared = (rock.split_view(it)[0] for it in (*rnn.scratch, *rnn.weights))
+    mark_aliased(
+        body.function, (ir.BlockArgument(it).arg_number for it in shared if not rock.producer(it))
+    )
+    shown = {"block_b": config.block_b, "slices": config.slices, "waves_k": config.waves_k[0]}
+    return _Plan(
+        config.threads,
+        [(batch, config.block_b), (directions * config.slices, 1)],
+        shown,
+        recurrent.emit,
+        cooperative=config.strategy == "grid",
+        rounds=steps * len(rnn.weights) if config.strategy == "step" else 0,
+    )
+
+
 def _emit(body: Body, backend: Backend) -> dict[str, object]:
     """Emits the kernel, and returns what a launch needs to know."""
-    function = body.function
-    if body.gemm is None:
-        config = loops.LoopConfig(**attributes.get(function, "loops"))
-        kept = loops.tilings(config, body.space, body.reduced)[0]
-        threads, grid = loops.THREADS, [(kept.count, loops.THREADS // config.reducers)]
-        shown = {"tile": math.prod(config.kept_tile), "reducers": config.reducers}
+    function, symbols = body.function, _symbols(body.function)
+    if body.rnn is not None:
+        plan = _plan_rnn(body)
     else:
-        tiles = GemmConfig(**attributes.get(function, "config"))
-        plan = gemm.GemmPlan(**attributes.get(function, "plan"))
-        threads = tiles.threads(backend.chip, attributes.get(body.gemm, "precision"))
-        space, blocks = plan.oriented(body.space), (1, tiles.block_m, tiles.block_n)
-        grid = [
-            (space[axis] if axis == plan.order[0] else bound(space[axis]), blocks[axis])
-            for axis in plan.order
-        ]
-        shown = {key: size for key, size in vars(tiles).items() if key != "split_k"}
-
-    symbols = _symbols(function)
-    kernel = KernelBuilder(backend, threads)
-    entry = _declare(body, kernel, len(symbols))
+        plan = _plan_loops(body) if body.gemm is None else _plan_gemm(body, backend.chip)
+    kernel = KernelBuilder(backend, plan.threads)
+    kernel.round = index.variable("round", bound(plan.rounds) + 1)
+    scalars = [*map(size_index, symbols), *[kernel.round] * bool(plan.rounds)]
+    entry = _declare(body, kernel, len(scalars))
     with ir.InsertionPoint(entry):
         arguments = list(body_of(function).arguments)
         buffers = {
-            tensor: Buffer(
-                pointer,
-                "i8" if element_of(tensor) == "i1" else element_of(tensor),
-                nbytes_of(tensor),
-            )
-            for tensor, pointer in zip(arguments, entry.arguments, strict=False)
+            it: Buffer(pointer, "i8" if element_of(it) == "i1" else element_of(it), nbytes_of(it))
+            for it, pointer in zip(arguments, entry.arguments, strict=False)
         }
-        for symbol, raw in zip(symbols, list(entry.arguments)[len(arguments) :], strict=True):
-            kernel.bind(size_index(symbol), Value(raw, "i32"))
-        with kernel.when(_identify(kernel, grid)):
-            if body.gemm is None:
-                loops.emit(kernel, body, buffers, config)
-            else:
-                gemm.emit(kernel, body, buffers, tiles, plan)
+        for scalar, raw in zip(scalars, list(entry.arguments)[len(arguments) :], strict=True):
+            kernel.bind(scalar, Value(raw, "i32"))
+        with kernel.when(_identify(kernel, plan.grid)):
+            plan.emit(kernel, body, buffers)
         gpu.ReturnOp([])
     _declare_lds(kernel)
+    solvers = (attributes.get(op, "solver") for op in body_of(function))
     return {
         "name": attributes.get(function, "sym_name"),
-        "threads": threads,
-        "grid": grid,
+        "threads": plan.threads,
+        "grid": plan.grid,
+        "cooperative": plan.cooperative,
+        "rounds": plan.rounds,
         "symbols": [symbol.name for symbol in symbols],
         "lds_bytes": kernel.lds_bytes,
         "fused": attributes.get(function, "fused"),
-        "solver": next(
-            filter(None, (attributes.get(op, "solver") for op in body_of(function))), ""
-        ),
-        "config": shown,
+        "solver": next(filter(None, solvers), ""),
+        "config": plan.shown,
     }
 
 

@@ -7,9 +7,10 @@ from functools import partial
 
 from mlir import ir
 
-from rockfuse.lowering.functions import exponential, trigonometric
+from rockfuse.lowering.functions import exponential, quick, trigonometric
 from rockfuse.lowering.kernels.values import Value, apply, intrinsic
-from rockfuse.lowering.rewriting import before, find_all, replace
+from rockfuse.lowering.rewriting import before, find_all, options_of, replace
+from rockfuse.lowering.targets import backend_for
 from rockfuse_dialects import rock
 
 EXPANSIONS: dict[str, Callable[..., Value]] = {
@@ -33,6 +34,12 @@ EXPANSIONS: dict[str, Callable[..., Value]] = {
     "math.atan2": trigonometric.atan2,
     "math.rsqrt": lambda x: 1.0 / apply("math.sqrt", x),
 }
+# For ops that are marked `afn`.
+_APPROXIMATIONS: dict[str, Callable[..., Value]] = {
+    "math.exp": quick.exp,
+    "math.tanh": quick.tanh,
+    "arith.divf": quick.divide,
+}
 # Upstream would turn these into calls to the device library, though every chip has them.
 _INTRINSICS = {
     "math.absf": "llvm.fabs",
@@ -45,6 +52,12 @@ _INTRINSICS = {
 
 
 def expand_math(module: ir.Operation) -> None:
+    backend = backend_for(options_of(module).chip)
+    for op in find_all(module, _APPROXIMATIONS.__contains__):
+        if "afn" in str(op.attributes["fastmath"]):
+            with before(op):
+                expansion = _APPROXIMATIONS[rock.name_of(op)]
+                replace(op, expansion(backend, *map(Value.of, op.operands)).raw)
     for op in find_all(module, EXPANSIONS.__contains__):
         with before(op):
             replace(op, EXPANSIONS[rock.name_of(op)](*map(Value.of, op.operands)).raw)

@@ -12,7 +12,7 @@ import networkx
 from mlir import ir
 from mlir.dialects import func
 
-from rockfuse.lowering.kernels.body import ALIASED, Body
+from rockfuse.lowering.kernels.body import Body, mark_aliased
 from rockfuse.lowering.rewriting import body_of, main_of, ops_named, top_level
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import nbytes_of
@@ -70,8 +70,7 @@ def _allow_overwriting(body: Body, call: ir.OpView, value: ir.Value, parameter: 
     places = [operands.index(parameter), operands.index(value)]
     if not body.reads_only_where_it_writes(*(arguments[place] for place in places)):
         return False
-    aliased = sorted({*attributes.get(body.function, ALIASED, ()), *places})
-    attributes.put(body.function, **{ALIASED: aliased})
+    mark_aliased(body.function, places)
     return True
 
 

@@ -31,7 +31,7 @@ class _Contents:
 def outline_kernels(module: ir.Operation) -> None:
     main = main_of(module)
     tensor_ops = [op for op in main if op.results and rock.name_of(op) not in rock.SOURCES]
-    positions = {op.result: number for number, op in enumerate(tensor_ops)}
+    positions = {it: number for number, op in enumerate(tensor_ops) for it in op.results}
     groups = fusion.fuse(main)
     writers = {value: group for group in groups for value in group.stores}
     contents = {group: _contents(group, writers, positions) for group in groups}
@@ -63,7 +63,7 @@ def _contents(
             if operand in positions and operand not in writers and operand not in computed:
                 computed.add(operand)
                 pending.append(operand)
-    ops = [value.owner for value in sorted(computed, key=positions.__getitem__)]
+    ops = [op for _, op in sorted({positions[it]: it.owner for it in computed}.items())]
     reads = dict.fromkeys(it for op in ops for it in op.operands if it not in computed)
     return _Contents(ops, list(reads))
 
@@ -77,7 +77,8 @@ def _outline(module: ir.Operation, group: Group, contents: _Contents, names: dic
     local = dict(zip(contents.reads, entry.arguments, strict=False))
     with ir.InsertionPoint(entry):
         for op in contents.ops:
-            local[op.result] = rock.like(op, [local[it] for it in op.operands], op.result.type)
+            twin = rock.clone(op, [local[it] for it in op.operands])
+            local.update(zip(op.results, twin.results, strict=True))
         destinations = list(entry.arguments)[len(contents.reads) :]
         for (value, frame), destination in zip(group.stores.items(), destinations, strict=True):
             space = frame.inverse()

@@ -7,12 +7,15 @@ from mlir import ir
 from rockfuse.lowering.gemm_problems import problem_of
 from rockfuse.lowering.kernels import access, gemm, loop_schedule
 from rockfuse.lowering.kernels.body import Body
+from rockfuse.lowering.kernels.recurrent.cell import Cell
 from rockfuse.lowering.rewriting import ops_named, options_of, top_level
 from rockfuse.options import Options
 from rockfuse.tiling import cost
 from rockfuse.tiling.configs import GemmConfig
+from rockfuse.tiling.recurrence import RnnConfig, residences
 from rockfuse_dialects import attributes
 from rockfuse_dialects.attributes import element_bytes
+from rockfuse_dialects.rnn import Rnn
 
 # Set on a kernel's module after an attempt has spilled. Each step asks for fewer registers.
 RESTRAINT = "rock.restraint"
@@ -23,7 +26,12 @@ def schedule(module: ir.Operation) -> None:
     options, restraint = options_of(module), attributes.get(module, RESTRAINT, 0)
     for function in ops_named(top_level(module), "func.func"):
         body = Body.of(function)
-        if body.gemm is None:
+        if body.rnn is not None:
+            problem = Cell(Rnn.of(body.rnn)).problem
+            config = RnnConfig(**attributes.get(body.rnn, "config"))
+            places = [] if config.gemm else residences(problem, config, options.chip, restraint)
+            attributes.put(function, residences=places)
+        elif body.gemm is None:
             attributes.put(function, loops=loop_schedule.schedule(body, options.chip, restraint))
         else:
             plan = _plan(body)

@@ -29,6 +29,7 @@ _MODULE_FLAGS = '!llvm.module.flags = !{!0}\n!0 = !{i32 1, !"amdhsa_code_object_
 
 class AmdGpu(Backend):
     dynamic_lds = False
+    device_scope = "agent"
 
     def load(self, kernel: KernelBuilder, buffer: Buffer, access: Access, width: int) -> Value:
         """A buffer instruction gives zeros past the end, so a mask costs one select."""
@@ -73,19 +74,30 @@ class AmdGpu(Backend):
             constant(0, "i32").raw,
         ]
 
-    def barrier(self) -> None:
-        """Fences LDS alone: `gpu.barrier` would also wait for the loads that are meant to overlap.
+    def barrier(self, lds_only: bool) -> None:
+        """`gpu.barrier` would always wait for loads too, which are meant to overlap.
 
-        `amdgpu.lds_barrier` means the same, but lowers to inline assembly on gfx908.
+        `amdgpu.lds_barrier` does not, but lowers to inline assembly on gfx908.
         """
 
         def fence(ordering: llvm.AtomicOrdering) -> None:
-            tag = ir.Attribute.parse('#llvm.mmra_tag<"amdgpu-synchronize-as":"local">')
-            llvm.FenceOp(ordering, syncscope="workgroup").attributes["llvm.mmra"] = tag
+            op = llvm.FenceOp(ordering, syncscope="workgroup")
+            if lds_only:
+                tag = '#llvm.mmra_tag<"amdgpu-synchronize-as":"local">'
+                op.attributes["llvm.mmra"] = ir.Attribute.parse(tag)
 
         fence(llvm.AtomicOrdering.release)
         rocdl.SBarrierOp()
         fence(llvm.AtomicOrdering.acquire)
+
+    def sleep(self) -> None:
+        rocdl.SSleepOp(1)
+
+    def quick_exp2(self, x: Value) -> Value:
+        return intrinsic("llvm.amdgcn.exp2", x, x)
+
+    def quick_reciprocal(self, x: Value) -> Value:
+        return intrinsic("llvm.amdgcn.rcp", x, x)
 
     def keep_order(self) -> None:
         rocdl.SchedBarrier(0)

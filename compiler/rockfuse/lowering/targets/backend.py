@@ -31,6 +31,8 @@ class MachineCode:
 class Backend(ABC):
     # Whether LDS is sized at each launch, not in the code object.
     dynamic_lds: bool
+    # LLVM's name for the scope of an atomic that all workgroups see.
+    device_scope: str
 
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
@@ -45,8 +47,18 @@ class Backend(ABC):
         with kernel.when(kernel.test(access.guards)):
             builder.store(value, address(kernel, buffer, access))
 
-    def barrier(self) -> None:
+    def barrier(self, lds_only: bool) -> None:
         gpu.barrier()
+
+    def sleep(self) -> None:  # noqa: B027
+        """Lets others run, in a loop that waits for them."""
+
+    @abstractmethod
+    def quick_exp2(self, x: Value) -> Value:
+        """One approximate instruction on a scalar. It may flush subnormals."""
+
+    @abstractmethod
+    def quick_reciprocal(self, x: Value) -> Value: ...
 
     def keep_order(self) -> None:  # noqa: B027  (a hint, which a back end may ignore)
         """Asks the instruction scheduler to move nothing across this point."""

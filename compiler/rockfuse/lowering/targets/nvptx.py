@@ -10,7 +10,7 @@ from mlir.dialects import llvm
 from rockfuse.lowering.kernels.access import Access
 from rockfuse.lowering.kernels.builder import Buffer, KernelBuilder
 from rockfuse.lowering.kernels.gemm import BlockProduct, Sums
-from rockfuse.lowering.kernels.values import Value
+from rockfuse.lowering.kernels.values import Value, concat, type_of
 from rockfuse.lowering.targets import codegen, hopper
 from rockfuse.lowering.targets.backend import TO_LLVM, Backend, MachineCode, address
 from rockfuse_dialects.attributes import element_bytes
@@ -19,6 +19,7 @@ from rockfuse_runtime.program import Resources
 
 class NvPtx(Backend):
     dynamic_lds = True
+    device_scope = "device"
 
     def store(self, kernel: KernelBuilder, buffer: Buffer, access: Access, value: Value) -> None:
         """Predicates the store. LLVM would sink the epilogue's loads into a branch."""
@@ -36,6 +37,28 @@ class NvPtx(Backend):
         )
         return None
 
+    def quick_exp2(self, x: Value) -> Value:
+        return _unary_ptx("ex2.approx.ftz.f32", x)
+
+    def quick_reciprocal(self, x: Value) -> Value:
+        return _unary_ptx("rcp.approx.ftz.f32", x)
+
+    def multiply(self, precision: str, a: Value, b: Value, sums: Value) -> Value:
+        """For mma, `a` holds the lane's two rows one after the other."""
+        if self.chip.resident_instruction(precision).family != "mma":
+            return super().multiply(precision, a, b, sums)
+        operands = [
+            *a.bitcast("i32")[[0, 2, 1, 3]].split(1),
+            *b.bitcast("i32").split(1),
+            *sums.split(1),
+        ]
+        text = f"mma.sync.aligned.m16n8k16.row.col.f32.{precision}.{precision}.f32 "
+        text += "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+        result = llvm.StructType.get_literal([type_of("f32")] * 4)
+        constraints, raws = ",".join(["=f"] * 4 + [*"rrrrrrffff"]), [it.raw for it in operands]
+        struct = llvm.InlineAsmOp(result, raws, text, constraints, has_side_effects=True).result
+        return concat([Value.of(llvm.extractvalue(type_of("f32"), struct, [i])) for i in range(4)])
+
     def multiply_block(self, product: BlockProduct) -> Iterator[Sums]:
         if product.instruction.family == "wgmma":
             return hopper.multiply_block(product)
@@ -51,3 +74,7 @@ class NvPtx(Backend):
 
 def _inline_ptx(text: str, constraints: str, operands: Sequence[ir.Value]) -> None:
     llvm.InlineAsmOp(None, operands, text, constraints, has_side_effects=True)
+
+
+def _unary_ptx(instruction: str, x: Value) -> Value:
+    return Value.of(llvm.InlineAsmOp(x.raw.type, [x.raw], f"{instruction} $0, $1;", "=f,f").result)

@@ -21,8 +21,16 @@ from rockfuse_dialects.attributes import element_bytes
 
 _IGNORED = ("llvm.fence", "rocdl.sched.barrier")
 _IDS = {"rocdl.workitem.id.x": 0, "rocdl.workgroup.id.x": 1, "rocdl.workgroup.id.y": 2}
-_REWRITTEN = ("llvm.load", "llvm.store", "llvm.mlir.addressof", "llvm.call_intrinsic", *_IGNORED)
+_REWRITTEN = (
+    "llvm.load",
+    "llvm.store",
+    "llvm.atomicrmw",
+    "llvm.mlir.addressof",
+    "llvm.call_intrinsic",
+    *_IGNORED,
+)
 _DOTS = {"llvm.amdgcn.fdot2": "dot2", "llvm.amdgcn.sdot4": "dot4"}
+_APPROXIMATE = {"llvm.amdgcn.exp2": "exp2", "llvm.amdgcn.rcp": "reciprocal"}
 _MATRIX = re.compile(r"rocdl\.(mfma|wmma)\.[fi]32\.16x16x(\d+)\.?(xf32|f32|f16|bf16|iu?8)")
 
 
@@ -80,6 +88,13 @@ class _Rewriter:
         elif name == "llvm.call_intrinsic":
             if model := _DOTS.get(attributes.get(op, "intrin")):
                 replace(op, self._dot(model, *map(Value.of, operands[:3])))
+            elif model := _APPROXIMATE.get(attributes.get(op, "intrin")):
+                replace(op, self._call(model, op.result.type, *operands))
+        elif name == "llvm.atomicrmw":
+            self._check(operands[0], op.result, is_write=True)
+        elif name == "rocdl.s.sleep":
+            self._call("sleep", None)
+            op.erase()
         elif match := _MATRIX.match(name):
             replace(
                 op, self._matrix(match[1], int(match[2]), match[3], *map(Value.of, operands[:3]))

@@ -1,0 +1,157 @@
+"""Times recurrent networks beside the vendor's library, on checked results.
+
+python benchmarks/recurrent.py benchmarks/workloads/large_rnn.txt --dtype float32
+
+Training is the forward pass and the gradients of the input and of all weights.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import peer
+import rockfuse as rf
+from rockfuse import settings
+from rockfuse.miopen import jobs, lines
+from rockfuse.miopen.rnn_problem import RnnProblem
+
+# Against PyTorch's own f32 result on the same operands.
+LIMITS = {"float32": 1e-4, "float16": 5e-3}
+Tensors = dict[str, torch.Tensor]
+
+
+def build(problem: RnnProblem, dtype: str, training: bool, **options: object) -> rf.Graph:
+    g = rf.Graph()
+    x = g.input("x", (*problem.tokens, problem.width), dtype)
+    weights = {name: g.input(name, shape, dtype) for name, shape in problem.weight_shapes.items()}
+    layer = {"lstm": rf.lstm, "gru": rf.gru}.get(
+        problem.cell, partial(rf.rnn, nonlinearity=problem.cell)
+    )
+    g.output("y", y := layer(x, weights, **options)[0])
+    if training:
+        gradients = rf.grad(y, [x, *weights.values()], g.input("dy", y.shape, dtype))
+        for name, gradient in zip(["x", *weights], gradients, strict=True):
+            g.output(f"d{name}", gradient)
+    return g
+
+
+def module_of(problem: RnnProblem) -> torch.nn.RNNBase:
+    kind = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}.get(
+        problem.cell, partial(torch.nn.RNN, nonlinearity=problem.cell)
+    )
+    sizes = (problem.width, problem.hidden, problem.layers)
+    return kind(*sizes, bias=problem.bias, bidirectional=problem.bidirectional, device="cuda")
+
+
+def pytorch(
+    module: torch.nn.RNNBase, x: torch.Tensor, dy: torch.Tensor | None
+) -> Callable[[], Tensors]:
+    wanted = {"x": x.detach().requires_grad_(), **dict(module.named_parameters())}
+
+    def run() -> Tensors:
+        with torch.set_grad_enabled(dy is not None):
+            y = module.train(dy is not None)(wanted["x"])[0]
+        gradients = () if dy is None else torch.autograd.grad(y, list(wanted.values()), dy)
+        return {
+            "y": y.detach(),
+            **{f"d{name}": it for name, it in zip(wanted, gradients, strict=False)},
+        }
+
+    return run
+
+
+def measure(problem: RnnProblem, dtype: str, model: rf.Model, kernels: bool) -> dict[str, float]:
+    low, program = getattr(torch, dtype), model.program
+    module = module_of(problem).to(low).float()
+    ports = (it for it in program.inputs if it.name in ("x", "dy"))
+    data = {it.name: torch.randn(it.shape, device="cuda", dtype=low) for it in ports}
+    if "dy" in data:
+        data["dy"] /= 16  # a sum over a million tokens must fit in float16
+    expected = pytorch(module, data["x"].float(), data["dy"].float() if "dy" in data else None)()
+    inputs = data | {name: it.detach().to(low).clone() for name, it in module.named_parameters()}
+    out = {
+        name: torch.full(it.shape, torch.nan, dtype=low, device="cuda")
+        for name, it in expected.items()
+    }
+    model.run(inputs, out=out)
+    error = max(peer.relative_error(out[name], it) for name, it in expected.items())
+    if error > LIMITS[dtype]:
+        raise ArithmeticError(f"wrong result: relative error {error:.1e}")
+    repeats = peer.REPEATS if problem.multiply_adds < 1 << 32 else 1
+    ours = model.time(inputs, repeats=repeats)
+    if kernels:
+        for launch, seconds in zip(
+            program.launches, model.time_launches(inputs, repeats=repeats), strict=True
+        ):
+            if seconds > ours / 100:
+                print(
+                    f"  {seconds * 1e6:9.1f} us  {program.kernels[launch.kernel].name} {program.kernels[launch.kernel].config}"
+                )
+    memory = program.workspace_bytes + sum(it.nbytes for it in (*inputs.values(), *out.values()))
+    del expected, out
+    theirs = pytorch(module.to(low), data["x"], data.get("dy"))
+    torch.cuda.reset_peak_memory_stats()
+    theirs()
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.empty_cache()
+    return {
+        "rockfuse": ours,
+        "peer": peer.seconds(theirs, repeats, rounds=3),
+        "error": error,
+        "bytes": memory,
+        "peer_bytes": peak,
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("workload", type=Path, help="a file of MIOpenDriver rnn lines")
+    parser.add_argument("--dtype", choices=LIMITS, default="float16")
+    parser.add_argument("--recompute", action="store_true", help="do not store the gates")
+    parser.add_argument("--kernels", action="store_true", help="also time each launch")
+    parser.add_argument("--json", type=Path, help="write every row here too")
+    args = parser.parse_args()
+    library, cases = peer.prepare(), []
+    for line in lines.commands(lines.decode(args.workload.read_bytes())):
+        problem = jobs.read(line).problem
+        modes = ("inference", "training")[: 1 + (len(problem.directions) > 1)]
+        cases += [(" ".join(line.arguments), problem, mode) for mode in modes]
+
+    def compiled(case: tuple[str, RnnProblem, str]) -> rf.Program:
+        graph = build(case[1], args.dtype, case[2] == "training", recompute=args.recompute)
+        return peer.assembled(rf.compile(graph))
+
+    with ThreadPoolExecutor(settings.workers()) as threads:
+        programs = list(threads.map(compiled, cases))
+    rows, speeds = [], defaultdict(list)
+    print(
+        f"{'':9} {'rockfuse us':>11} {library + ' us':>10} {'speed':>6} {'GB':>6} {'peer GB':>7}  problem"
+    )
+    for (text, problem, mode), program in zip(cases, programs, strict=True):
+        model = rf.load(program)
+        row, device = measure(problem, args.dtype, model, args.kernels), model.device
+        del model
+        device.trim()
+        rows.append({"problem": text, "mode": mode, **row})
+        speeds[mode].append(row["peer"] / row["rockfuse"])
+        print(
+            f"{mode:9} {row['rockfuse'] * 1e6:11.1f} {row['peer'] * 1e6:10.1f} {speeds[mode][-1]:6.2f} "
+            f"{row['bytes'] / 1e9:6.2f} {row['peer_bytes'] / 1e9:7.2f}  {text}"
+        )
+    peer.summarize(speeds, library)
+    if args.json:
+        args.json.write_text(json.dumps(rows, indent=1))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""One recurrent layer as one primitive, whose cell is a small graph of its own."""

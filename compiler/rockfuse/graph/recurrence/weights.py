@@ -1,0 +1,135 @@
+"""A layer's weights, from torch.nn's names to the operands of the primitive."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rockfuse.graph.operation import tensor
+from rockfuse.graph.ops.products import linear
+from rockfuse.graph.ops.shapes import stack
+from rockfuse.graph.primitives import expand, splat, view
+from rockfuse.graph.recurrence.primitive import as_tokens, from_tokens
+from rockfuse.graph.tensor import Tensor
+from rockfuse_dialects.sizes import Shape, bound
+from rockfuse_dialects.transforms import Merge, Unmerge
+from rockfuse_runtime import Error
+from rockfuse_runtime.dtypes import DType
+
+_NAME = re.compile(r"(weight_(?:ih|hh|hr)|bias_(?:ih|hh))_l(0|[1-9]\d*)(_reverse)?")
+_GATES = {"lstm": 4, "gru": 3}
+
+
+@dataclass(frozen=True)
+class Stack:
+    """What the names and shapes say. Each weight of a layer has its directions as a first axis."""
+
+    layers: list[dict[str, Tensor]]
+    reverse: tuple[bool, ...]
+    hidden: int
+    output: int
+
+    @property
+    def projected(self) -> bool:
+        return "weight_hr" in self.layers[0]
+
+
+def read(
+    kind: str, weights: Mapping[str, Tensor], width: int, dtype: DType, skip_input: bool
+) -> Stack:
+    if not isinstance(weights, Mapping) or not weights:
+        raise Error("weights must map torch.nn's names, such as 'weight_hh_l0', to tensors")
+    matches = [_NAME.fullmatch(str(name)) for name in weights]
+    if None in matches:
+        raise Error(
+            f"{list(weights)[matches.index(None)]!r} is no name like 'weight_hh_l0' or 'bias_ih_l1_reverse'"
+        )
+    parts = [match.groups("") for match in matches if match]
+    suffixes, roles = sorted({it[2] for it in parts}), {it[0] for it in parts}
+    if "weight_hr" in roles and kind != "lstm":
+        raise Error("only an LSTM has a projection, weight_hr")
+    gates, first = _GATES.get(kind, 1), _named(weights, f"weight_hh_l0{suffixes[0]}")
+    if first.ndim != 2 or bound(first.shape[0]) % gates or 0 in first.shape:
+        raise Error(
+            f"weight_hh_l0 must be ({gates} * hidden, width of the state), not {first.shape}"
+        )
+    hidden = bound(first.shape[0]) // gates
+    output = bound(first.shape[1]) if "weight_hr" in roles else hidden
+    if skip_input and (width != hidden or f"weight_ih_l0{suffixes[0]}" in weights):
+        raise Error(f"skip_input needs no weight_ih_l0, and an input {hidden} wide: it is {width}")
+
+    layers = []
+    for number in range(max(int(it[1]) for it in parts) + 1):
+        shapes: dict[str, Shape] = {"weight_hh": (gates * hidden, output)}
+        if number or not skip_input:
+            shapes["weight_ih"] = (gates * hidden, len(suffixes) * output if number else width)
+        optional = {
+            "weight_hr": (output, hidden),
+            "bias_ih": (gates * hidden,),
+            "bias_hh": (gates * hidden,),
+        }
+        shapes |= {role: shape for role, shape in optional.items() if role in roles}
+        layers.append(
+            {
+                role: stack(
+                    [_checked(weights, f"{role}_l{number}{it}", shape, dtype) for it in suffixes]
+                )
+                for role, shape in shapes.items()
+            }
+        )
+    return Stack(layers, tuple(map(bool, suffixes)), hidden, output)
+
+
+def operands(
+    cell: str, layer: dict[str, Tensor], x: Tensor, hidden: int
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The recurrent weights, and the sequences that are fed to the cell."""
+    by_gate = {
+        role: view(it, Unmerge(1, (bound(it.shape[1]) // hidden, hidden)))
+        for role, it in layer.items()
+        if role != "weight_hr"
+    }
+    recurrent, matrix = view(by_gate["weight_hh"], Merge(3, 0)), by_gate.get("weight_ih")
+    biases = [by_gate[role] for role in ("bias_ih", "bias_hh") if role in layer]
+    weights, extra = [recurrent], []
+    if cell == "projected_lstm":
+        weights.append(layer["weight_hr"][:, None, :, None])
+    elif cell == "gru_reset_first":
+        weights = [recurrent[:, :2], recurrent[:, 2:]]
+    elif cell == "gru":  # the reset gate scales the last third of bias_hh
+        late = splat(x, 0, (recurrent.shape[0], 1, hidden), x.dtype)
+        if "bias_hh" in layer:
+            biases[-1], late = biases[-1][:, :2].pad((0, 0, 0, 1)), biases[-1][:, 2:]
+        extra = [expand(late, x.shape[:2] + late.shape)]
+        matrix, biases = (
+            matrix if matrix is None else _new_gate_first(matrix),
+            list(map(_new_gate_first, biases)),
+        )
+
+    if matrix is None:
+        fed = x[:, :, None, None]
+    else:
+        tokens = linear(as_tokens(x), view(matrix, Merge(0, 3)))
+        fed = from_tokens(view(tokens, Unmerge(1, matrix.shape[:3])), x.shape[:2])
+    fed = fed + sum(biases[1:], biases[0]) if biases else fed
+    return weights, [expand(fed, x.shape[:2] + recurrent.shape[:3]), *extra]
+
+
+def _new_gate_first(gates: Tensor) -> Tensor:
+    """(r, z, n) as (n, r, z), in one view: the middle of two copies."""
+    twice = expand(gates[:, None], (gates.shape[0], 2, *gates.shape[1:]))
+    return view(twice, Merge(1, 2))[:, 2:5]
+
+
+def _named(weights: Mapping[str, Tensor], name: str) -> Tensor:
+    if name not in weights:
+        raise Error(f"{name} is missing from the weights")
+    return tensor(name, weights[name])
+
+
+def _checked(weights: Mapping[str, Tensor], name: str, shape: Shape, dtype: DType) -> Tensor:
+    found = _named(weights, name)
+    if (found.shape, found.dtype) != (shape, dtype):
+        raise Error(f"{name} is {found.type}, but must be {dtype}{list(shape)}")
+    return found

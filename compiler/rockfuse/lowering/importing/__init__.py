@@ -1,0 +1,1 @@
+"""From a network's nodes to `rock` ops on tensors."""

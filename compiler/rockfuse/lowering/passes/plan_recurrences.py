@@ -1,0 +1,94 @@
+"""Picks each rnn's strategy, orders its weights by workgroup, and gives it scratch memory."""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from rockfuse.lowering.kernels.recurrent.cell import Cell
+from rockfuse.lowering.rewriting import before, main_of, ops_named, options_of, tidy
+from rockfuse.lowering.solvers.named import Named
+from rockfuse.options import Options
+from rockfuse.tiling import recurrence_cost
+from rockfuse.tiling.configs import ACCESS_BYTES
+from rockfuse.tiling.recurrence import COUNTER_STRIDE, RnnConfig, RnnProblem, Share
+from rockfuse_dialects import attributes, rock
+from rockfuse_dialects.attributes import element_of
+from rockfuse_dialects.rnn import Rnn
+from rockfuse_dialects.sizes import ceil_div, round_up
+from rockfuse_runtime import Error
+
+
+def plan_recurrences(module: ir.Operation) -> None:
+    main, options = main_of(module), options_of(module)
+    for op in ops_named(main, "rock.rnn"):
+        rnn = Rnn.of(op)
+        cell, element = Cell(rnn), element_of(rnn.weights[0])
+        config = _choose(cell.problem, attributes.get(op, "strategy", "auto"), options)
+        weights, shares = list(rnn.weights), Share.all_of(cell.problem, config, options.chip)
+        with before(op):
+            for product, share in zip(rnn.products, shares, strict=True):
+                weights[attributes.get(product, "weights")] = _by_slice(
+                    rnn.weights_of(product), share
+                )
+            planned = Rnn.create(
+                [weights, rnn.states, rnn.sequences, _scratch(cell, config, element)],
+                [[it.type for it in group] for group in (rnn.finals, rnn.outputs)],
+                **{name: attributes.get(op, name, ()) for name in ("reverse", "reuses")},
+                fp16_alt=attributes.get(op, "fp16_alt", False),
+                precision=element,
+                config=config,
+                solver=f"rnn_{config.strategy}",
+            )
+        rnn.cell.append_to(planned.op.regions[0])
+        for old, new in zip(op.results, planned.op.results, strict=True):
+            old.replace_all_uses_with(new)
+        op.erase()
+    tidy(main)
+
+
+def _choose(problem: RnnProblem, strategy: str, options: Options) -> RnnConfig:
+    for config in recurrence_cost.ranked(problem, options.chip):
+        if strategy in ("auto", config.strategy):
+            return config
+    raise Error(
+        f"strategy={strategy!r} does not fit a layer of {problem.products[0].units} units with a "
+        f"batch of {problem.batch} on {options.target}; leave it at 'auto'"
+    )
+
+
+def _by_slice(weights: ir.Value, share: Share) -> ir.Value:
+    """(directions, rows, depth), where each slice's rows are its units of every gate."""
+    config, product = share.config, share.product
+    units = config.units(product.units)
+    named = Named.of(weights, ["direction", "gate", "unit", "vector_gate", "vector_unit"])
+    named = named.fit("unit", config.slices * units).split("unit", slice=config.slices, unit=units)
+    named = named.fit("vector_unit", product.depth // product.vector_gates).group(
+        direction=["direction"],
+        slice=["slice"],
+        row=["gate", "unit"],
+        k=["vector_gate", "vector_unit"],
+    )
+    named = named.fit("row", share.rows).group(
+        direction=["direction"], row=["slice", "row"], k=["k"]
+    )
+    wide = named.width("k") * share.element_bytes == ACCESS_BYTES
+    return (named if wide and not named.is_constant else named.copied()).value
+
+
+def _scratch(cell: Cell, config: RnnConfig, element: str) -> list[ir.Value]:
+    """Two turns of each product's vector; then the barriers' counters, or what waits between launches."""
+    if config.strategy == "batch":
+        return []
+    problem = cell.problem
+    front = (2 * problem.directions, round_up(problem.batch, config.block_b))
+    vectors = [
+        rock.create("rock.alloc", [], (*front, it.depth), element) for it in problem.products
+    ]
+    if config.strategy == "grid":
+        groups = problem.directions * ceil_div(problem.batch, config.block_b)
+        return [
+            *vectors,
+            rock.create("rock.alloc", [], (groups, COUNTER_STRIDE), "i64", signals=True),
+        ]
+    held = (config.workgroups(problem), max(cell.held_floats(config), 1), config.threads)
+    return [*vectors, rock.create("rock.alloc", [], held, "f32")]

@@ -1,0 +1,216 @@
+"""How workgroups share a recurrent layer, and where its weights stay meanwhile.
+
+A workgroup has `block_b` samples of one direction, and one of `slices` shares of the units.
+- "batch": one slice. The workgroup holds all weights, and needs no other.
+- "grid": the slices of a block exchange their states through memory, behind a grid barrier.
+- "step": the same, with a launch for each step, whose product is an ordinary GEMM.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from rockfuse.chips import Chip, Instruction
+from rockfuse.tiling.configs import ACCESS_BYTES, MAX_REGISTERS, PRECISION_BYTES, GemmConfig
+from rockfuse_dialects.sizes import ceil_div, round_up
+
+STRATEGIES = ("batch", "grid", "step")
+# A thread's neighbouring units, at most; and what a vector's gates are padded to.
+RUN, VECTOR_UNITS = 4, 8
+# Loads of a vector from memory that each lane keeps in flight.
+LOADS_AHEAD = 8
+# Each grid barrier's 64-bit counter has a cache line to itself.
+COUNTER_STRIDE = 16
+_SIMDS_PER_WORKGROUP = 4
+_SPARE_REGISTERS, _REGISTERS_PER_RESTRAINT = 44, 24
+
+
+@dataclass(frozen=True)
+class Product:
+    """(gates, units) from a vector of (vector_gates, vector_units)."""
+
+    gates: int
+    units: int
+    vector_gates: int
+    vector_units: int
+
+    @property
+    def depth(self) -> int:
+        return self.vector_gates * round_up(self.vector_units, VECTOR_UNITS)
+
+
+@dataclass(frozen=True)
+class RnnProblem:
+    """Per unit and step, the cell takes `cell_instructions`, and has `held_bytes` waiting."""
+
+    directions: int
+    batch: int
+    steps: int
+    products: tuple[Product, ...]
+    precision: str
+    cell_instructions: int
+    held_bytes: int
+
+
+@dataclass(frozen=True)
+class RnnConfig:
+    """`waves_k` waves share each product's depth. For "step", `gemm` holds a GemmConfig's fields."""
+
+    strategy: str
+    block_b: int
+    slices: int
+    threads: int
+    waves_k: tuple[int, ...]
+    gemm: tuple[int, ...] = ()
+
+    def units(self, width: int) -> int:
+        """A slice's share of so many."""
+        return round_up(ceil_div(round_up(width, VECTOR_UNITS), self.slices), RUN)
+
+    def run(self, width: int) -> int:
+        """The neighbouring units that a thread takes."""
+        share = self.block_b * self.units(width) // self.threads
+        return RUN if share >= RUN else 2 if share >= 2 else 1
+
+    def per_thread(self, width: int) -> int:
+        return round_up(ceil_div(self.block_b * self.units(width), self.threads), self.run(width))
+
+    def workgroups(self, problem: RnnProblem) -> int:
+        return ceil_div(problem.batch, self.block_b) * problem.directions * self.slices
+
+
+@dataclass(frozen=True)
+class Share:
+    """A workgroup's part of one product. A fragment is a lane's part of one tile and one slab."""
+
+    product: Product
+    config: RnnConfig
+    waves_k: int
+    chip: Chip
+    precision: str
+
+    @staticmethod
+    def all_of(problem: RnnProblem, config: RnnConfig, chip: Chip) -> list[Share]:
+        pairs = zip(problem.products, config.waves_k, strict=True)
+        return [Share(it, config, waves_k, chip, problem.precision) for it, waves_k in pairs]
+
+    @cached_property
+    def instruction(self) -> Instruction:
+        return self.chip.resident_instruction(self.precision)
+
+    @property
+    def element_bytes(self) -> int:
+        return PRECISION_BYTES[self.precision]
+
+    @property
+    def waves_n(self) -> int:
+        return self.config.threads // self.chip.wave_size // self.waves_k
+
+    @property
+    def tiles_m(self) -> int:
+        return ceil_div(self.config.block_b, self.instruction.lanes.rows)
+
+    @cached_property
+    def tiles_n(self) -> int:
+        rows = self.product.gates * self.config.units(self.product.units)
+        return ceil_div(rows, self.instruction.lanes.columns * self.waves_n)
+
+    @property
+    def rows(self) -> int:
+        """Rows of the weights: each gate's units, and then padding."""
+        if self.config.gemm:
+            return GemmConfig(*self.config.gemm).block_m
+        return self.tiles_n * self.waves_n * self.instruction.lanes.columns
+
+    @property
+    def lane_depth(self) -> int:
+        return max(ACCESS_BYTES // self.element_bytes, self.instruction.lane_depth)
+
+    @property
+    def slab_depth(self) -> int:
+        lanes = self.instruction.lanes
+        return self.lane_depth * (lanes.groups if lanes.splits_k else 1)
+
+    @property
+    def slabs(self) -> int:
+        return ceil_div(self.product.depth, self.slab_depth * self.waves_k)
+
+    @property
+    def fragments(self) -> int:
+        return self.slabs * self.tiles_n
+
+    @property
+    def fragment_registers(self) -> int:
+        widened = self.instruction.family == "fma"
+        return self.lane_depth * (4 if widened else self.element_bytes) // 4
+
+    @property
+    def fragment_bytes(self) -> int:
+        """One fragment of every wave."""
+        tile = self.instruction.lanes.columns * self.slab_depth * self.element_bytes
+        return tile * self.waves_n * self.waves_k
+
+    @property
+    def sum_registers(self) -> int:
+        lanes = self.instruction.lanes
+        return self.tiles_m * self.tiles_n * lanes.rows * lanes.columns // self.chip.wave_size
+
+    @property
+    def sum_stride(self) -> int:
+        """Floats from one sample's sums to the next's in LDS, staggered across the banks."""
+        return round_up(self.rows, 32) + (8 if self.instruction.lanes.paired else 4)
+
+    @property
+    def sum_bytes(self) -> int:
+        return self.waves_k * self.config.block_b * self.sum_stride * 4
+
+    @property
+    def vector_stride(self) -> int:
+        """Bytes from one sample's vector to the next's in LDS, likewise."""
+        row = self.slabs * self.slab_depth * self.waves_k * self.element_bytes
+        return round_up(row, 128) + (64 if self.instruction.lanes.paired else 16)
+
+
+@dataclass(frozen=True)
+class Residence:
+    """How many of a product's fragments stay in registers, and in LDS. Each step loads the rest."""
+
+    registers: int
+    lds: int
+
+
+def prefetches(problem: RnnProblem, config: RnnConfig) -> bool:
+    """Whether sequences are loaded a step ahead, since a step is too short to hide a load."""
+    return config.strategy == "batch" and len(problem.products) == 1 and problem.precision != "f32"
+
+
+def residences(
+    problem: RnnProblem, config: RnnConfig, chip: Chip, restraint: int = 0
+) -> list[Residence] | None:
+    """None if there is no room even without the weights."""
+    shares, waves = Share.all_of(problem, config, chip), config.threads // chip.wave_size
+    per_thread = max(config.per_thread(it.units) for it in problem.products)
+    limit = chip.registers_per_simd_lane // ceil_div(waves, _SIMDS_PER_WORKGROUP)
+    registers = (
+        min(limit, MAX_REGISTERS) - _SPARE_REGISTERS - max(it.sum_registers for it in shares)
+    )
+    registers -= per_thread * problem.held_bytes * (3 if prefetches(problem, config) else 2) // 8
+    lds = chip.lds_per_workgroup - max(it.sum_bytes for it in shares)
+    if config.strategy == "batch":
+        lds -= sum(config.block_b * it.vector_stride for it in shares)
+    else:
+        registers -= (LOADS_AHEAD + 4) * ACCESS_BYTES // 4  # and their addresses
+    if min(registers, lds) < 0:
+        return None
+    registers = max(registers - restraint * _REGISTERS_PER_RESTRAINT, 0)
+    found = []
+    for share in shares:
+        held = min(share.fragments, registers // share.fragment_registers)
+        shared = min(share.fragments - held, lds // share.fragment_bytes)
+        registers, lds = (
+            registers - held * share.fragment_registers,
+            lds - shared * share.fragment_bytes,
+        )
+        found.append(Residence(held, shared))
+    return found

@@ -1,0 +1,132 @@
+"""Picks the config of a recurrent layer, from an estimate of the time of one step."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import astuple
+from functools import lru_cache
+
+from rockfuse.chips import Chip
+from rockfuse.tiling import cost
+from rockfuse.tiling.configs import PRECISION_BYTES, GemmConfig, GemmProblem, candidates
+from rockfuse.tiling.recurrence import (
+    RUN,
+    VECTOR_UNITS,
+    Product,
+    RnnConfig,
+    RnnProblem,
+    Share,
+    residences,
+)
+from rockfuse_dialects.sizes import ceil_div, round_up
+
+# Cycles, and bytes per cycle and compute unit.
+_BARRIER_CYCLES = {"batch": 300, "grid": 3200}
+_ARRIVAL_CYCLES = 4
+_CACHE_BANDWIDTH, _LDS_BANDWIDTH = 28, 128
+# These bound a kernel's code, all of which is unrolled.
+_MAX_PER_THREAD, _MAX_MULTIPLIES = 16, 4608
+_MAX_STREAMED = 0.4
+
+
+@lru_cache(256)
+def ranked(problem: RnnProblem, chip: Chip) -> list[RnnConfig]:
+    """Configs from the fastest to the slowest. "step" always has some."""
+    timed = [*_persistent(problem, chip), *_stepwise(problem, chip)]
+    return [config for _, config in sorted(timed, key=lambda it: it[0])]
+
+
+def _persistent(problem: RnnProblem, chip: Chip) -> Iterator[tuple[float, RnnConfig]]:
+    widest = round_up(max(it.units for it in problem.products), VECTOR_UNITS)
+    slicings = sorted({ceil_div(widest, units) for units in range(RUN, widest + 1, RUN)})
+    blocks = [it for it in (1, 2, 4, 8, 16, 32, 64, 128) if it < 2 * problem.batch]
+    for block_b, slices, threads in itertools.product(blocks, slicings, (128, 256, 512)):
+        splits = [it for it in (1, 2, 4, 8, 16) if it * chip.wave_size <= threads]
+        for waves_k in itertools.product(splits, repeat=len(problem.products)):
+            config = RnnConfig("grid" if slices > 1 else "batch", block_b, slices, threads, waves_k)
+            if slices > 1 and config.workgroups(problem) > chip.assured_units:
+                break
+            if not _is_small(problem, config):
+                break
+            if (cycles := _cycles(problem, config, chip)) is not None:
+                rounds = ceil_div(config.workgroups(problem), chip.compute_units)
+                yield rounds * cycles / (chip.gigahertz * 1e9), config
+
+
+def _cycles(problem: RnnProblem, config: RnnConfig, chip: Chip) -> float | None:
+    """One step of one workgroup, with its part of loading the weights."""
+    if (places := residences(problem, config, chip)) is None:
+        return None
+    cycles, waves = _cell_cycles(problem, config, chip), config.threads // chip.wave_size
+    for share, place in zip(Share.all_of(problem, config, chip), places, strict=True):
+        instruction, streamed = share.instruction, share.fragments - place.registers - place.lds
+        multiplies = share.tiles_m * share.fragments * share.lane_depth // instruction.lane_depth
+        if multiplies > _MAX_MULTIPLIES or streamed > _MAX_STREAMED * share.fragments:
+            return None
+        size = instruction.lanes.rows * instruction.lanes.columns * instruction.depth
+        multiply = multiplies * size * max(waves, chip.simds_per_unit) / instruction.rate
+        # A load of the vector takes half as long if all lanes read the same bytes.
+        lane_bytes = share.lane_depth * share.element_bytes * (1 + instruction.lanes.paired)
+        reads: float = share.tiles_m * share.slabs * config.threads * lane_bytes
+        reads *= 1 if instruction.lanes.exchanges else 0.5
+        lds = (reads + place.lds * share.fragment_bytes) / _LDS_BANDWIDTH
+        loaded = (streamed + share.fragments / problem.steps) * share.fragment_bytes
+        if config.slices > 1:
+            loaded += (
+                config.block_b * share.product.depth * share.element_bytes * share.waves_n**0.3
+            )
+        cycles += sum(it**2 for it in (multiply, lds, loaded / _CACHE_BANDWIDTH)) ** 0.5
+        cycles += 2 * share.sum_bytes / _LDS_BANDWIDTH
+        cycles += _BARRIER_CYCLES[config.strategy] + _ARRIVAL_CYCLES * config.slices
+    return cycles
+
+
+def _cell_cycles(problem: RnnProblem, config: RnnConfig, chip: Chip) -> float:
+    """A lone wave issues an instruction only every other cycle."""
+    per_thread = max(config.per_thread(it.units) for it in problem.products)
+    lanes = chip.instructions["f32"].rate
+    return per_thread * problem.cell_instructions * max(config.threads / lanes, 2)
+
+
+def _stepwise(problem: RnnProblem, chip: Chip) -> Iterator[tuple[float, RnnConfig]]:
+    precision = problem.precision
+    for tiles in candidates(GemmProblem(1, 1, 1, 1, precision, 4, 0), chip):
+        slices = max(_slices(it, tiles) for it in problem.products)
+        config = RnnConfig(
+            "step",
+            tiles.block_n,
+            slices,
+            tiles.threads(chip, precision),
+            (1,) * len(problem.products),
+            astuple(tiles),
+        )
+        shares = Share.all_of(problem, config, chip)
+        if not _is_small(problem, config) or shares[0].sum_bytes > chip.lds_per_workgroup:
+            continue
+        seconds = _cell_cycles(problem, config, chip) / (chip.gigahertz * 1e9)
+        for it in problem.products:
+            weights = (
+                problem.directions * it.gates * it.units * it.depth * PRECISION_BYTES[precision]
+            )
+            gemm = GemmProblem(
+                problem.directions,
+                slices * tiles.block_m,
+                problem.batch,
+                it.depth,
+                precision,
+                4,
+                weights,
+            )
+            seconds += cost.seconds(gemm, tiles, chip) + cost.LAUNCH_SECONDS
+        yield seconds, config
+
+
+def _slices(product: Product, tiles: GemmConfig) -> int:
+    return ceil_div(
+        round_up(product.units, VECTOR_UNITS), tiles.block_m // product.gates // RUN * RUN
+    )
+
+
+def _is_small(problem: RnnProblem, config: RnnConfig) -> bool:
+    return all(config.per_thread(it.units) <= _MAX_PER_THREAD for it in problem.products)
