@@ -4,7 +4,7 @@ import pytest
 
 import rockfuse as rf
 from command import rockfuse
-from rockfuse.miopen import conv_problem, jobs, lines
+from rockfuse.miopen import conv_problem, jobs, lines, rnn_problem
 
 WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
 SMALL = "-n 2 -c 8 -H 12 -W 12 -k 16 -p 1 -q 1"
@@ -47,6 +47,9 @@ def test_every_form_gives_the_same_problem(encoding, newline):
         (f"convfp16 {SMALL} -z same -y 4 -l 2 -I N01GC -f GN01C -O NGC01 -g 2 -F 1", 1),
         ("convfp16 -_ 3 -n 1 -c 4 -! 5 -H 5 -W 6 -k 8 -@ 2 -# 2 -$ 1 -I NDHWC", 3),
         ("conv -n 0 -c 3 -H 3 -W 3 -k 3", 3),
+        ("rnn -m relu -n 3 -k 4 -W 8 -H 8 -p 1 -F 3", 2),
+        ("rnnfp16 -m lstm -n 5,4,2 -k 6 -W 8 -H 16 -l 2 -r 1 -b 1 -U 1 -P 0.2 -F 4", 1),
+        ("rnnbfp16 -m gru -k 3 -c 1", 1),
     ],
 )
 def test_lines_verify(line, directions):
@@ -63,6 +66,13 @@ def test_a_large_result_is_sampled_and_says_so(monkeypatch):
     monkeypatch.setattr(conv_problem, "_FULL_MULTIPLY_ADDS", 0)
     out = rockfuse("driver", f"convfp16 {SMALL} -u 2 -j 2 -g 2").out
     assert out.count(" ok ") == out.count("corners and a random sample") == 3
+
+
+@pytest.mark.parametrize("batch", ["9", "9,7,2"])
+def test_a_large_rnn_is_checked_on_a_few_samples(monkeypatch, batch):
+    monkeypatch.setattr(rnn_problem, "_FULL_MULTIPLY_ADDS", 0)
+    checked = results(f"rnn -m gru -n {batch} -k 4 -W 8 -H 8 -b 1")
+    assert [it["passed"] for it in checked] == [True] * 3 and checked[0]["sampled_points"]
 
 
 def test_a_wrong_result_exits_1(monkeypatch):
@@ -86,6 +96,9 @@ def test_the_simulator_reports_no_time():
         ("conv -H 2 -y 5", "-y (--fil_h) 5"),
         ("conv -c 9 -g 2", "-g (--group_count) 2 does not divide"),
         ("conv -I NHW", "-I (--in_layout) NHW"),
+        ("rnn -n 4,2,3 -k 5", "-n (--batchsize) must never grow, but goes from 2 to 3 at step 2"),
+        ("rnn -n 4,x -k 2", "-n (--batchsize) needs an integer"),
+        ("rnn -p 1 -W 8", "-W (--in_h) 8, -H (--hid_h) 32"),
         ("convint8 -F 2", "only the forward direction"),
         ("MIOpenDriver bnorm -n 2", "unknown command 'bnorm'"),
     ],

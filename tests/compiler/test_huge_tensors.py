@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import convolutions
+import recurrences
 import rockfuse as rf
 import support
 from convolutions import Case
@@ -88,3 +89,35 @@ def test_first_and_last_workgroups_match_pytorch(target, name):
         assert written[0, sample, sample, sample] and written.sum() >= 64
         length = math.prod(case.shapes["w"][1:])
         assert product_error(actual[written], *(it[written] for it in sums), length) <= 1
+
+
+@pytest.mark.parametrize("target", ["gfx942", pytest.param("gfx1100", marks=pytest.mark.slow)])
+def test_a_recurrent_layer_with_gates_past_2_gib(target):
+    """A layer of the large LSTM, forward and backward, for its last sample."""
+    case = recurrences.Case(steps=600, batch=1000, width=60, hidden=128, directions=2)
+    arrays = recurrences.inputs_of(last := replace(case, batch=1))
+    arrays["dh"][...] = arrays["dc"][...] = 0
+    g = rf.Graph()
+    x, dy = (g.input(it, (case.steps, case.batch, arrays[it].shape[2])) for it in ("x", "dy"))
+    g.output("y", y := rf.lstm(x, recurrences.weights_of(case))[0])
+    g.output("grad x", rf.grad(y, [x], dy)[0])
+    program = rf.compile(g, target)
+    assert max(it.nbytes for launch in program.launches for it in launch.arguments) > 2**31
+
+    def choose(kernel, count):
+        per_row = kernel.workgroups[-1]
+        if kernel.solver.startswith("rnn"):
+            return range(count - per_row, count)
+        rows = (
+            np.arange(case.batch - 1, case.steps * case.batch, case.batch)
+            // kernel.config["block_m"]
+        )
+        return [int(row * per_row + it) for row in rows for it in range(per_row)]
+
+    model = rf.load(program, Simulator(target, only=choose))
+    inputs = {it.name: model.device.empty(it.shape, np.float32) for it in program.inputs}
+    for name, array in inputs.items():
+        in_place(array)[:, -1:] = arrays[name]
+    expected = recurrences.pytorch(last, arrays)
+    for name, array in model.run(inputs).items():
+        support.assert_close(in_place(array)[:, -1:], expected[name], 2e-5)

@@ -1,8 +1,17 @@
+import math
 import zlib
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import recurrences
+import rockfuse as rf
+import support
+from recurrences import Case
+from rockfuse.miopen import jobs, lines
+from rockfuse.simulator.device import Simulator
+from rockfuse.tiling.recurrence import STRATEGIES
 
 
 def check_drawn(target, number):
@@ -21,3 +30,183 @@ def test_random_network_matches_pytorch(target, number):
 @pytest.mark.parametrize("number", range(6, 63))
 def test_more_random_networks_match_pytorch(target, number):
     check_drawn(target, number)
+
+
+def large(cell, gradients):
+    """The graph of batch 1000, 600 steps and 4 layers, without making its data."""
+    line = f"rnn -m {cell} -n 1000 -k 600 -W 60 -H 128 -l 4 -r 1 -b 1 -c {int(not gradients)}"
+    return jobs.read(next(lines.commands(line))).problem.graph()
+
+
+def footprint(program):
+    ports = (*program.inputs, *program.outputs)
+    return program.workspace_bytes + sum(4 * math.prod(port.shape) for port in ports)
+
+
+@pytest.mark.parametrize(
+    ("cell", "target"),
+    [
+        pytest.param(
+            cell, target, marks=[pytest.mark.slow] * ((cell, target) != ("lstm", "gfx942"))
+        )
+        for cell in ("tanh", "gru", "lstm")
+        for target in ("gfx942", "gfx1100")
+    ],
+)
+def test_the_large_case_is_persistent_and_lean_and_does_not_spill(cell, target):
+    inference, training = (rf.compile(large(cell, it), target) for it in (False, True))
+    assert inference.workspace_bytes <= 4e9 and footprint(training) <= 0.7 * 25.2e9
+    for kernel in (*inference.kernels, *training.kernels):
+        assert not kernel.resources.spilled_registers and not kernel.rounds
+
+
+def test_recomputing_the_gates_saves_memory():
+    case = Case(steps=40, batch=16, hidden=32, layers=4, directions=2)
+    stored, again = (
+        rf.compile(recurrences.build(it, recurrences.inputs_of(it))[0], "gfx942").workspace_bytes
+        for it in (case, replace(case, recompute=True))
+    )
+    # Of four layers' gates, what remains is one layer's, and the product that they are formed from.
+    gates = case.steps * case.batch * case.directions * 4 * case.hidden * 4
+    assert (stored - again) / gates == pytest.approx(2, abs=0.1)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_one_program_serves_1_to_600_steps(one_target, strategy):
+    case = Case(batch=2, hidden=8, directions=2)
+    weights = recurrences.weights_of(case)
+
+    def compiled(steps):
+        g = rf.Graph()
+        x = g.input("x", (steps, case.batch, case.width))
+        g.output("y", y := rf.lstm(x, weights, strategy=strategy)[0])
+        g.output("dx", rf.grad(y, [x], y)[0])
+        return g, rf.compile(g, one_target)
+
+    def size(program):
+        return len(program.launches), sum(len(it.assembly.splitlines()) for it in program.kernels)
+
+    short, long = (size(compiled(steps)[1]) for steps in (60, 600))
+    assert long[0] == short[0] and long[1] <= 1.2 * short[1]
+    graph, program = compiled(rf.Dim("steps", max=600))
+    for steps in (1, 2, 77, 600):
+        inputs = {"x": support.random((steps, case.batch, case.width))}
+        for name, actual in support.run(program, inputs).items():
+            support.assert_close(actual, rf.reference(graph, inputs)[name], 2e-5)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(dtype="float16", strategy="batch", steps=3, batch=19, hidden=192),
+        Case("gru", "bfloat16", "grid", steps=3, batch=40, hidden=400),
+        Case(strategy="step", steps=2, batch=70, hidden=150, projection=90),
+    ],
+    ids=STRATEGIES,
+)
+def test_wide_layers(one_target, case):
+    recurrences.check(case, one_target)
+
+
+def test_a_length_of_zero_keeps_the_state(one_target):
+    case = Case("gru", lengths=(0, 5, 2), with_state=True, directions=2)
+    graph, inputs = recurrences.build(case, recurrences.inputs_of(case))
+    outputs = support.run(rf.compile(graph, one_target), inputs)
+    assert not outputs["y"][:, 0].any() and not outputs["grad x"][:, 0].any()
+    np.testing.assert_array_equal(outputs["h"][0], inputs["h0"][:, 0])
+    np.testing.assert_array_equal(outputs["grad h0"][:, 0], inputs["dh"][:, 0])
+
+
+def test_the_gates_are_accurate_over_their_whole_range(one_target):
+    """With zero weights, one step of a plain layer is the tanh of its input."""
+    x = np.outer(np.geomspace(1e-30, 1e30, 4096), [1, -1, 0.3, -0.7])[None].astype(np.float32)
+    weights = {"weight_hh_l0": np.zeros((4, 4), np.float32)}
+    graph, inputs = support.graph_of(lambda _, x: rf.rnn(x, weights, skip_input=True)[0], x)
+    actual = support.run(rf.compile(graph, one_target), inputs)["y0"]
+    np.testing.assert_allclose(actual, np.tanh(x.astype(np.float64)), rtol=3e-6)
+
+
+def test_subnormal_gradients_pass_back_through_time_on_gfx90a():
+    case = Case("tanh", "float16", steps=2, with_state=True)
+    arrays = recurrences.inputs_of(case)
+    arrays |= {name: arrays[name] * np.float16(2**-17) for name in ("dy", "dh")}
+    graph, inputs = recurrences.build(case, arrays)
+    program, expected = rf.compile(graph, "gfx90a"), rf.reference(graph, inputs)["grad h0"]
+    support.assert_close(support.run(program, inputs)["grad h0"], expected, 2e-2)
+    assert not support.run(program, inputs, fp16_alt=0)["grad h0"].any()
+
+
+def test_a_barrier_that_others_never_reach_ends_in_an_error():
+    case, absent = Case(strategy="grid", batch=1), [1]
+    graph, inputs = recurrences.build(case, recurrences.inputs_of(case), gradients=False)
+    device = Simulator(only=lambda kernel, count: range(count - len(absent) * kernel.cooperative))
+    model = rf.load(rf.compile(graph, device.target), device)
+    y = model.run({**inputs, "x": device.put(inputs["x"])})["y"]
+    assert np.isnan(np.from_dlpack(y)).any()
+    with pytest.raises(rf.Error, match="stopped waiting"):
+        y.numpy()
+    absent.clear()
+    support.assert_close(model.run(inputs)["y"], rf.reference(graph, inputs)["y"], 2e-5)
+
+
+WEIGHTS = recurrences.weights_of(Case())
+STATE = np.zeros((1, 3, 16), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (
+            lambda x: rf.lstm(x.flatten(0, 1), WEIGHTS, batch_sizes=[6, 4, 5]),
+            "from 4 to 5 at step 2",
+        ),
+        (
+            lambda x: rf.lstm(x[0], WEIGHTS, batch_sizes=[2, 2]),
+            r"4 tokens, but the input is \(3, 6\)",
+        ),
+        (
+            lambda x: rf.lstm(x, WEIGHTS, (STATE, STATE[:, :2])),
+            r"c is float32\[1, 2, 16\].*\(1, 3, 16\)",
+        ),
+        (lambda x: rf.lstm(x, WEIGHTS, STATE), r"the pair \(h, c\)"),
+        (lambda x: rf.lstm(x, WEIGHTS, lengths=[5, 6, 1]), "sample 1 has length 6.* has 5 steps"),
+        (lambda x: rf.lstm(x, WEIGHTS, lengths=[5, 1]), r"batch of 3.*\(2,\)"),
+        (lambda x: rf.lstm(x[..., :4], WEIGHTS), r"weight_ih_l0 is float32\[64, 6\].*\[64, 4\]"),
+        (lambda x: rf.lstm(x, {**WEIGHTS, "bias_ih_l1": STATE}), "weight_hh_l1 is missing"),
+        (lambda x: rf.lstm(x, {"kernel": STATE}), "'kernel' is no name like"),
+        (lambda x: rf.gru(x, WEIGHTS), r"must be \(3 \* hidden"),
+        (lambda x: rf.lstm(x, WEIGHTS, skip_input=True), "skip_input needs"),
+        (lambda x: rf.lstm(x, WEIGHTS, batchfirst=True), "did you mean 'batch_first'"),
+        (
+            lambda x: rf.grad(rf.grad(rf.lstm(x, WEIGHTS)[0].sum(), x)[0].sum(), x),
+            "no second derivative",
+        ),
+    ],
+)
+def test_a_mistake_is_refused_as_the_graph_is_built(action, message):
+    with pytest.raises(rf.Error, match=message):
+        action(rf.Graph().input("x", (5, 3, 6)))
+
+
+def test_a_length_past_the_sequence_is_refused_before_any_launch(tmp_path):
+    case, launched = Case(lengths=(5, 4, 1), symbolic=True), []
+    graph, inputs = recurrences.build(case, recurrences.inputs_of(case), gradients=False)
+    rf.compile(graph, "gfx942").save(tmp_path / "net.rfp")
+    model = rf.load(tmp_path / "net.rfp", Simulator(only=lambda kernel, _: launched.append(kernel)))
+    for lengths in (np.int32([5, 4, 7]), model.device.put(np.int32([5, 4, 7]))):
+        with pytest.raises(rf.Error, match="sample 2 has length 7, but the sequence has 5 steps"):
+            model.run({**inputs, "lengths": lengths})
+    assert not launched
+
+
+def test_a_problem_too_large_for_the_device_is_refused_at_load(one_target):
+    g = rf.Graph()
+    g.output("h", rf.lstm(g.input("x", (100_000, 50_000, 6)), WEIGHTS)[1][0])
+    with pytest.raises(rf.Error, match=r"needs 1,4[\d,]+ bytes .* has [\d,]+: use a smaller batch"):
+        support.load(rf.compile(g, one_target))
+
+
+def test_a_strategy_that_does_not_fit_is_refused():
+    case = Case(strategy="batch", hidden=1024)
+    with pytest.raises(rf.Error, match="'batch' does not fit a layer of 1024 units"):
+        rf.compile(recurrences.build(case, recurrences.inputs_of(case))[0], "gfx1100")

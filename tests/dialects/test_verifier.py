@@ -41,6 +41,10 @@ def compile_op(name, settings, operands, result):
         ("reduce", '{kind = "sum", axes = 3}', ["2x3xf32"], "2xf32", "cannot combine 3 axes"),
         ("reduce", '{kind = "sum", axes = 1}', ["2x3xf32"], "3xf32", "the result is"),
         ("transform", "{chain = []}", ["2x3xf32"], "3x2xf32", "the view is"),
+        ("gather", "{fill = 0.0}", ["1x4x3xf32", "1x2xf32"], "1x2x3xf32", "i32 or i64"),
+        ("gather", "{fill = 0.0}", ["1x4x3xf32", "2x2xi32"], "2x2x3xf32", "batch of the rows"),
+        ("iota", "", [], "2xf32", "vector of integers"),
+        ("update", "", ["2xf32", "2xf32"], None, "no parameter"),
         ("store", "{space = []}", ["2xf32", "2xf32"], None, "no argument"),
         ("copy", "", ["2xf32"], "2xf32", "with a rock.output"),
     ],
@@ -48,3 +52,20 @@ def compile_op(name, settings, operands, result):
 def test_invalid_ir_is_refused(name, settings, operands, result, message):
     with pytest.raises(rf.Error, match=message):
         compile_op(name, settings, operands, result)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("reverse = [false]", "reverse = [false, true]", "a state or sequence is"),
+        ('"rock.product"(%arg0) {weights = 0 : i64}', '"rock.copy"(%arg0)', "one product"),
+    ],
+)
+def test_an_invalid_rnn_is_refused(old, new, message):
+    g, options = rf.Graph(), Options("gfx942")
+    weights = {"weight_hh_l0": g.input("w", (4, 4))}
+    g.output("y", rf.rnn(g.input("x", (3, 2, 4)), weights, skip_input=True)[0])
+    text = compilation.show(compilation.Source.of(g), options, "rock")
+    assert compilation.show(compilation.Source(text, {}), options, "fused") and old in text
+    with pytest.raises(rf.Error, match=message):
+        compilation.show(compilation.Source(text.replace(old, new), {}), options, "rock")

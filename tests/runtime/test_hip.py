@@ -80,6 +80,23 @@ def test_runs_replays_and_times_on_the_local_gpu(tmp_path):
     )
 
 
+def test_a_grid_barrier_takes_a_cooperative_launch(tmp_path):
+    with_stand_in(
+        tmp_path,
+        """
+        g, rng = rf.Graph(), np.random.default_rng(0)
+        weights = {f"weight_{it}_l0": rng.normal(size=(16, 16)) / 4 for it in ("ih", "hh")}
+        g.output("y", rf.rnn(g.input("x", (4, 2, 16)), weights, strategy="grid")[0])
+        hip.programs.append(program := rf.compile(g))
+        model, x = rf.load(program), rng.normal(size=(4, 2, 16))
+        for _ in range(3):
+            check(g, x, model(x=x)["y"])
+        assert hip.calls["hipModuleLaunchCooperativeKernel"] == 3
+        assert model.time({"x": x}, repeats=1) > 0
+        """,
+    )
+
+
 def test_refusals_name_their_cause(tmp_path):
     with_stand_in(
         tmp_path,
