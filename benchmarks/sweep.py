@@ -1,75 +1,57 @@
-"""Times many GEMM configs for each convolution of a workload, to fit the cost model to.
+"""Times many candidates for each convolution of a workload, and says how good the model's pick is.
 
-python benchmarks/sweep.py benchmarks/workloads/resnet50.txt sweep.json
+python benchmarks/sweep.py benchmarks/workloads/rocmlir.txt --json sweep.json
 """
 
 from __future__ import annotations
 
 import argparse
 import json
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, astuple
+import math
+import statistics
+from dataclasses import asdict
 from pathlib import Path
 
-import convolutions
 import peer
-from rockfuse import api, compilation, settings
+from rockfuse import api
+from rockfuse.cli import subjects
 from rockfuse.options import Options
-from rockfuse.tiling import cost
-from rockfuse.tiling.configs import GemmConfig, GemmProblem
+from rockfuse.tuning import search
 from rockfuse.workers.pool import POOL
-from rockfuse.workers.protocol import ListProblems
-
-
-def varied(problem: GemmProblem, target: str, count: int) -> list[GemmConfig]:
-    """The model's favourites, with no more than three of one tile."""
-    chosen: list[GemmConfig] = []
-    for config in cost.ranked(problem, Options(target).chip, split=True):
-        alike = [
-            it for it in chosen if (it.block_m, it.block_n) == (config.block_m, config.block_n)
-        ]
-        if len(alike) < 3:
-            chosen.append(config)
-    return chosen[:count]
+from rockfuse.workers.protocol import ListSites
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workload", type=Path)
-    parser.add_argument("output", type=Path)
-    parser.add_argument("--configs", type=int, default=24)
+    parser.add_argument("workload", help="a file of MIOpenDriver lines")
+    parser.add_argument("--candidates", type=int, default=32)
+    parser.add_argument("--every", type=int, default=1, help="take only every n-th problem")
+    parser.add_argument("--json", type=Path, help="write every time here: what the model is fit to")
     args = parser.parse_args()
-    peer.prepare()
-    target, rows = api.resolve_target(None), []
-
-    def build(source: compilation.Source, config: GemmConfig) -> api.Program:
-        program = compilation.build(source, Options(target, gemm_config=astuple(config)))
-        return peer.assembled(program)
-
-    with ThreadPoolExecutor(settings.workers()) as threads:
-        pending = []
-        for text, conv, direction in convolutions.read_problems(args.workload, "float16"):
-            source = compilation.Source.of(conv.graph(direction))
-            for problem in POOL.ask(ListProblems(source.code, Options(target))):
-                builds = {
-                    it: threads.submit(build, source, it)
-                    for it in varied(problem, target, args.configs)
+    target = api.resolve_target(None)
+    device, limits, rows = (
+        api.open_device("auto", target),
+        search.Limits(args.candidates, math.inf),
+        [],
+    )
+    for source, options in subjects.read(args.workload, Options(target))[:: args.every]:
+        for site in POOL.ask(ListSites(source.code, options)):
+            trials = search.try_candidates(site, options, device, limits, peer.assembled)
+            times = [trial.seconds or math.inf for trial in trials]
+            print(f"{times[0] / min(times):5.2f} of the best of {len(times)}: {site.key.problem}")
+            rows.append(
+                {
+                    "problem": site.key.problem,
+                    "loss": times[0] / min(times),
+                    "trials": list(map(asdict, trials)),
                 }
-                pending.append((text, conv, direction, problem, builds))
-    for text, conv, direction, problem, builds in pending:
-        tensors = convolutions.random_tensors(conv)
-        expected = convolutions.exact(conv, direction, tensors)
-        times = [
-            (
-                astuple(config),
-                convolutions.checked_seconds(built.result(), direction, tensors, expected, 5),
             )
-            for config, built in builds.items()
-        ]
-        rows.append(
-            {"text": text, "direction": direction, "problem": asdict(problem), "times": times}
-        )
-        args.output.write_text(json.dumps({"target": target, "rows": rows}))
+            if args.json:
+                args.json.write_text(json.dumps({"target": target, "rows": rows}))
+    mean = statistics.geometric_mean(row["loss"] for row in rows)
+    print(
+        f"On {device.name}, the model's first pick takes {mean:.3f} of the best time (geometric mean)"
+    )
 
 
 if __name__ == "__main__":

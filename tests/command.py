@@ -31,6 +31,7 @@ def rockfuse(*arguments, status=0):
         contextlib.redirect_stderr(err),
         warnings.catch_warnings(),
     ):
+        warnings.simplefilter("always", UserWarning)
         try:
             main()
         except SystemExit as end:

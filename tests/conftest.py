@@ -30,4 +30,5 @@ def _is_parametrized(metafunc, name):
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ROCKFUSE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ROCKFUSE_TUNING_DB", str(tmp_path_factory.mktemp("tuning") / "none.db"))
         yield

@@ -107,10 +107,15 @@ def draw(seed):
 def draw_options(case, target, seed):
     """Small problems would all get small tiles, so most cases force a config and some a solver."""
     rng, options = random.Random(-seed - 1), {}
+    element = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": "i8"}[case.dtype]
+    gemm = (
+        "implicit_gemm"
+        if chips.find(target).instructions[element].is_matrix
+        else "implicit_gemm_fma"
+    )
     if rng.random() < 0.3:
-        options["solver"] = rng.choice(["implicit_gemm", "direct"])
+        options["solver"] = rng.choice([gemm, "direct"])
     if rng.random() < 0.7:
-        element = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": "i8"}[case.dtype]
         problem = GemmProblem(1, 1, 1, 1, Options(target).precision(element), 4, 0)
         config = astuple(rng.choice(candidates(problem, chips.find(target))))
         options["gemm_config"] = (*config[:-1], rng.choice([1, 1, 2, 5]))

@@ -1,7 +1,7 @@
 """A graph compiler that turns neural networks into fused AMD GPU kernels."""
 
 from rockfuse import optim
-from rockfuse.api import compile, load
+from rockfuse.api import compile, load, solvers
 from rockfuse.graph.autocast import autocast
 from rockfuse.graph.autodiff.backward import grad
 from rockfuse.graph.graph import Dim, Graph
@@ -370,6 +370,7 @@ __all__ = [
     "soft_margin_loss",
     "softmax",
     "softplus",
+    "solvers",
     "split",
     "sqrt",
     "square",

@@ -9,6 +9,10 @@ import rockfuse_runtime
 from rockfuse import chips, compilation
 from rockfuse.graph.graph import Graph
 from rockfuse.options import Options
+from rockfuse.tuning import search
+from rockfuse.tuning.database import Database
+from rockfuse.workers.pool import POOL
+from rockfuse.workers.protocol import ListSolvers, Offer
 from rockfuse_runtime import Device, Error, Model, Program, loader
 from rockfuse_runtime.errors import NoDeviceError
 
@@ -20,17 +24,34 @@ def compile(
     allow_tf32: bool = False,
     deterministic: bool = True,
     solver: str | None = None,
+    tune: bool = False,
 ) -> Program:
     """Compiles for `target`, such as "gfx1100". Without one: for the local GPU, or else gfx942.
 
     `allow_tf32` lets f32 products round their operands to 10 bits of mantissa, on chips where that
     is faster. `deterministic=False` permits sums whose order changes from run to run. `solver`
-    forces one algorithm for every convolution.
+    forces an algorithm for every convolution, by our name or MIOpen's; it may list several. `tune`
+    first tries candidates for what the tuning database lacks; every compile uses what it has.
     """
     options = Options(
         resolve_target(target), bool(allow_tf32), bool(deterministic), str(solver or "")
     )
-    return compilation.build(compilation.Source.of(graph), options)
+    source = compilation.Source.of(graph)
+    if tune:
+        list(
+            search.tune(
+                source, options, tuning_device("auto", options.target), Database(), search.Limits()
+            )
+        )
+    return compilation.build(source, options)
+
+
+def solvers(
+    graph: Graph, target: str | None = None, *, allow_tf32: bool = False
+) -> dict[str, list[Offer]]:
+    """For each distinct convolution, whether each solver applies, and the reason if not."""
+    options = Options(resolve_target(target), bool(allow_tf32))
+    return POOL.ask(ListSolvers(compilation.Source.of(graph).code, options))
 
 
 def load(
@@ -66,6 +87,19 @@ def resolve_target(target: str | None, device: str = "auto") -> str:
             f"{gpu.name} is not supported; name one of these targets: {', '.join(chips.CHIPS)}"
         )
     return gpu.target
+
+
+def tuning_device(device: str, target: str) -> Device | None:
+    """The GPU, if it is the target. Otherwise the simulator, which checks but cannot time."""
+    gpu = None if device == "sim" else local_gpu(device)
+    if gpu is not None and gpu.target == target:
+        return gpu
+    warnings.warn(
+        f"there is no {target} to time on, so candidates are ranked by the cost model alone, "
+        "and no time is recorded",
+        stacklevel=3,
+    )
+    return _simulator(target) if chips.find(target).simulated else None
 
 
 def open_device(device: str | Device, target: str) -> Device:

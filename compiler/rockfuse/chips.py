@@ -11,6 +11,7 @@ from typing import Literal
 from rockfuse_runtime.errors import unknown
 
 KIB = 1024
+ON_VECTOR_UNIT = ".fma"
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ class Instruction:
     rate: int
 
     @property
+    def is_matrix(self) -> bool:
+        return self.family not in ("fma", "dot")
+
+    @property
     def lane_depth(self) -> int:
         """How many values of k one lane supplies."""
         return self.depth // self.lanes.groups if self.lanes.splits_k else self.depth
@@ -55,7 +60,10 @@ class Instruction:
 
 @dataclass(frozen=True, eq=False)
 class Chip:
-    """`instructions` are keyed by the precision of the operands: an element type, or "tf32"."""
+    """`instructions` are keyed by precision: the operands' element type, or "tf32".
+
+    A key that ends in `ON_VECTOR_UNIT` has the best FMA or dot product for its type.
+    """
 
     name: str
     vendor: Literal["amd", "nvidia"]
@@ -220,7 +228,20 @@ _ROWS = [
         lds_per_unit=227 * KIB,
     ),
 ]
-CHIPS = {chip.name: chip for chip in _ROWS}
+
+
+def _with_vector_unit(chip: Chip) -> Chip:
+    """Where matrix instructions flush subnormals, dot products do too."""
+    lanes = replace(_SCALAR, rows=chip.wave_size // _SCALAR.groups)
+    rate = 64 if chip.vendor == "amd" else 128
+    found = dict.fromkeys(("f32", "f16", "bf16", "i8"), Instruction("fma", lanes, 1, rate))
+    if chip.vendor == "amd" and not chip.flushes_f16_subnormals:
+        found |= {key: Instruction("dot", lanes, n, rate * n) for key, n in (("f16", 2), ("i8", 4))}
+    added = {key + ON_VECTOR_UNIT: instruction for key, instruction in found.items()}
+    return replace(chip, instructions=chip.instructions | added)
+
+
+CHIPS = {chip.name: _with_vector_unit(chip) for chip in _ROWS}
 DEFAULT_TARGET = "gfx942"
 
 

@@ -13,6 +13,7 @@ from rockfuse.graph.numpy_views import apply_view
 from rockfuse.graph.simplify import simplify
 from rockfuse.options import Options
 from rockfuse.progress import progress_bar
+from rockfuse.tuning.database import Choices, Database
 from rockfuse.workers import protocol
 from rockfuse.workers.pool import POOL
 from rockfuse.workers.protocol import Packing, Plan
@@ -36,8 +37,10 @@ class Source:
         return Source(*simplify(graph.network(), graph.weights))
 
 
-def build(source: Source, options: Options) -> Program:
-    plan: Plan = POOL.ask(protocol.PlanProgram(source.code, options))
+def build(source: Source, options: Options, choices: Choices | None = None) -> Program:
+    """Without `choices`, it takes those of the user's tuning database."""
+    choices = Database().choices(options.target) if choices is None else choices
+    plan: Plan = POOL.ask(protocol.PlanProgram(source.code, options, choices))
     weights = {name: _pack(packing, source.weights) for name, packing in plan.packings.items()}
     with progress_bar(f"Compiling for {options.target}", len(plan.kernel_sources)) as advance:
         kernels = POOL.ask_all(
@@ -48,13 +51,16 @@ def build(source: Source, options: Options) -> Program:
 
 def show(source: Source, options: Options, stage: str) -> str:
     """The program's text at a stage. From the kernels' stages on, one text follows another."""
+    choices = Database().choices(options.target)
     if stage in protocol.PROGRAM_STAGES:
-        return POOL.ask(protocol.ShowProgram(source.code, options, stage))
-    plan: Plan = POOL.ask(protocol.PlanProgram(source.code, options))
+        return POOL.ask(protocol.ShowProgram(source.code, options, choices, stage))
+    plan: Plan = POOL.ask(protocol.PlanProgram(source.code, options, choices))
     return "\n".join(POOL.ask_all([protocol.ShowKernel(it, stage) for it in plan.kernel_sources]))
 
 
 def _pack(packing: Packing, weights: Mapping[str, Array]) -> Array:
+    if packing.values is not None:
+        return np.array(packing.values, packing.dtype).reshape(packing.shape)
     if packing.source not in weights:
         raise Error(f"there is no data for the constant {packing.source!r}")
     data = weights[packing.source]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rockfuse import chips
+from rockfuse import chips, solver_names
 
 
 @dataclass(frozen=True)
@@ -12,12 +12,15 @@ class Options:
     target: str
     allow_tf32: bool = False
     deterministic: bool = True
-    # The solver for every convolution; empty leaves it to the cost model.
+    # The solvers that a convolution may take; empty leaves it to the cost model.
     solver: str = ""
     # The fields of a GemmConfig for every GEMM; empty leaves it to the cost model.
     gemm_config: tuple[int, ...] = ()
     # Whether a product may get kernels that repack its operands or add up its split sums.
     helper_kernels: bool = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "solver", ",".join(solver_names.parse(self.solver)))
 
     @property
     def chip(self) -> chips.Chip:

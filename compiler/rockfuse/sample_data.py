@@ -24,7 +24,9 @@ def random_inputs(
     return {port.name: random_array(port, sizes, exact_in_bf16) for port in program.inputs}
 
 
-def random_array(port: Port, sizes: Mapping[str, int], exact_in_bf16: bool = False) -> Array:
+def random_array(
+    port: Port, sizes: Mapping[str, int], exact_in_bf16: bool = False, scale: float = 1
+) -> Array:
     shape, dtype = resolve(port.shape, sizes), dtypes.as_dtype(port.dtype)
     stored = port.layout.stored_shape(shape)
     rng, count = (
@@ -34,7 +36,9 @@ def random_array(port: Port, sizes: Mapping[str, int], exact_in_bf16: bool = Fal
     values: Array
     if dtypes.is_float(dtype):
         values = (
-            rng.integers(-256, 257, count) / 256 if exact_in_bf16 else rng.uniform(-1, 1, count)
+            rng.integers(-256, 257, count) / 256
+            if exact_in_bf16
+            else rng.uniform(-scale, scale, count)
         )
     else:
         values = (

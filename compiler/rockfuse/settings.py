@@ -10,6 +10,7 @@ import platformdirs
 from rockfuse_runtime import Error
 
 CACHE_DIR = "ROCKFUSE_CACHE_DIR"
+TUNING_DB = "ROCKFUSE_TUNING_DB"
 WORKERS = "ROCKFUSE_WORKERS"
 
 # Each worker holds MLIR and two copies of LLVM, about 250 MB.
@@ -18,6 +19,11 @@ _MAX_DEFAULT_WORKERS = 16
 
 def cache_dir() -> Path:
     return Path(os.environ.get(CACHE_DIR) or platformdirs.user_cache_dir("rockfuse"))
+
+
+def tuning_db() -> Path:
+    """Not in the cache, which may be deleted at any time: tuning takes long to do again."""
+    return Path(os.environ.get(TUNING_DB) or platformdirs.user_data_path("rockfuse") / "tuning.db")
 
 
 def cores() -> int:

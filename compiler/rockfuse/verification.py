@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -12,20 +13,29 @@ from rockfuse_runtime import dtypes
 from rockfuse_runtime.dtypes import Array, DType
 
 _F32_EPSILON = 2.0**-23
+# Elements that are widened at once: few enough to stay in the cache.
+_CHUNK = 1 << 14
 
 
 def relative_error(actual: Array, expected: Array) -> float:
     """The norm of the difference over the norm of `expected`. NaNs and infinities must coincide."""
-    actual, expected = (np.asarray(array).astype(np.float64) for array in (actual, expected))
-    finite = np.isfinite(expected)
-    if actual.shape != expected.shape or not np.array_equal(
-        actual[~finite], expected[~finite], equal_nan=True
-    ):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    if actual.shape != expected.shape:
         return math.inf
-    distance = float(np.linalg.norm(actual[finite] - expected[finite]))
-    if not math.isfinite(distance):
-        return math.inf
-    return distance / (float(np.linalg.norm(expected[finite])) or 1.0)
+    distance = length = 0.0
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    for pair in np.nditer([actual, expected], flags, buffersize=_CHUNK):
+        ours, theirs = (part.astype(np.float64) for part in pair)
+        if not (finite := np.isfinite(theirs)).all():
+            if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
+                return math.inf
+            ours, theirs = ours[finite], theirs[finite]
+        ours -= theirs
+        distance, length = (
+            distance + np.einsum("i,i", ours, ours),
+            length + np.einsum("i,i", theirs, theirs),
+        )
+    return math.sqrt(distance / (length or 1.0)) if math.isfinite(distance) else math.inf
 
 
 def tolerance(types: Iterable[DType], *, allow_tf32: bool = False) -> float:
@@ -52,3 +62,8 @@ def product_error(actual: Array, expected: Array, squares: Array, length: float)
     allowed = float(own.eps) * magnitude + float(own.smallest_subnormal) + 2 * adding
     errors = np.abs(actual.astype(np.float64) - expected) / allowed
     return float(np.nan_to_num(errors, nan=math.inf, posinf=math.inf).max(initial=0))
+
+
+def spread_over_tiles(squares: Array) -> Array:
+    """Winograd and FFT mix the pixels of a tile, so an element shares its neighbours' rounding."""
+    return np.full_like(squares, squares.max(initial=0))

@@ -38,6 +38,7 @@ irdl.dialect @rock {
   }
 
   // Weights, whose data travels beside the IR. `packing` is applied to it at compile time.
+  // A solver's own table has no name, and holds its `values` itself.
   irdl.operation @constant {
     %tensor = irdl.base "!builtin.tensor"
     %name = irdl.base "#builtin.string"

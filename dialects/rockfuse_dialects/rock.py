@@ -10,6 +10,7 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import arith, irdl
 from mlir.dialects._ods_common import _cext
+from numpy.typing import NDArray
 
 from rockfuse_dialects import attributes
 from rockfuse_dialects.attributes import element_of, shape_of, tensor_type
@@ -68,6 +69,12 @@ def splat(number: float, shape: Shape, element: str) -> ir.Value:
         tensor, ir.DenseElementsAttr.get_splat(tensor, scalar)
     ).result
     return result
+
+
+def table(values: NDArray[Any]) -> ir.Value:
+    """An f32 constant that is small enough to lie in the IR."""
+    numbers = [float(it) for it in values.flat]
+    return create("rock.constant", [], values.shape, "f32", name="", packing=(), values=numbers)
 
 
 def transform(value: ir.Value, *chain: Transform) -> ir.Value:

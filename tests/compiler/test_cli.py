@@ -55,7 +55,7 @@ def test_code_objects_agree_with_their_launch_list(tmp_path, target):
 
 
 def test_each_stage_shows_its_own_level():
-    marks = ["rock.conv", "rock.gemm", "rock.reduce", "rock.alloc"]
+    marks = ["rock.conv", "rock.copy", "rock.gemm", "rock.reduce", "rock.alloc"]
     marks += ["block_m", "amdgpu.mfma", "rocdl.mfma", "@llvm.amdgcn.mfma", "v_mfma"]
     for stage, mark in zip(PROGRAM_STAGES + KERNEL_STAGES, marks, strict=True):
         assert mark in rockfuse("compile", DEMO, "--target", "gfx942", "--emit", stage).out

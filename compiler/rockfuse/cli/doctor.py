@@ -11,6 +11,7 @@ import typer
 import rockfuse as rf
 from rockfuse import api, cache, chips, settings
 from rockfuse.cli.output import FAILED, print_table, size
+from rockfuse.tuning.database import Database
 from rockfuse_runtime import Error, loader
 
 
@@ -33,6 +34,7 @@ def command() -> None:
         except Error as error:
             rows.append((vendor, f"none: {error}"))
     rows.append(("cache", _describe_cache()))
+    rows.append(("tuning database", _describe_database()))
     works, outcome = _try_a_kernel()
     print_table(["item", "state"], [*rows, ("test kernel", outcome)])
     if not works:
@@ -45,6 +47,14 @@ def _describe_cache() -> str:
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         return f"{folder} cannot be written, so every compile starts cold: set {settings.CACHE_DIR}"
     return f"{folder} ({size(sum(it.stat().st_size for it in folder.glob('kernels/*')))})"
+
+
+def _describe_database() -> str:
+    database = Database()
+    try:
+        return f"{database.path} ({sum(len(database.results(it)) for it in chips.CHIPS)} results)"
+    except Error as error:
+        return str(error)
 
 
 def _try_a_kernel() -> tuple[bool, str]:

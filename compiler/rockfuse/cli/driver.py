@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rockfuse import api, compilation, settings
+from rockfuse import api, settings
 from rockfuse.cli import models
 from rockfuse.cli.output import BAD_INPUT, FAILED, complain, print_json, status_of
 from rockfuse.miopen import jobs, lines, replay
@@ -20,7 +20,6 @@ from rockfuse.miopen.jobs import Job
 from rockfuse.miopen.lines import Line
 from rockfuse.miopen.replay import Result
 from rockfuse.miopen.tasks import Task
-from rockfuse.options import Options
 from rockfuse_runtime import Device, Error, Program, files
 
 _Built = list[tuple[Task, Program]]
@@ -49,14 +48,13 @@ def command(
     opened = None if compile_only or not distinct else api.open_device(device, target)
     for job, built in _build_ahead(distinct, target):
         try:
-            results = [replay.replay(job, *pair, opened) for pair in built.result()]
+            if job.search is not None:
+                replay.tune(job, target, api.tuning_device(device, target))
+            pairs = _build(job, target) if job.search else built.result()
+            results = [replay.replay(job, *pair, opened) for pair in pairs]
             report.add(job, target, opened, results)
             if output is not None:
-                source, options = (
-                    compilation.Source.of(job.problem.graph()),
-                    Options(target, **job.problem.options()),
-                )
-                compilation.build(source, options).save(output)
+                replay.build(job, job.problem.graph(), target).save(output)
         except (Error, MemoryError) as error:
             report.refuse(job.line, error)
     report.finish(repeats=len(found) - len(report.entries))
@@ -86,15 +84,15 @@ def _distinct_jobs(found: list[Line], report: _Report) -> Iterator[Job]:
             yield job
 
 
+def _build(job: Job, target: str) -> _Built:
+    return [(task, replay.build(job, task.graph, target)) for task in job.problem.tasks()]
+
+
 def _build_ahead(found: list[Job], target: str) -> Iterator[tuple[Job, Future[_Built]]]:
     """Later lines compile while this one runs."""
-
-    def build(job: Job) -> _Built:
-        return [(task, replay.build(job, task, target)) for task in job.problem.tasks()]
-
     threads = ThreadPoolExecutor(settings.workers())
     try:
-        queue = deque((job, threads.submit(build, job)) for job in found)
+        queue = deque((job, threads.submit(_build, job, target)) for job in found)
         while queue:
             yield queue.popleft()
     finally:

@@ -7,7 +7,7 @@ import warnings
 
 import typer
 
-from rockfuse.cli import compile, doctor, driver, inspect, run
+from rockfuse.cli import compile, doctor, driver, inspect, run, solvers, tune
 from rockfuse.cli.output import complain, status_of
 from rockfuse_runtime import Error
 
@@ -22,6 +22,8 @@ app.command("compile")(compile.command)
 app.command("run")(run.command)
 app.command("inspect")(inspect.command)
 app.command("driver")(driver.command)
+app.command("solvers")(solvers.command)
+app.command("tune")(tune.command)
 app.command("doctor")(doctor.command)
 
 

@@ -22,7 +22,9 @@ Target = Annotated[
 ]
 DeviceName = Annotated[str, typer.Option("--device", help="auto, hip, hip:1, cuda or sim.")]
 AllowTf32 = Annotated[bool, typer.Option("--allow-tf32", help="Let f32 products use TF32.")]
-Solver = Annotated[str, typer.Option(help="Force this solver for every convolution.")]
+Solver = Annotated[
+    str, typer.Option(help="Force a solver for every convolution, or one of a list.")
+]
 Autocast = Annotated[
     str | None,
     typer.Option(metavar="TYPE", help="Build the model under float16 or bfloat16 autocast."),

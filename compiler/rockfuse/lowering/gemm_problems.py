@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from mlir import ir
 
 from rockfuse.lowering.kernels.gemm import grain
-from rockfuse.tiling.configs import GemmProblem
+from rockfuse.options import Options
+from rockfuse.tiling.configs import GemmConfig, GemmProblem, fitting
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_bytes, element_of, shape_of
 from rockfuse_dialects.sizes import bounds, ceil_div, volume
@@ -26,6 +29,18 @@ def problem_of(op: ir.OpView, *, swapped: bool = False) -> GemmProblem:
         a_across=grain(a).across,
         b_across=grain(b).across,
     )
+
+
+def chosen_config(op: ir.OpView, options: Options) -> GemmConfig | None:
+    """What tuning found, if this chip and this compiler still have room for it."""
+    if options.gemm_config:
+        return GemmConfig(*options.gemm_config)
+    fields = attributes.get(op, "tiles")
+    if fields is None or set(fields) != set(GemmConfig.__match_args__):
+        return None
+    config = GemmConfig(**fields)
+    known = replace(config, split_k=1) in fitting(options.chip, attributes.get(op, "precision"))
+    return config if known and isinstance(config.split_k, int) else None
 
 
 def bytes_read(value: ir.Value) -> int:

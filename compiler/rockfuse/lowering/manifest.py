@@ -73,7 +73,13 @@ def plan_of(module: ir.Operation) -> Plan:
 
 def _packing(op: ir.OpView, source: str) -> Packing:
     shape, dtype = bounds(shape_of(op.result)), BY_MLIR_NAME[element_of(op.result)]
-    return Packing(attributes.get(op, source), attributes.get(op, "packing"), shape, dtype)
+    return Packing(
+        attributes.get(op, source),
+        attributes.get(op, "packing"),
+        shape,
+        dtype,
+        attributes.get(op, "values"),
+    )
 
 
 def _port(op: ir.OpView, value: ir.Value) -> Port:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from mlir import ir
 from mlir.passmanager import PassManager
 
+from rockfuse.lowering import sites
 from rockfuse.lowering.passes.add_alt_kernels import add_alt_kernels
 from rockfuse.lowering.passes.apply_solvers import apply_solvers
 from rockfuse.lowering.passes.choose_layouts import choose_layouts
@@ -22,6 +23,7 @@ from rockfuse.lowering.passes.schedule import schedule
 from rockfuse.lowering.passes.split_k import split_k
 from rockfuse.lowering.passes.split_reductions import split_reductions
 from rockfuse.lowering.targets.backend import Backend
+from rockfuse.workers.protocol import Choice, Key
 from rockfuse_dialects.verifier import verify
 
 # A Python function, or upstream passes in MLIR's pipeline syntax.
@@ -29,10 +31,14 @@ Pass = Callable[[ir.Operation], None] | str
 Stages = dict[str, list[Pass]]
 
 
-def program_stages() -> Stages:
+def program_stages(choices: Mapping[Key, Choice]) -> Stages:
+    def apply_choices(module: ir.Operation) -> None:
+        sites.apply_choices(module, choices)
+
     return {
         "rock": [],
-        "solved": [choose_layouts, apply_solvers, plan_recurrences, pack_weights],
+        "arranged": [choose_layouts, apply_choices],
+        "solved": [apply_solvers, plan_recurrences, pack_weights],
         "split": [split_k, split_reductions],
         "fused": [outline_kernels, order_launches, mark_reuse, add_alt_kernels, plan_memory],
     }

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from mlir import ir
 from mlir.dialects import llvm
 
 from rockfuse.graph.ports import extent_of
-from rockfuse.lowering import manifest, pipeline
-from rockfuse.lowering.gemm_problems import problem_of
+from rockfuse.lowering import candidates, manifest, pipeline, sites
 from rockfuse.lowering.importing.network import import_network
 from rockfuse.lowering.passes.emit_kernels import LAUNCH
 from rockfuse.lowering.passes.schedule import RESTRAINT
@@ -15,12 +16,12 @@ from rockfuse.lowering.rewriting import MAIN, OPTIONS, main_of, ops_named, optio
 from rockfuse.lowering.targets import backend_for, codegen
 from rockfuse.lowering.targets.backend import Backend
 from rockfuse.lowering.targets.simulator import simulate
-from rockfuse.tiling.configs import GemmProblem
 from rockfuse.workers.protocol import (
     BuildKernel,
-    ListProblems,
-    Plan,
-    PlanProgram,
+    ListCandidates,
+    ListSites,
+    ListSolvers,
+    ProgramRequest,
     Request,
     ShowKernel,
     ShowProgram,
@@ -31,27 +32,28 @@ from rockfuse_runtime import Error
 from rockfuse_runtime.program import Kernel
 
 _MAX_RESTRAINT = 4
+_LISTINGS: dict[type, Callable[[ir.Operation], object]] = {
+    ListSolvers: candidates.offers,
+    ListSites: sites.sites_of,
+    ListCandidates: candidates.candidates,
+}
 
 
-def serve(request: Request) -> Plan | Kernel | list[GemmProblem] | str:
-    match request:
-        case PlanProgram() | ShowProgram():
-            module = _program(request)
-            for stage in pipeline.run_stages(module.operation, pipeline.program_stages()):
-                if isinstance(request, ShowProgram) and stage == request.stage:
-                    return module.operation.get_asm(enable_debug_info=True, use_local_scope=True)
-            return manifest.plan_of(module.operation)
-        case ListProblems():
-            module = _program(request)
-            pipeline.run(module.operation, pipeline.program_stages()["solved"])
-            return list(map(problem_of, ops_named(main_of(module.operation), "rock.gemm")))
-        case BuildKernel():
-            return _build(request.source)[0]
-        case ShowKernel():
-            return _show(request)
+def serve(request: Request) -> object:
+    if isinstance(request, BuildKernel):
+        return _build(request.source)[0]
+    if isinstance(request, ShowKernel):
+        return _show(request)
+    module = _program(request)
+    for stage in pipeline.run_stages(module.operation, pipeline.program_stages(request.choices)):
+        if isinstance(request, ShowProgram) and stage == request.stage:
+            return module.operation.get_asm(enable_debug_info=True, use_local_scope=True)
+        if stage == "arranged" and type(request) in _LISTINGS:
+            return _LISTINGS[type(request)](module.operation)
+    return manifest.plan_of(module.operation)
 
 
-def _program(request: PlanProgram | ShowProgram | ListProblems) -> ir.Module:
+def _program(request: ProgramRequest) -> ir.Module:
     if isinstance(request.source, str):
         module = _parse_program(request.source)
     else:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rockfuse import solver_names
 from rockfuse.graph.graph import Graph
 from rockfuse.graph.numpy_convolutions import convolve
 from rockfuse.graph.operation import labelled
@@ -17,7 +18,7 @@ from rockfuse.graph.tensor import Tensor
 from rockfuse.miopen import sampling
 from rockfuse.miopen.arrangement import Arrangement
 from rockfuse.miopen.tasks import Arrays, Task, Verdict, is_written
-from rockfuse.verification import product_error, relative_error
+from rockfuse.verification import product_error, relative_error, spread_over_tiles
 from rockfuse_dialects.convolution import Geometry
 from rockfuse_runtime import dtypes
 from rockfuse_runtime.dtypes import Array, DType
@@ -145,6 +146,8 @@ class ConvProblem:
             expected, squares = expected + bias, squares + bias * bias
         if self.out_dtype == dtypes.INT8:
             expected = expected.clip(-128, 127)
+        if any(name.startswith(("winograd", "fft")) for name in solver_names.parse(self.solver)):
+            squares = spread_over_tiles(squares)
         passed = product_error(whole[where], expected, squares, self.length(direction)) <= 1
         if "db" in outputs:
             dy = self.arrangement("dy").logical(inputs["dy"], self.shape("dy"))

@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rockfuse import compilation, sample_data
+from rockfuse.compilation import Source
+from rockfuse.graph.graph import Graph
 from rockfuse.miopen.jobs import Job
 from rockfuse.miopen.tasks import Task
 from rockfuse.options import Options
+from rockfuse.tuning import search
 from rockfuse_runtime import Device, Model, Program, dtypes
 from rockfuse_runtime.dtypes import Array
 
@@ -30,9 +33,15 @@ class Result:
     tflops: float | None = None
 
 
-def build(job: Job, task: Task, target: str) -> Program:
+def tune(job: Job, target: str, device: Device | None) -> None:
+    for task in job.problem.tasks() if job.search else ():
+        source, options = Source.of(task.graph), Options(target, **job.problem.options())
+        list(search.tune(source, options, device, job.database, job.search or search.Limits()))
+
+
+def build(job: Job, graph: Graph, target: str) -> Program:
     options = Options(target, **job.problem.options())
-    return compilation.build(compilation.Source.of(task.graph), options)
+    return compilation.build(Source.of(graph), options, job.database.choices(target))
 
 
 def replay(job: Job, task: Task, program: Program, device: Device | None) -> Result:

@@ -78,8 +78,12 @@ def read(line: Line, values: Values, dtype: DType) -> RnnProblem:
         steps,
         sizes[0],
         (*sizes, *sizes[-1:] * (steps - len(sizes))) if sizes[-1] < sizes[0] else None,
-        *(values[it] for it in ("in_h", "hid_h", "num_layer")),
-        *(bool(values[it]) for it in ("bidirection", "bias", "inputmode")),
+        width=values["in_h"],
+        hidden=values["hid_h"],
+        layers=values["num_layer"],
+        bidirectional=bool(values["bidirection"]),
+        bias=bool(values["bias"]),
+        skip_input=bool(values["inputmode"]),
         dropout=values["dropout"] * values["use_dropout"] * (1 - values["fwdtype"]),
         seed=values["seed_high"] << 32 | values["seed_low"] % 2**32,
         directions=tuple(name for bit, name in enumerate(DIRECTIONS) if mask >> bit & 1),
@@ -111,11 +115,8 @@ class RnnProblem:
 
     @property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        rows, suffixes, shapes = (
-            GATES[self.cell] * self.hidden,
-            ("", "_reverse")[: 1 + self.bidirectional],
-            {},
-        )
+        rows, suffixes = GATES[self.cell] * self.hidden, ("", "_reverse")[: 1 + self.bidirectional]
+        shapes: dict[str, tuple[int, ...]] = {}
         for layer in range(self.layers):
             own: dict[str, tuple[int, ...]] = {"weight_hh": (rows, self.hidden)}
             if layer or not self.skip_input:
@@ -160,7 +161,7 @@ class RnnProblem:
             it: g.input(it, shape, self.dtype) for it in ("hx", "cx")[: 1 + (self.cell == "lstm")]
         }
         weights = {name: g.input(name, it, self.dtype) for name, it in self.weight_shapes.items()}
-        options = {
+        options: dict[str, Any] = {
             "batch_sizes": self.batch_sizes,
             "dropout": self.dropout,
             "skip_input": self.skip_input,

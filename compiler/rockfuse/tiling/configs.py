@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
-from rockfuse.chips import Chip, Instruction
+from rockfuse.chips import ON_VECTOR_UNIT, Chip, Instruction
 
 PRECISION_BYTES = {"f32": 4, "tf32": 4, "f16": 2, "bf16": 2, "i8": 1}
+PRECISION_BYTES |= {key + ON_VECTOR_UNIT: size for key, size in PRECISION_BYTES.items()}
 ACCESS_BYTES = 16
 MAX_REGISTERS = 256
 
@@ -79,16 +80,16 @@ class GemmConfig:
 
 def candidates(problem: GemmProblem, chip: Chip) -> list[GemmConfig]:
     """The unsplit configs that suit the problem."""
-    fitting = _fitting(chip, problem.precision)
+    configs = fitting(chip, problem.precision)
     if chip.instructions[problem.precision].family != "wgmma":
-        return fitting
+        return configs
     # A tile that lies across is made of whole swizzled rows.
     unit = SWIZZLE_BYTES // 2 if problem.b_across and PRECISION_BYTES[problem.precision] == 2 else 1
-    return [config for config in fitting if config.block_n // config.waves_n % unit == 0]
+    return [config for config in configs if config.block_n // config.waves_n % unit == 0]
 
 
 @cache
-def _fitting(chip: Chip, precision: str) -> list[GemmConfig]:
+def fitting(chip: Chip, precision: str) -> list[GemmConfig]:
     instruction = chip.instructions[precision]
     shapes = _asynchronous if instruction.family == "wgmma" else _staged
     return [

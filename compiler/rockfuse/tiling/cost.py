@@ -6,11 +6,19 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from rockfuse.chips import Chip
-from rockfuse.tiling.configs import PRECISION_BYTES, GemmConfig, GemmProblem, candidates
+from rockfuse.tiling.configs import (
+    ACCESS_BYTES,
+    PRECISION_BYTES,
+    GemmConfig,
+    GemmProblem,
+    candidates,
+)
 from rockfuse_dialects.sizes import ceil_div
 
 LAUNCH_SECONDS = 2.5e-6
 _MAX_PARTIAL_BYTES = 256 << 20
+# Barriers, the branch, and the scalar arithmetic of a step.
+_LOOP_INSTRUCTIONS = 16
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,8 @@ class Weights:
     step_overhead: float = 80
     tile_overhead: float = 1500
     across_overhead: float = 1.0
+    # What each other instruction of a main loop takes from the matrix unit's time.
+    issue_cycles: float = 4
     # The norm that joins times which overlap imperfectly: 1 adds them, infinity takes the largest.
     overlap: float = 3.0
 
@@ -55,6 +65,13 @@ def seconds(problem: GemmProblem, config: GemmConfig, chip: Chip, w: Weights = W
     load *= w.across_overhead if problem.a_across and problem.b_across else 1
     lds = (stage_bytes + _lds_read_bytes(config, chip, precision)) / w.lds_bandwidth
     step = overlapped(multiply, load, lds)
+    if instruction.is_matrix and instruction.family != "wgmma":
+        step += (
+            w.issue_cycles
+            * _other_instructions(problem, config, chip)
+            * waves
+            / chip.simds_per_unit
+        )
     store = config.block_m * config.block_n * result_bytes / w.store_bandwidth
 
     # A unit is bound by its throughput, or by the latency of the tiles that it holds at once.
@@ -73,6 +90,20 @@ def seconds(problem: GemmProblem, config: GemmConfig, chip: Chip, w: Weights = W
 
 def memory_seconds(nbytes: float, chip: Chip) -> float:
     return nbytes / (chip.memory_gb_per_second * 1e9)
+
+
+def _other_instructions(problem: GemmProblem, config: GemmConfig, chip: Chip) -> float:
+    """In one step of one wave that stages its tiles through registers."""
+    size, threads = PRECISION_BYTES[problem.precision], config.threads(chip, problem.precision)
+    count = (
+        _LOOP_INSTRUCTIONS
+        + _lds_read_bytes(config, chip, problem.precision) / threads / ACCESS_BYTES
+    )
+    for rows, across in ((config.block_m, problem.a_across), (config.block_n, problem.b_across)):
+        loads = max(rows * config.block_k * size / threads / ACCESS_BYTES, 1)
+        # A transposition shuffles each register, and writes a row at a time.
+        count += 2 * loads + (4 * loads + max(ACCESS_BYTES / size - loads, 0) if across else loads)
+    return count
 
 
 def _lds_read_bytes(config: GemmConfig, chip: Chip, precision: str) -> float:

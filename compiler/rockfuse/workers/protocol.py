@@ -2,41 +2,89 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from rockfuse.graph.nodes import Network
 from rockfuse.options import Options
+from rockfuse.tiling.configs import GemmProblem
 from rockfuse_dialects.transforms import Transform
 from rockfuse_runtime import Program
 from rockfuse_runtime.dtypes import DType
 
-PROGRAM_STAGES = ("rock", "solved", "split", "fused")
+PROGRAM_STAGES = ("rock", "arranged", "solved", "split", "fused")
 KERNEL_STAGES = ("scheduled", "gpu", "llvm", "llvm-ir", "asm")
 
 
+class Key(NamedTuple):
+    """What a tuning result holds for. `forced` is the user's choice of solvers, if any."""
+
+    problem: str
+    fusion: str
+    forced: str
+
+
 @dataclass(frozen=True)
-class PlanProgram:
-    """`source` is a network, or IR of the `rock` stage. The reply is a `Plan`."""
+class Choice:
+    """A solver (for a convolution), and the fields of its GEMM's or its rnn's config."""
+
+    solver: str
+    config: dict[str, Any]
+    gemm: GemmProblem | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Site:
+    """`code` is IR of the site alone. `constants` gives the shape and element type of each."""
+
+    key: Key
+    code: str
+    constants: dict[str, tuple[tuple[int, ...], str]]
+    multiply_adds: int
+    depth: int
+
+
+@dataclass(frozen=True)
+class Offer:
+    """`reason` says why a solver does not apply, or why it runs only when asked for."""
+
+    solver: str
+    applies: bool
+    chosen: bool
+    reason: str
+    estimated_seconds: float | None
+
+
+@dataclass(frozen=True)
+class ProgramRequest:
+    """`source` is a network, or IR of the `rock` stage."""
 
     source: Network | str
     options: Options
+    choices: dict[Key, Choice] = field(default_factory=dict)
+
+
+class PlanProgram(ProgramRequest):
+    """The reply is a `Plan`."""
 
 
 @dataclass(frozen=True)
-class ShowProgram:
+class ShowProgram(ProgramRequest):
     """The reply is the IR at one of `PROGRAM_STAGES`."""
 
-    source: Network | str
-    options: Options
-    stage: str
+    stage: str = PROGRAM_STAGES[0]
 
 
-@dataclass(frozen=True)
-class ListProblems:
-    """The reply is a `GemmProblem` for each GEMM that the solvers make of the program."""
+class ListSolvers(ProgramRequest):
+    """The reply maps each convolution's description to an `Offer` from every solver."""
 
-    source: Network | str
-    options: Options
+
+class ListSites(ProgramRequest):
+    """The reply is each distinct `Site`."""
+
+
+class ListCandidates(ProgramRequest):
+    """`source` is a site's code. The reply is its `Choice`s, the most promising first."""
 
 
 @dataclass(frozen=True)
@@ -54,17 +102,18 @@ class ShowKernel:
     stage: str
 
 
-Request = PlanProgram | ShowProgram | ListProblems | BuildKernel | ShowKernel
+Request = ProgramRequest | BuildKernel | ShowKernel
 
 
 @dataclass(frozen=True)
 class Packing:
-    """One of a program's weights: the constant named `source`, seen through `chain`."""
+    """One of a program's weights: the constant named `source`, seen through `chain`; or `values`."""
 
     source: str
     chain: tuple[Transform, ...]
     shape: tuple[int, ...]
     dtype: DType
+    values: tuple[float, ...] | None
 
 
 @dataclass(frozen=True)

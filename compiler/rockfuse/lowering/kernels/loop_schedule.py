@@ -14,6 +14,7 @@ from rockfuse.lowering.kernels import access
 from rockfuse.lowering.kernels.access import Access
 from rockfuse.lowering.kernels.body import Body
 from rockfuse.lowering.kernels.loops import THREADS, LoopConfig
+from rockfuse_dialects import attributes
 from rockfuse_dialects.attributes import element_bytes
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.sizes import Shape, Symbol, bounds, ceil_div, volume
@@ -31,6 +32,8 @@ _BUSY_THREADS = 1024
 
 def schedule(body: Body, chip: Chip, restraint: int = 0) -> LoopConfig:
     """Each step of `restraint` halves what a thread may hold."""
+    if any(attributes.get(op, "untiled") for op in body.reductions):
+        return LoopConfig((), (), (1,) * len(body.space), (1,) * len(body.reduced), 1, False)
     split = len(body.space)
     axes = access.axes(body.space + body.reduced)
     accesses = _accesses(body, axes[:split], axes[split:])

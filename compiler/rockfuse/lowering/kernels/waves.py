@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 
+from rockfuse.chips import ON_VECTOR_UNIT
 from rockfuse.lowering.kernels.access import Patch
 from rockfuse.lowering.kernels.builder import KernelBuilder
 from rockfuse.lowering.kernels.gemm import Sums
@@ -28,7 +29,7 @@ class WaveTile:
         self, kernel: KernelBuilder, config: GemmConfig, precision: str, run_length: int
     ) -> None:
         self.kernel, self.config, self.precision = kernel, config, precision
-        self.element = "f32" if precision == "tf32" else precision
+        self.element = "f32" if precision == "tf32" else precision.removesuffix(ON_VECTOR_UNIT)
         self.instruction = kernel.chip.instructions[precision]
         lanes, wave_size = self.instruction.lanes, kernel.chip.wave_size
         self.tiles_m = config.block_m // config.waves_m // lanes.rows

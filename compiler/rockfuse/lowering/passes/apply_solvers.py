@@ -15,8 +15,11 @@ def apply_solvers(module: ir.Operation) -> None:
     main, options = main_of(module), options_of(module)
     for op in ops_named(main, *rock.CONVOLUTIONS):
         convolution = Convolution.of(op, options)
+        allowed = solvers.ranked(convolution)
+        solver = next((it for it in allowed if it.name == attributes.get(op, "solver")), allowed[0])
         with before(op):
-            replace(op, solvers.choose(convolution).rewrite(convolution))
+            replace(op, solver.rewrite(convolution))
     for op in ops_named(main, "rock.gemm"):
-        attributes.put(op, precision=options.precision(element_of(op.operands[0])))
+        if "precision" not in op.attributes:
+            attributes.put(op, precision=options.precision(element_of(op.operands[0])))
     tidy(main)

@@ -31,7 +31,7 @@ def pack_weights(module: ir.Operation) -> None:
 
 def _packed(value: ir.Value) -> ir.Value | None:
     base, view = rock.split_view(value)
-    if rock.producer(base) != "rock.constant":
+    if rock.producer(base) != "rock.constant" or "values" in base.owner.attributes:
         return None
     if any(isinstance(size, Symbol) for shape in view.shapes for size in shape):
         return None

@@ -23,7 +23,7 @@ def plan_recurrences(module: ir.Operation) -> None:
     for op in ops_named(main, "rock.rnn"):
         rnn = Rnn.of(op)
         cell, element = Cell(rnn), element_of(rnn.weights[0])
-        config = _choose(cell.problem, attributes.get(op, "strategy", "auto"), options)
+        config = _choose(op, allowed_configs(op, cell.problem, options))
         weights, shares = list(rnn.weights), Share.all_of(cell.problem, config, options.chip)
         with before(op):
             for product, share in zip(rnn.products, shares, strict=True):
@@ -46,10 +46,16 @@ def plan_recurrences(module: ir.Operation) -> None:
     tidy(main)
 
 
-def _choose(problem: RnnProblem, strategy: str, options: Options) -> RnnConfig:
-    for config in recurrence_cost.ranked(problem, options.chip):
-        if strategy in ("auto", config.strategy):
-            return config
+def _choose(op: ir.OpView, allowed: list[RnnConfig]) -> RnnConfig:
+    tuned = attributes.get(op, "tiles")
+    return next((config for config in allowed if vars(config) == tuned), allowed[0])
+
+
+def allowed_configs(op: ir.OpView, problem: RnnProblem, options: Options) -> list[RnnConfig]:
+    strategy = attributes.get(op, "strategy", "auto")
+    ranked = recurrence_cost.ranked(problem, options.chip)
+    if allowed := [config for config in ranked if strategy in ("auto", config.strategy)]:
+        return allowed
     raise Error(
         f"strategy={strategy!r} does not fit a layer of {problem.products[0].units} units with a "
         f"batch of {problem.batch} on {options.target}; leave it at 'auto'"

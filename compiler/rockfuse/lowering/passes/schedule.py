@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mlir import ir
 
-from rockfuse.lowering.gemm_problems import problem_of
+from rockfuse.lowering.gemm_problems import chosen_config, problem_of
 from rockfuse.lowering.kernels import access, gemm, loop_schedule
 from rockfuse.lowering.kernels.body import Body
 from rockfuse.lowering.kernels.recurrent.cell import Cell
@@ -54,8 +54,9 @@ def _plan(body: Body) -> gemm.GemmPlan:
 
 
 def _config(body: Body, plan: gemm.GemmPlan, options: Options, restraint: int) -> GemmConfig:
-    if options.gemm_config:
-        return GemmConfig(*options.gemm_config)
+    chosen = chosen_config(body.gemm, options)
+    if chosen and (options.gemm_config or not restraint):
+        return chosen
     problem, chip = problem_of(body.gemm, swapped=plan.swapped), options.chip
     configs = cost.ranked(problem, chip)
     for _ in range(restraint):

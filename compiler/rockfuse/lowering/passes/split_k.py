@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from mlir import ir
 
-from rockfuse.lowering.gemm_problems import problem_of
+from rockfuse.lowering.gemm_problems import chosen_config, problem_of
 from rockfuse.lowering.rewriting import before, main_of, ops_named, options_of, replace, tidy
 from rockfuse.options import Options
 from rockfuse.tiling import cost
@@ -35,8 +35,8 @@ def split_k(module: ir.Operation) -> None:
 
 
 def _choose(op: ir.OpView, options: Options) -> GemmConfig:
-    if options.gemm_config:
-        return GemmConfig(*options.gemm_config)
+    if chosen := chosen_config(op, options):
+        return chosen
     problem, chip = problem_of(op), options.chip
     gain = cost.best_seconds(problem, chip) + cost.LAUNCH_SECONDS
     gain /= cost.best_seconds(problem, chip, split=True) + cost.LAUNCH_SECONDS

@@ -30,7 +30,7 @@ def split_reductions(module: ir.Operation) -> None:
             chip.compute_units * _WORKGROUPS_PER_UNIT // workgroups,
             results * terms // (workgroups * _MIN_TERMS_PER_WORKGROUP),
         )
-        if ways >= _MIN_WAYS:
+        if ways >= _MIN_WAYS and not attributes.get(op, "untiled"):
             with before(op):
                 replace(op, _split(op, terms, ways))
     tidy(main)
@@ -55,6 +55,10 @@ def _split(op: ir.OpView, terms: int, ways: int) -> ir.Value:
         Permute((kept, *range(kept), kept + 1)),
     )
     partial = rock.reduce(
-        parts, kind, 1, "f32" if is_float(element) else element, sparse=attributes.get(op, "sparse")
+        parts,
+        kind,
+        1,
+        "f32" if is_float(element) else element,
+        **{key: attributes.get(op, key) for key in ("sparse", "solver")},
     )
     return rock.reduce(rock.transform(partial, Permute((*range(1, kept + 1), 0))), kind, 1, element)

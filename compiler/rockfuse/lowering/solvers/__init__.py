@@ -2,18 +2,36 @@
 
 from __future__ import annotations
 
-from rockfuse.lowering.solvers.direct import Direct
-from rockfuse.lowering.solvers.implicit_gemm import ImplicitGemm
+from rockfuse import solver_names
+from rockfuse.lowering.solvers.direct import Direct, Naive
+from rockfuse.lowering.solvers.fft import Fft
+from rockfuse.lowering.solvers.implicit_gemm import ImplicitGemm, ImplicitGemmFma
 from rockfuse.lowering.solvers.problem import Convolution, Solver
-from rockfuse_runtime.errors import unknown
+from rockfuse.lowering.solvers.winograd import Winograd2x3, Winograd3x2, WinogradMultipass
+from rockfuse_runtime import Error
 
-SOLVERS: dict[str, Solver] = {solver.name: solver for solver in (ImplicitGemm(), Direct())}
+_KINDS = (
+    ImplicitGemm,
+    ImplicitGemmFma,
+    Direct,
+    Winograd2x3,
+    Winograd3x2,
+    WinogradMultipass,
+    Fft,
+    Naive,
+)
+SOLVERS: dict[str, Solver] = {kind.name: kind() for kind in _KINDS}
 
 
-def choose(convolution: Convolution) -> Solver:
-    forced = convolution.options.solver
-    if not forced:
-        return min(SOLVERS.values(), key=lambda solver: solver.cost(convolution))
-    if forced not in SOLVERS:
-        raise unknown("solver", forced, SOLVERS)
-    return SOLVERS[forced]
+def ranked(convolution: Convolution) -> list[Solver]:
+    """The solvers that may serve, from the fastest to the slowest."""
+    forced = [SOLVERS[name] for name in solver_names.parse(convolution.options.solver)]
+    allowed = [
+        solver
+        for solver in forced or SOLVERS.values()
+        if not solver.obstacle(convolution) and (forced or not solver.drawback(convolution))
+    ]
+    if not allowed:
+        reasons = "; ".join(f"{it.name} {it.obstacle(convolution)}" for it in forced)
+        raise Error(f"the solver does not apply to {convolution}: {reasons}")
+    return sorted(allowed, key=lambda solver: solver.seconds(convolution))

@@ -5,22 +5,33 @@ from __future__ import annotations
 from mlir import ir
 
 from rockfuse.lowering.solvers import operands, phases
-from rockfuse.lowering.solvers.named import Named, spatial
+from rockfuse.lowering.solvers.named import Named, contract, spatial
 from rockfuse.lowering.solvers.problem import Convolution, Solver
-from rockfuse_dialects import rock
-from rockfuse_dialects.attributes import accumulator_of, is_float, shape_of
-from rockfuse_dialects.sizes import Size
+from rockfuse.tiling import cost
 
 # Multiply-adds per clock and compute unit, with the loads and conversions around them.
 _RATE = 24
+_MAX_NARROW = 8
 
 
 class Direct(Solver):
     name = "direct"
+    untiled: bool | None = None
 
-    def cost(self, convolution: Convolution) -> float:
-        depthwise = convolution.groups > 1 and 1 in (convolution.channels, convolution.filters)
-        return 0 if depthwise else convolution.multiply_adds / _RATE
+    def seconds(self, convolution: Convolution) -> float:
+        conv, chip = convolution, convolution.options.chip
+        if conv.groups > 1 and 1 in (conv.channels, conv.filters):
+            return cost.memory_seconds(conv.nbytes, chip)  # nothing else comes close
+        arithmetic = conv.multiply_adds / (_RATE * chip.compute_units * chip.gigahertz * 1e9)
+        return arithmetic + cost.memory_seconds(conv.nbytes, chip)
+
+    def drawback(self, convolution: Convolution) -> str:
+        narrow = (
+            min(convolution.channels, convolution.filters)
+            if convolution.groups > 1
+            else convolution.filters * 4
+        )
+        return "" if narrow <= _MAX_NARROW else "reuses too little of what it loads"
 
     def forward(self, convolution: Convolution) -> ir.Value:
         conv, (x, w) = convolution, convolution.operands
@@ -51,19 +62,18 @@ class Direct(Solver):
     def _contract(
         self, conv: Convolution, a: Named, b: Named, kept: list[str], summed: list[str]
     ) -> Named:
-        sizes: dict[str, Size] = {
-            name: (a if name in a.names else b).size(name) for name in kept + summed
-        }
-        wide, floats = accumulator_of(conv.element), is_float(conv.element)
-        factors = [operand.spread(sizes).value for operand in (a, b)]
-        shape = shape_of(factors[0])
-        if conv.element != wide:
-            widen = "arith.extf" if floats else "arith.extsi"
-            factors = [rock.create(widen, [factor], shape, wide) for factor in factors]
-        products = rock.create("arith.mulf" if floats else "arith.muli", factors, shape, wide)
-        return Named.of(
-            rock.reduce(products, "sum", len(summed), conv.result_element, solver=self.name), kept
+        return contract(
+            a, b, kept, summed, conv.result_element, solver=self.name, untiled=self.untiled
         )
+
+
+class Naive(Direct):
+    """One thread for each result, and one product at a time: something plain to compare with."""
+
+    name, untiled = "naive", True
+
+    def drawback(self, convolution: Convolution) -> str:
+        return "is there to compare with"
 
 
 def _has_channels_last(image: Named) -> bool:

@@ -7,27 +7,37 @@ import math
 
 from mlir import ir
 
+from rockfuse.chips import ON_VECTOR_UNIT
 from rockfuse.lowering.solvers import operands, phases, repacking
 from rockfuse.lowering.solvers.named import Named, spatial
 from rockfuse.lowering.solvers.problem import Convolution, Solver
+from rockfuse.tiling import cost
 from rockfuse_dialects import rock
-from rockfuse_dialects.sizes import bound, round_up
+from rockfuse_dialects.sizes import bound
 
 # A tile narrower than this takes about as long as one of this width.
 _EFFICIENT_COLUMNS = 64
+_SAMPLES_PER_RUN = 32
 
 
 class ImplicitGemm(Solver):
     name = "implicit_gemm"
 
-    def cost(self, convolution: Convolution) -> float:
-        c = convolution
-        rate = c.options.chip.instructions[c.options.precision(c.element)].rate
-        # Where there are groups, so little is left of each that tiles are mostly padding.
-        padding = (
-            max(_EFFICIENT_COLUMNS / c.filters, 1) * round_up(c.channels, c.vector) / c.channels
+    def precision(self, conv: Convolution) -> str:
+        return conv.options.precision(conv.element)
+
+    def obstacle(self, convolution: Convolution) -> str:
+        chip = convolution.options.chip
+        if chip.instructions[self.precision(convolution)].is_matrix:
+            return ""
+        return f"needs a matrix instruction for {convolution.element}, and {chip.name} has none"
+
+    def seconds(self, convolution: Convolution) -> float:
+        problem, chip = convolution.as_gemm(self.precision(convolution)), convolution.options.chip
+        return max(
+            cost.best_seconds(problem, chip, split=True),
+            cost.memory_seconds(convolution.nbytes, chip),
         )
-        return c.multiply_adds * (padding if c.groups > 1 else 0) / rate
 
     def forward(self, convolution: Convolution) -> ir.Value:
         """y[g, (n, o), k] = sum over (t, c) of x[g, (n, o), (t, c)] * w[g, k, (t, c)]"""
@@ -49,6 +59,10 @@ class ImplicitGemm(Solver):
         pixels, columns = ["n", *spatial("o", conv.rank)], [*spatial("t", conv.rank), "c"]
         windows = repacking.unfolded_input(conv, operands.input_of(conv, x))
         gradient = self._gradient(conv, dy, may_run_along_pixels=True)
+        if run := self._samples_per_run(conv, windows):
+            split = {"n": bound(conv.x[0]) // run, "sample": run}
+            gradient, windows = gradient.split("n", **split), windows.split("n", **split)
+            pixels.append("sample")
         a = gradient.group(batch=["g"], rows=["k"], depth=pixels)
         b = windows.group(batch=["g"], rows=columns, depth=pixels)
         dw = self._gemm(conv, a, b, ["g", "k", "columns"])
@@ -58,6 +72,15 @@ class ImplicitGemm(Solver):
         ):
             dw = dw.crop(name, size)
         return operands.as_weights(conv, dw)
+
+    def _samples_per_run(self, conv: Convolution, windows: Named) -> int:
+        """A thread that transposes a tile takes a run of the depth. If that run is one pixel of
+        several samples, it has one position to work out and one padding test."""
+        staged = conv.options.chip.instructions[self.precision(conv)].family != "wgmma"
+        plain = conv.x[2:] == conv.y[2:] and math.prod(conv.taps) == 1
+        if not staged or plain or not isinstance(conv.x[0], int) or windows.width("c") == 1:
+            return 0
+        return math.gcd(conv.x[0], _SAMPLES_PER_RUN)
 
     def backward_data(self, convolution: Convolution) -> ir.Value:
         conv, axes = convolution, phases.phases_of(convolution)
@@ -116,8 +139,26 @@ class ImplicitGemm(Solver):
         names: list[str],
         depths: list[int] | None = None,
     ) -> Named:
-        settings = {"solver": self.name, "depths": depths, **conv.inherited}
+        settings = {
+            "solver": self.name,
+            "precision": self.precision(conv),
+            "depths": depths,
+            **conv.inherited,
+        }
         return Named.of(rock.gemm(a.value, b.value, conv.result_element, **settings), names)
+
+
+class ImplicitGemmFma(ImplicitGemm):
+    name = "implicit_gemm_fma"
+
+    def precision(self, conv: Convolution) -> str:
+        return conv.element + ON_VECTOR_UNIT
+
+    def obstacle(self, convolution: Convolution) -> str:
+        return ""
+
+    def drawback(self, convolution: Convolution) -> str:
+        return "" if ImplicitGemm().obstacle(convolution) else "is slower than matrix instructions"
 
 
 def _tables(

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from mlir import ir
 
 from rockfuse.lowering.kernels import access
 from rockfuse_dialects import rock, transforms
-from rockfuse_dialects.attributes import element_of, shape_of
+from rockfuse_dialects.attributes import accumulator_of, element_of, is_float, shape_of
 from rockfuse_dialects.convolution import Geometry
 from rockfuse_dialects.sizes import Size, bound, bounds
 from rockfuse_dialects.transforms import Broadcast, Merge, Pad, Slice, Transform, Unmerge
@@ -50,6 +51,9 @@ class Named:
         axis = self.names.index(name)
         names = (*self.names[:axis], *(into or [name]), *self.names[axis + 1 :])
         return Named(self.base, self.view.then(*chain(axis)), names)
+
+    def renamed(self, **names: str) -> Named:
+        return Named(self.base, self.view, tuple(names.get(it, it) for it in self.names))
 
     def split(self, name: str, **sizes: Size) -> Named:
         return self.then(name, lambda axis: [Unmerge(axis, tuple(sizes.values()))], *sizes)
@@ -113,3 +117,20 @@ class Named:
 
     def extents(self, names: Names) -> tuple[int, ...]:
         return bounds(map(self.size, names))
+
+
+def contract(
+    a: Named, b: Named, kept: Names, summed: Names, element: str, **settings: Any
+) -> Named:
+    """The sum of a * b over `summed`, by plain multiply-adds in 32 bits."""
+    sizes = {name: (a if name in a.names else b).size(name) for name in (*kept, *summed)}
+    wide = accumulator_of(element_of(a.base))
+    extend, multiply = (
+        ("arith.extf", "arith.mulf") if is_float(wide) else ("arith.extsi", "arith.muli")
+    )
+    shape, spread = tuple(sizes.values()), (it.spread(sizes).value for it in (a, b))
+    factors = [
+        it if element_of(it) == wide else rock.create(extend, [it], shape, wide) for it in spread
+    ]
+    products = rock.create(multiply, factors, shape, wide)
+    return Named.of(rock.reduce(products, "sum", len(summed), element, **settings), kept)

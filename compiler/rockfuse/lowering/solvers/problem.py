@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 from mlir import ir
 
 from rockfuse.options import Options
-from rockfuse.tiling.configs import ACCESS_BYTES
+from rockfuse.tiling.configs import ACCESS_BYTES, GemmProblem
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_bytes, element_of, shape_of
 from rockfuse_dialects.convolution import Geometry
-from rockfuse_dialects.sizes import Shape, bound, bounds, volume
+from rockfuse_dialects.sizes import Shape, bound, bounds, ceil_div, round_up, volume
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Convolution:
     geometry: Geometry
     result_element: str
     # What the op hands on to the GEMMs that are made of it.
-    inherited: dict[str, bool]
+    inherited: dict[str, Any]
     options: Options
 
     @staticmethod
@@ -36,7 +37,7 @@ class Convolution:
         name, shapes = rock.name_of(op), [shape_of(value) for value in (*op.operands, op.result)]
         x, w, y = (shapes[position] for position in rock.CONVOLUTIONS[name])
         geometry = rock.geometry_of(op)
-        inherited = {key: attributes.get(op, key) for key in ("fp16_alt", "gradient")}
+        inherited = {key: attributes.get(op, key) for key in ("fp16_alt", "gradient", "tiles")}
         return Convolution(
             name, tuple(op.operands), x, w, y, geometry, element_of(op.result), inherited, options
         )
@@ -76,15 +77,55 @@ class Convolution:
     def multiply_adds(self) -> int:
         return volume(self.y) * self.channels * math.prod(self.taps)
 
+    @property
+    def is_backward_weight(self) -> bool:
+        return self.direction == "rock.conv_bwd_weight"
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(volume, (self.x, self.w, self.y))) * element_bytes(self.element)
+
+    def as_gemm(self, precision: str) -> GemmProblem:
+        """Roughly the implicit GEMM, with channels padded to whole vectors where there are groups."""
+        pixels, taps = volume(self.y) // bound(self.y[1]), math.prod(self.taps)
+        channels = round_up(self.channels, self.vector if self.groups > 1 else 1)
+        phases = math.prod(self.geometry.strides)
+        sizes = {
+            "rock.conv": (pixels, self.filters, taps * channels),
+            "rock.conv_bwd_data": (
+                pixels,
+                phases * self.channels,
+                ceil_div(taps, phases) * self.filters,
+            ),
+            "rock.conv_bwd_weight": (self.filters, taps * channels, pixels),
+        }[self.direction]
+        return GemmProblem(self.groups, *sizes, precision, element_bytes(self.element), 0)
+
+    def __str__(self) -> str:
+        g, kind = self.geometry, self.direction.removeprefix("rock.")
+        pads = list(zip(g.pads_before, g.pads_after, strict=True))
+        return (
+            f"{kind} {self.element} x={list(self.x)} w={list(self.w)} stride={list(g.strides)} "
+            f"dilation={list(g.dilations)} padding={pads} groups={g.groups}"
+        )
+
 
 class Solver(ABC):
     """Rewrites take the operands from `convolution`, and return the result in its logical shape."""
 
     name: str
 
+    def obstacle(self, convolution: Convolution) -> str:
+        """Why it does not apply, as the rest of a sentence that starts with its name."""
+        return ""
+
+    def drawback(self, convolution: Convolution) -> str:
+        """Why it runs only when asked for."""
+        return ""
+
     @abstractmethod
-    def cost(self, convolution: Convolution) -> float:
-        """Cycles of one compute unit, roughly: enough to tell solvers apart."""
+    def seconds(self, convolution: Convolution) -> float:
+        """An estimate that is good enough to tell solvers apart."""
 
     @abstractmethod
     def forward(self, convolution: Convolution) -> ir.Value: ...

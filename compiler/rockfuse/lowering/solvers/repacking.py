@@ -8,9 +8,8 @@ from dataclasses import replace
 from rockfuse.lowering.solvers.named import Named, spatial
 from rockfuse.lowering.solvers.problem import Convolution
 from rockfuse.tiling import cost
-from rockfuse.tiling.configs import GemmProblem
 from rockfuse_dialects.attributes import element_bytes, nbytes_of
-from rockfuse_dialects.sizes import bound, round_up, volume
+from rockfuse_dialects.sizes import bound, round_up
 
 # What narrow loads add to a GEMM's time, as a share of it. f32 has more arithmetic to hide behind.
 _NARROW_PENALTY = {1: 2.0, 2: 1.5, 4: 0.4}
@@ -20,13 +19,7 @@ def worth_copying(conv: Convolution, operand: Named) -> bool:
     if operand.is_constant:
         return True
     chip, size = conv.options.chip, element_bytes(conv.element)
-    pixels, depth = volume(conv.y) // bound(conv.y[1]), conv.channels * math.prod(conv.taps)
-    sizes = (
-        (conv.filters, depth, pixels)
-        if conv.direction.endswith("weight")
-        else (pixels, conv.filters, depth)
-    )
-    problem = GemmProblem(conv.groups, *sizes, conv.options.precision(conv.element), size, 0)
+    problem = conv.as_gemm(conv.options.precision(conv.element))
     saved = cost.best_seconds(problem, chip, split=True) * _NARROW_PENALTY[size]
     spent = 2 * cost.LAUNCH_SECONDS + cost.memory_seconds(2 * nbytes_of(operand.base), chip)
     return conv.options.helper_kernels and saved > spent

@@ -114,7 +114,7 @@ class AmdGpu(Backend):
                 result = amdgpu.WMMAOp(*operands).result
             case "dot":
                 name, pair = "llvm.amdgcn.fdot2", [a, b]
-                if precision == "i8":
+                if a.element == "i8":
                     name, pair = "llvm.amdgcn.sdot4", [a.bitcast("i32"), b.bitcast("i32")]
                 return intrinsic(name, sums, *pair, sums, constant(0, "i1"))  # no clamping
             case _:
