@@ -109,3 +109,31 @@ def test_only_the_chosen_workgroups_run():
     y = rf.load(program, Simulator(only=lambda _, count: [count - 1])).run(inputs)["y0"]
     assert np.isfinite(y).sum() == 32 * 32
     support.assert_close(y[32:, 32:], (A.astype(float) @ B.astype(float))[32:, 32:])
+
+
+@pytest.mark.parametrize(
+    ("stride", "nbytes", "cycles"),
+    [
+        (4, 4, (2, 0)),
+        (0, 4, (2, 0)),
+        (8, 4, (4, 2)),
+        (16, 16, (8, 0)),
+        (32, 16, (16, 8)),
+        (64, 16, (32, 24)),
+    ],
+)
+def test_bank_conflicts_are_counted(stride, nbytes, cycles):
+    """One wave writes, each lane `stride` bytes past the last."""
+    program = product()[0]
+    text = f"""{DECLARATIONS}
+        declare ptr @sim_lds()
+        declare void @sim_check_lds(ptr, i32, i32)
+        define void @sim_entry(ptr %slots) {{
+            %thread = call i32 @sim_id(i32 0)
+            %offset = mul i32 %thread, {stride}
+            %lds = call ptr @sim_lds()
+            %place = getelementptr i8, ptr %lds, i32 %offset
+            call void @sim_check_lds(ptr %place, i32 {nbytes}, i32 1)
+            ret void }}"""
+    program = replace(program, kernels=(replace(with_code(program.kernels[0], text), threads=64),))
+    assert Simulator().lds_cycles(program, program.launches[0]) == cycles

@@ -13,17 +13,20 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from rockfuse import chips, settings
 from rockfuse.simulator import abi, machine
 from rockfuse_runtime import Error, Program, dlpack
 from rockfuse_runtime.device import Device, Dispatch, Event, OutOfMemoryError, Stream
 from rockfuse_runtime.dtypes import Array
-from rockfuse_runtime.program import Kernel
+from rockfuse_runtime.program import Kernel, Launch
 
 # Fresh memory up to this size is filled with NaNs, which shows what a kernel failed to write.
 # Larger blocks stay unmapped until they are touched.
 _POISONED_BYTES = 1 << 28
 _WORKGROUPS_PER_TASK = 1 << 16
+_PROBED_BARRIERS = 16
 
 # Picks workgroups of a kernel, given how many it has.
 Selection = Callable[[Kernel, int], Sequence[int]]
@@ -108,6 +111,18 @@ class Simulator(Device):
         faults = [task.exception() for task in running]
         if fault := next(filter(None, faults), None):
             raise fault
+
+    def lds_cycles(self, program: Program, launch: Launch) -> machine.LdsCycles:
+        """Over the first steps of a launch's first workgroup, on memory that holds zeros."""
+        kernel = program.kernels[launch.kernel]
+        blocks = [machine.reserve(argument.nbytes) for argument in launch.arguments]
+        buffers = [(np.frombuffer(it, np.int8).ctypes.data, len(it)) for it in blocks]
+        scalars = [program.symbols[it] for it in kernel.symbols] + [1] * bool(kernel.rounds)
+        dispatch = Dispatch(
+            kernel, self.load(kernel)[0], kernel.grid(program.symbols), buffers, scalars
+        )
+        count = kernel.config["slices"] if kernel.cooperative else 1
+        return machine.run(dispatch, self.chip, range(count), count, _PROBED_BARRIERS)
 
     def record_graph(
         self, dispatches: Sequence[Dispatch]

@@ -17,6 +17,8 @@ typedef float f32x16 __attribute__((vector_size(64)));
 #define EXPORT __attribute__((visibility("default")))
 #define STACK_BYTES (192 * 1024)
 #define MAX_DEPTH 64
+#define MAX_TRACE 2048
+#define BANKS 32
 
 enum Operand { F32, XF32, F16, BF16, I8 };
 enum State { RUNNING, AT_MATRIX, AT_BARRIER, ASLEEP, DONE };
@@ -44,6 +46,8 @@ typedef struct {
   u8 *scratch;
   u64 buffer_count, workgroup_count, resident;
   u64 grid_x, threads, wave_size, lds_bytes, flushes_subnormals;
+  u64 max_pauses; /* if not 0: count bank conflicts, and stop after so many barriers and sleeps */
+  u64 lds_cycles, conflict_cycles;
   u64 fault, fault_workgroup, fault_thread, fault_address, fault_bytes, fault_is_write;
 } Launch;
 
@@ -52,17 +56,24 @@ typedef struct {
 } Matrix;
 
 typedef struct {
+  u32 site, offset;
+  u16 nbytes, is_write;
+} LdsAccess;
+
+typedef struct {
   u8 a[32], b[32], c[32];
   u8 nowhere[16]; /* what a buffer instruction reads or writes past the end */
   void *stack_pointer;
   struct Workgroup *workgroup;
   u32 thread, state, site;
   Matrix matrix;
+  LdsAccess *trace; /* since the wave last met */
+  u32 traced;
 } __attribute__((aligned(64))) Lane;
 
 typedef struct Workgroup {
   Launch *launch;
-  u64 number;
+  u64 number, pauses;
   int alive;
   void *scheduler;
   Lane *lanes;
@@ -154,6 +165,8 @@ EXPORT void sim_check_lds(u8 *pointer, u32 nbytes, u32 is_write) {
   if (offset >= size || offset + nbytes > size)
     bad_access(lane, LDS_OUT_OF_BOUNDS, offset, nbytes, is_write);
   if (offset & (nbytes - 1)) bad_access(lane, MISALIGNED, offset, nbytes, is_write);
+  if (group->launch->max_pauses && lane->traced < MAX_TRACE)
+    lane->trace[lane->traced++] = (LdsAccess){(u64)__builtin_return_address(0), offset, nbytes, is_write};
   /* One bit a byte. An aligned access of up to 16 bytes stays inside one word. */
   u32 *word = (u32 *)group->written + offset / 32, bits = ((1u << nbytes) - 1) << offset % 32;
   if (is_write) *word |= bits;
@@ -177,7 +190,7 @@ EXPORT u8 *sim_buffer(u8 *base, u64 records, u32 lane_offset, u32 wave_offset, u
                       u32 is_write) {
   Lane *lane = current;
   u64 offset = (u64)lane_offset + wave_offset;
-  if (lane_offset >= records && offset >> 32 == 0) {
+  if (records == 0 || (lane_offset >= records && offset >> 32 == 0)) {
     ((u64 *)lane->nowhere)[0] = ((u64 *)lane->nowhere)[1] = 0;
     return lane->nowhere;
   }
@@ -207,6 +220,14 @@ EXPORT u32 sim_dot4(u32 a, u32 b, u32 sum) {
   for (int shift = 0; shift < 32; shift += 8)
     sum += (signed char)(a >> shift) * (signed char)(b >> shift);
   return sum;
+}
+
+EXPORT u32 sim_permute(u32 high, u32 low, u32 selector) {
+  u64 bytes = (u64)high << 32 | low;
+  u32 result = 0;
+  for (int shift = 0; shift < 32; shift += 8)
+    result |= (u32)(bytes >> 8 * (selector >> shift & 7) & 0xff) << shift;
+  return result;
 }
 
 /* v_exp_f32 and v_rcp_f32 are documented as accurate to 1 ULP, and flush subnormals. These give the
@@ -276,6 +297,53 @@ static void multiply(Lane *wave, u32 size, int flush) {
   }
 }
 
+/* Bank conflicts. LDS serves 128 bytes a cycle, so a wide access goes in phases of fewer lanes. */
+
+static u32 phase_of(u32 lane, LdsAccess access, u32 wave_size) {
+  u32 lanes = access.nbytes > 4 ? 128 / access.nbytes : 32;
+  if (access.nbytes < 16 || access.is_write || wave_size < 64) return lane / lanes;
+  /* CDNA's 16-byte reads pair lanes 0-3 with 20-23, 4-7 with 16-19, and so on. */
+  return lane / 32 * 4 + (lane / 4 % 4 ^ lane / 16 % 2);
+}
+
+/* Lanes that touch the same word share it. Others in the same bank take a cycle each. */
+static void count_instruction(Launch *launch, const LdsAccess **accesses) {
+  for (u32 phase = 0; phase < 8; phase++) {
+    u32 words[BANKS][32], depth[BANKS], cycles = 0;
+    for (u32 bank = 0; bank < BANKS; bank++) ((volatile u32 *)depth)[bank] = 0;
+    for (u32 l = 0; l < launch->wave_size; l++) {
+      const LdsAccess *it = accesses[l];
+      if (!it || phase_of(l, *it, launch->wave_size) != phase) continue;
+      for (u32 word = it->offset / 4; word * 4 < it->offset + it->nbytes; word++) {
+        u32 bank = word % BANKS, place = 0;
+        while (place < depth[bank] && words[bank][place] != word) place++;
+        if (place == depth[bank]) words[bank][depth[bank]++] = word;
+        if (depth[bank] > cycles) cycles = depth[bank];
+      }
+    }
+    launch->lds_cycles += cycles;
+    launch->conflict_cycles += cycles ? cycles - 1 : 0;
+  }
+}
+
+/* From the traces' ends: the lanes whose access is at the same site make one instruction. */
+static void count_conflicts(Launch *launch, Lane *wave) {
+  for (;;) {
+    Lane *leader = wave;
+    for (u32 l = 0; l < launch->wave_size; l++)
+      if (wave[l].traced > leader->traced) leader = wave + l;
+    if (!leader->traced) return;
+    const LdsAccess *accesses[64];
+    u32 site = leader->trace[leader->traced - 1].site;
+    for (u32 l = 0; l < launch->wave_size; l++) {
+      Lane *lane = wave + l;
+      int joins = lane->traced && lane->trace[lane->traced - 1].site == site;
+      accesses[l] = joins ? lane->trace + --lane->traced : 0;
+    }
+    count_instruction(launch, accesses);
+  }
+}
+
 /* Scheduling */
 
 static int same_place(const Lane *lane, const Lane *other) {
@@ -297,6 +365,7 @@ static int run_wave(Workgroup *group, Lane *wave) {
       asleep |= lane->state == ASLEEP;
       at_matrix |= lane->state == AT_MATRIX;
     }
+    if (launch->max_pauses) count_conflicts(launch, wave);
     if (asleep || !at_matrix) return !asleep;
     for (Lane *lane = wave; lane < end; lane++)
       if (!same_place(lane, wave)) return report(lane, DIVERGENT_MATRIX), 0;
@@ -314,6 +383,7 @@ static void run_workgroup(Workgroup *group) {
     int arrived = 1;
     for (Lane *wave = first; wave < end && !launch->fault; wave += launch->wave_size)
       arrived &= run_wave(group, wave);
+    if (launch->max_pauses && ++group->pauses == launch->max_pauses) break;
     if (!arrived) return;
     for (Lane *lane = first; lane < end; lane++)
       if (!same_place(lane, first)) return report(lane, DIVERGENT_BARRIER);
@@ -343,6 +413,8 @@ static void start_workgroup(Workgroup *group, Launch *launch, u64 number) {
     Lane *lane = group->lanes + thread;
     lane->stack_pointer = top - 8;
     lane->workgroup = group;
+    lane->trace = (LdsAccess *)(group->stacks + thread * STACK_BYTES);
+    lane->traced = 0;
     lane->thread = thread;
     lane->state = RUNNING;
   }

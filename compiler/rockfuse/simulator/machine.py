@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import resources
 from pathlib import Path
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -46,10 +47,16 @@ class _Launch(ctypes.Structure):
             *("entry", "arguments", "buffers", "workgroups", "scratch"),
             *("buffer_count", "workgroup_count", "resident"),
             *("grid_x", "threads", "wave_size", "lds_bytes", "flushes_subnormals"),
+            *("max_pauses", "lds_cycles", "conflict_cycles"),
             *("fault", "fault_workgroup", "fault_thread"),
             *("fault_address", "fault_bytes", "fault_is_write"),
         )
     )
+
+
+class LdsCycles(NamedTuple):
+    total: int
+    in_conflict: int
 
 
 class NativeKernel:
@@ -67,8 +74,17 @@ class NativeKernel:
             self.entry: int = self._engine.get_function_address(abi.ENTRY)
 
 
-def run(dispatch: Dispatch, chip: Chip, workgroups: Sequence[int], resident: int = 1) -> None:
-    """Runs these workgroups on the calling thread, with `resident` of them alive at once."""
+def run(
+    dispatch: Dispatch,
+    chip: Chip,
+    workgroups: Sequence[int],
+    resident: int = 1,
+    max_pauses: int = 0,
+) -> LdsCycles:
+    """Runs these workgroups on the calling thread, with `resident` of them alive at once.
+
+    With `max_pauses`, it stops each after so many barriers, and counts the cycles of LDS.
+    """
     kernel, library = dispatch.kernel, _library()
     arguments = np.array([*(start for start, _ in dispatch.buffers), *dispatch.scalars], np.uint64)
     buffers, numbers = np.array(dispatch.buffers, np.uint64), np.array(workgroups, np.uint64)
@@ -82,6 +98,7 @@ def run(dispatch: Dispatch, chip: Chip, workgroups: Sequence[int], resident: int
         buffer_count=len(buffers),
         workgroup_count=len(numbers),
         resident=resident,
+        max_pauses=max_pauses,
         grid_x=dispatch.grid[0],
         threads=kernel.threads,
         wave_size=chip.wave_size,
@@ -91,6 +108,7 @@ def run(dispatch: Dispatch, chip: Chip, workgroups: Sequence[int], resident: int
     library.sim_run(ctypes.byref(launch))
     if launch.fault:
         raise RunError(_describe(launch, dispatch))
+    return LdsCycles(launch.lds_cycles, launch.conflict_cycles)
 
 
 def _describe(launch: _Launch, dispatch: Dispatch) -> str:

@@ -77,6 +77,11 @@ class GemmConfig:
         by_lds = chip.lds_per_unit // (self.stages * self.stage_bytes(precision))
         return min(per_simd * chip.simds_per_unit // waves, by_lds)
 
+    def waves_per_simd(self, chip: Chip, precision: str) -> int:
+        """With one, nothing would run while a wave waits at a barrier or for LDS."""
+        waves = self.threads(chip, precision) // chip.wave_size
+        return self.resident(chip, precision) * waves // chip.simds_per_unit
+
 
 def candidates(problem: GemmProblem, chip: Chip) -> list[GemmConfig]:
     """The unsplit configs that suit the problem."""
@@ -97,7 +102,7 @@ def fitting(chip: Chip, precision: str) -> list[GemmConfig]:
         for config in shapes(chip, instruction, PRECISION_BYTES[precision])
         if config.stages * config.stage_bytes(precision) <= chip.lds_per_workgroup
         and config.registers(chip, precision) <= MAX_REGISTERS - 16
-        and config.resident(chip, precision) >= 1
+        and config.waves_per_simd(chip, precision) >= (1 if instruction.family == "wgmma" else 2)
     ]
 
 
@@ -107,14 +112,15 @@ def _staged(chip: Chip, instruction: Instruction, element_bytes: int) -> Iterato
         grids = [
             (waves_m, waves_n)
             for waves_m, waves_n in itertools.product((1, 2, 4, 8), repeat=2)
-            if waves_m * waves_n * chip.wave_size in (64, 128, 256)
-            and block_m % (waves_m * lanes.rows) == block_n % (waves_n * lanes.columns) == 0
+            if block_m % (waves_m * lanes.rows) == block_n % (waves_n * lanes.columns) == 0
         ]
-        if grids:
-            # As many waves as fit, each with a tile as square as it can be: fewest LDS reads.
-            grid = min(
-                grids, key=lambda it: (-it[0] * it[1], block_m // it[0] + block_n // it[1], -it[0])
-            )
+        counts = sorted({m * n for m, n in grids if 64 <= m * n * chip.wave_size <= 256})[-1:]
+        if instruction.is_matrix and block_m * block_n >= 128 * 128:
+            counts += [it for it in (4, 8) if it not in counts]
+        for count in counts:
+            # Each wave's tile is as square as it can be, which takes the fewest LDS reads.
+            own = (it for it in grids if it[0] * it[1] == count)
+            grid = min(own, key=lambda it: (block_m // it[0] + block_n // it[1], -it[0]))
             yield GemmConfig(block_m, block_n, row_bytes // element_bytes, *grid)
 
 

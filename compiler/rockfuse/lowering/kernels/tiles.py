@@ -30,7 +30,9 @@ class Swizzled:
         chunks = self.row_bytes // ACCESS_BYTES
         line = row // max(SWIZZLE_BYTES // self.row_bytes, 1)
         period = min(chunks, SWIZZLE_BYTES // ACCESS_BYTES)
-        key = line % period ^ row // 8 % period if self.skewed else line % period
+        # In this order, the bits also tell apart the rows that `ColumnOrder` sends a copy's lanes to.
+        skew = row // 8 % 2 + row // 32 % 2 * 2 + row // 16 % 2 * 4 if period == 8 else row // 8
+        key = line % period ^ skew % period if self.skewed else line % period
         chunk = byte // ACCESS_BYTES
         turned = chunk // period * period + (chunk % period ^ key)
         return row * self.row_bytes + turned * ACCESS_BYTES + byte % ACCESS_BYTES
@@ -97,20 +99,26 @@ class RegisterCopy:
             number = (operand.kernel.thread + turn * threads) % math.prod(counts)
             # Neighbouring lanes follow the operand's grain.
             if lie.across:
-                k, row = index.delinearize(number, counts[::-1])
+                together = longest // self.patch.extents[1]  # these fill one chunk of LDS
+                chunk, row, part = index.delinearize(number, (0, counts[0], together))
+                k = chunk * together + part
             else:
                 row, k = index.delinearize(number, counts)
             self._corners.append((row * rows, k * self.patch.extents[1]))
 
     def fetch(self, step: Index) -> list[Value]:
-        down, along = self.patch.offsets
+        """Each patch in the order of its loads, so that nothing has to wait for them yet."""
+        patch = Patch(self.patch.extents[::-1]) if self.across else self.patch
+        down, along = patch.offsets[::-1] if self.across else patch.offsets
         return [
-            self.operand.read(row + down, step * self.block_k + k + along, self.patch)
+            self.operand.read(row + down, step * self.block_k + k + along, patch)
             for row, k in self._corners
         ]
 
     def stage(self, fetched: list[Value], layout: Swizzled, start: Index | int) -> None:
         for (row, k), values in zip(self._corners, fetched, strict=True):
+            if self.across:
+                values = self.operand.kernel.backend.transpose(values, self.patch.extents[0])
             for down, run in enumerate(values.split(self.patch.extents[1])):
                 address = layout.address(self._position(row + down), k * self.element_bytes)
                 self.operand.kernel.lds_store(run, address + start)

@@ -11,7 +11,7 @@ from mlir.dialects import amdgpu, llvm, rocdl
 from rockfuse import code_objects, zig
 from rockfuse.lowering.kernels.access import Access
 from rockfuse.lowering.kernels.builder import Buffer, KernelBuilder, pointer_type
-from rockfuse.lowering.kernels.values import Value, constant, intrinsic, type_of, where
+from rockfuse.lowering.kernels.values import Value, concat, constant, intrinsic, type_of, where
 from rockfuse.lowering.targets import codegen
 from rockfuse.lowering.targets.backend import TO_LLVM, Backend, MachineCode
 from rockfuse_dialects import index
@@ -23,6 +23,8 @@ _DESCRIPTOR_SPACE = 8
 _OUT_OF_RANGE = 1 << 31
 # A descriptor's last word: 32-bit data. RDNA also needs its resource level and a raw range check.
 _DESCRIPTOR_FLAGS = {64: 7 << 12 | 4 << 15, 32: 7 << 12 | 4 << 15 | 1 << 24 | 3 << 28}
+# v_perm_b32's selectors for the same half of each of two registers.
+_LOW_AND_HIGH_HALVES = (0x05040100, 0x07060302)
 # Version 5 loads on older ROCm releases than LLVM's default does.
 _MODULE_FLAGS = '!llvm.module.flags = !{!0}\n!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}'
 
@@ -57,14 +59,26 @@ class AmdGpu(Backend):
         )
         if not wave.terms or min(lane.low, wave.low) < 0 or wave.high >= _OUT_OF_RANGE:
             lane, wave = offset, index.ZERO
-        lane_offset, valid = kernel.emit(lane, "i32"), kernel.test(access.guards)
+        # A mask for the whole wave empties the buffer instead, which leaves lanes nothing to do.
+        own = [guard for guard in access.guards if kernel.variation(guard).per_lane]
+        valid, all_valid = (
+            kernel.test(own),
+            kernel.test([it for it in access.guards if it not in own]),
+        )
+        if (
+            valid is None and 0 <= wave.constant <= wave.low
+        ):  # then the lane's offset is worked out only once
+            lane, wave = lane + wave.constant, wave - wave.constant
+        lane_offset, records = kernel.emit(lane, "i32"), constant(buffer.nbytes, "i64")
         if valid is not None:
             lane_offset = where(valid, lane_offset, _OUT_OF_RANGE)
+        if all_valid is not None:
+            records = where(all_valid, records, 0)
         descriptor = rocdl.MakeBufferRsrcOp(
             pointer_type(_DESCRIPTOR_SPACE),
             buffer.pointer,
             stride=constant(0, "i16").raw,
-            numRecords=constant(buffer.nbytes, "i64").raw,
+            numRecords=records.raw,
             flags=constant(_DESCRIPTOR_FLAGS[self.chip.wave_size], "i32").raw,
         )
         return [
@@ -101,6 +115,22 @@ class AmdGpu(Backend):
 
     def keep_order(self) -> None:
         rocdl.SchedBarrier(0)
+
+    def transpose(self, matrix: Value, columns: int) -> Value:
+        """One byte permutation makes a register. For gfx11, LLVM would move each half apart."""
+        rows = matrix.width // columns
+        if element_bytes(matrix.element) != 2 or rows % 2 or columns % 2:
+            return super().transpose(matrix, columns)
+        words = [it.split(1) for it in matrix.bitcast("i32").split(columns // 2)]
+        picks = [constant(it, "i32") for it in _LOW_AND_HIGH_HALVES]
+        pairs = [
+            intrinsic(
+                "llvm.amdgcn.perm", picks[0], odd[column // 2], even[column // 2], picks[column % 2]
+            )
+            for column in range(columns)
+            for even, odd in zip(words[::2], words[1::2], strict=True)
+        ]
+        return concat(pairs).bitcast(matrix.element)
 
     def multiply(self, precision: str, a: Value, b: Value, sums: Value) -> Value:
         """b goes in as the first operand, which makes a lane's results run along n."""

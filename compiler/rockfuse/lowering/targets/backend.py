@@ -63,6 +63,11 @@ class Backend(ABC):
     def keep_order(self) -> None:  # noqa: B027  (a hint, which a back end may ignore)
         """Asks the instruction scheduler to move nothing across this point."""
 
+    def transpose(self, matrix: Value, columns: int) -> Value:
+        return matrix[
+            [it for first in range(columns) for it in range(first, matrix.width, columns)]
+        ]
+
     def multiply(self, precision: str, a: Value, b: Value, sums: Value) -> Value:
         """One instruction of the chip's table, on one lane's fragments."""
         return fma(a, b, sums)

@@ -30,7 +30,11 @@ _REWRITTEN = (
     *_IGNORED,
 )
 _DOTS = {"llvm.amdgcn.fdot2": "dot2", "llvm.amdgcn.sdot4": "dot4"}
-_APPROXIMATE = {"llvm.amdgcn.exp2": "exp2", "llvm.amdgcn.rcp": "reciprocal"}
+_MODELS = {
+    "llvm.amdgcn.exp2": "exp2",
+    "llvm.amdgcn.rcp": "reciprocal",
+    "llvm.amdgcn.perm": "permute",
+}
 _MATRIX = re.compile(r"rocdl\.(mfma|wmma)\.[fi]32\.16x16x(\d+)\.?(xf32|f32|f16|bf16|iu?8)")
 
 
@@ -88,7 +92,7 @@ class _Rewriter:
         elif name == "llvm.call_intrinsic":
             if model := _DOTS.get(attributes.get(op, "intrin")):
                 replace(op, self._dot(model, *map(Value.of, operands[:3])))
-            elif model := _APPROXIMATE.get(attributes.get(op, "intrin")):
+            elif model := _MODELS.get(attributes.get(op, "intrin")):
                 replace(op, self._call(model, op.result.type, *operands))
         elif name == "llvm.atomicrmw":
             self._check(operands[0], op.result, is_write=True)

@@ -1,0 +1,52 @@
+import re
+
+import pytest
+
+import main_loops
+import recurrences
+import rockfuse as rf
+from command import rockfuse
+from rockfuse import machine_code
+
+
+def wide_loads_only(loop):
+    loads = [name for name in loop.instructions if re.match("(buffer|global|flat)_load", name)]
+    return loads and all(name.endswith(("dwordx4", "b128")) for name in loads)
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
+@pytest.mark.parametrize("layer", main_loops.LAYERS, ids=str)
+def test_main_loops_are_tight(layer, target):
+    readings = [main_loops.read(layer, it, target) for it in main_loops.DIRECTIONS]
+    for it in readings:
+        assert not it.kernel.resources.spilled_registers and it.waves_per_simd >= 2
+        assert wide_loads_only(it.loop)
+    forward = readings[0]
+    assert forward.loop.other_per_product < main_loops.LAYERS[layer][target]
+    if target == "gfx942":
+        assert forward.loop.other_per_product <= 2 and not forward.conflict_share
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
+def test_the_large_lstms_step_loads_no_weights(target):
+    case, g = recurrences.Case(dtype="float16", width=60, hidden=128, directions=2), rf.Graph()
+    g.output(
+        "y", rf.lstm(g.input("x", (600, 1000, 60), "float16"), recurrences.weights_of(case))[0]
+    )
+    (kernel,) = (it for it in rf.compile(g, target).kernels if it.solver == "rnn_batch")
+    assert not kernel.resources.spilled_registers
+    loads = (
+        it for it in machine_code.main_loop(kernel).instructions.items() if "buffer_load" in it[0]
+    )
+    sizes = {"ushort": 2, "u16": 2, "dword": 4, "b32": 4, "dwordx2": 8, "b64": 8}
+    loaded = kernel.threads * sum(sizes[name.split("_")[-1]] * count for name, count in loads)
+    assert loaded == kernel.config["block_b"] * 4 * case.hidden * 2  # the step's gates, no more
+
+
+def test_the_report(tmp_path):
+    line, path = "convfp16 -n 8 -c 64 -H 16 -W 16 -k 64 -F 1 -I NHWC -f NHWC", tmp_path / "a.rfp"
+    rockfuse("driver", line, "--target", "gfx942", "--compile-only", "-o", path)
+    kernel = rockfuse("inspect", path, "--report", "--json").json["kernels"][0]
+    assert kernel["main_loop"]["kinds"]["matrix"] and kernel["waves_per_simd"] >= 2
+    assert kernel["lds_cycles"] > kernel["lds_conflict_cycles"] == 0
+    assert "LDS cycles in conflict" in rockfuse("inspect", path, "--report").out
