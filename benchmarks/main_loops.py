@@ -54,7 +54,8 @@ def main() -> None:
                 it = read(layer, direction, target)
                 print(
                     f"  {direction:16} other {it.loop.other_per_product:.2f}  "
-                    f"VGPRs {it.kernel.resources.vector_registers:3}  waves/SIMD {it.waves_per_simd}  "
+                    f"VGPRs {it.kernel.resources.vector_registers:3}  "
+                    f"waves/SIMD {it.waves_per_simd}  "
                     f"conflicts {it.conflict_share:4.0%}  {it.kernel.config}"
                 )
                 if args.mix:

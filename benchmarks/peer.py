@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -54,8 +55,28 @@ def seconds(function: Callable[[], object], repeats: int = REPEATS, rounds: int 
     )
 
 
+def inductor(module: torch.nn.Module) -> Callable[..., torch.Tensor]:
+    """With frozen weights, which lets it fold batch norms. Call it under `torch.no_grad`."""
+    import torch._inductor.config
+
+    torch._inductor.config.freezing = True
+    return torch.compile(module, dynamic=False)
+
+
+def print_launches(model: rf.Model, inputs: Mapping[str, torch.Tensor], repeats: int = 3) -> None:
+    """The time of each kernel, the slowest first."""
+    times: defaultdict[int, list[float]] = defaultdict(list)
+    launches = model.program.launches
+    for launch, time in zip(launches, model.time_launches(inputs, repeats=repeats), strict=True):
+        times[launch.kernel].append(time)
+    for number, own in sorted(times.items(), key=lambda it: -sum(it[1])):
+        kernel = model.program.kernels[number]
+        config = list(kernel.config.values())
+        print(f"  {sum(own) * 1e6:9.1f} us in {len(own):2} launches  {kernel.name} {config}")
+
+
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    error = ((actual.to(expected.dtype) - expected).norm() / expected.norm()).item()
+    error = ((actual.to(expected.dtype) - expected).norm() / (expected.norm() or 1)).item()
     return error if np.isfinite(error) else np.inf
 
 
@@ -73,7 +94,7 @@ def summarize(speeds: Mapping[str, list[float]], library: str) -> None:
 
 
 def assembled(program: rf.Program) -> rf.Program:
-    """Compiles PTX ahead and in parallel, as NVIDIA's driver would at load. It saves only waiting."""
+    """Compiles PTX in parallel, as NVIDIA's driver would at load. It saves only waiting."""
     if not program.target.startswith("sm_") or not shutil.which("ptxas"):
         return program
 

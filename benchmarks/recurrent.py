@@ -89,13 +89,7 @@ def measure(problem: RnnProblem, dtype: str, model: rf.Model, kernels: bool) -> 
     repeats = peer.REPEATS if problem.multiply_adds < 1 << 32 else 1
     ours = model.time(inputs, repeats=repeats)
     if kernels:
-        for launch, seconds in zip(
-            program.launches, model.time_launches(inputs, repeats=repeats), strict=True
-        ):
-            if seconds > ours / 100:
-                print(
-                    f"  {seconds * 1e6:9.1f} us  {program.kernels[launch.kernel].name} {program.kernels[launch.kernel].config}"
-                )
+        peer.print_launches(model, inputs, repeats)
     memory = program.workspace_bytes + sum(it.nbytes for it in (*inputs.values(), *out.values()))
     del expected, out
     theirs = pytorch(module.to(low), data["x"], data.get("dy"))
@@ -134,7 +128,8 @@ def main() -> int:
         programs = list(threads.map(compiled, cases))
     rows, speeds = [], defaultdict(list)
     print(
-        f"{'':9} {'rockfuse us':>11} {library + ' us':>10} {'speed':>6} {'GB':>6} {'peer GB':>7}  problem"
+        f"{'':9} {'rockfuse us':>11} {library + ' us':>10} {'speed':>6} "
+        f"{'GB':>6} {'peer GB':>7}  problem"
     )
     for (text, problem, mode), program in zip(cases, programs, strict=True):
         model = rf.load(program)
@@ -144,8 +139,9 @@ def main() -> int:
         rows.append({"problem": text, "mode": mode, **row})
         speeds[mode].append(row["peer"] / row["rockfuse"])
         print(
-            f"{mode:9} {row['rockfuse'] * 1e6:11.1f} {row['peer'] * 1e6:10.1f} {speeds[mode][-1]:6.2f} "
-            f"{row['bytes'] / 1e9:6.2f} {row['peer_bytes'] / 1e9:7.2f}  {text}"
+            f"{mode:9} {row['rockfuse'] * 1e6:11.1f} {row['peer'] * 1e6:10.1f} "
+            f"{speeds[mode][-1]:6.2f} {row['bytes'] / 1e9:6.2f} {row['peer_bytes'] / 1e9:7.2f}"
+            f"  {text}"
         )
     peer.summarize(speeds, library)
     if args.json:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,9 +19,22 @@ import resnet
 LIMIT = 1e-2
 
 
-def main() -> int:
+class Network(torch.nn.Module):
+    """Freezing folds only what a module holds as parameters."""
+
+    def __init__(self, weights: dict[str, torch.Tensor]) -> None:
+        super().__init__()
+        self.names, self.weights = list(weights), torch.nn.ParameterList(weights.values())
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        return resnet.forward(F, image, dict(zip(self.names, self.weights, strict=True)))
+
+
+@torch.no_grad()
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 128])
+    parser.add_argument("--compile", action="store_true", help="also time torch.compile")
     parser.add_argument("--kernels", action="store_true", help="also time each launch")
     args = parser.parse_args()
     peer.prepare()
@@ -28,28 +42,25 @@ def main() -> int:
     exact = {
         key: peer.channels_last(torch.tensor(it, device="cuda")) for key, it in weights.items()
     }
-    halves = {key: it.half() for key, it in exact.items()}
+    peers = {"eager": Network({key: it.half() for key, it in exact.items()}).eval()}
+    if args.compile:
+        peers["torch.compile"] = peer.inductor(peers["eager"])
     for batch in args.batch:
         image = peer.channels_last(torch.randn(batch, 3, 224, 224, device="cuda").half())
-        model = rf.load(rf.compile(resnet.build(weights, batch)))
+        model = rf.load(peer.assembled(rf.compile(resnet.build(weights, batch))))
         logits = torch.from_dlpack(model(image=image)["logits"])
         with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
             error = peer.relative_error(logits, resnet.forward(F, image.float(), exact))
         if error > LIMIT:
             sys.exit(f"error: wrong logits at batch {batch}: relative error {error:.1e}")
-        ours = model.time({"image": image}, repeats=3)
-        eager = peer.seconds(lambda image=image: resnet.forward(F, image, halves), repeats=3)
-        print(
-            f"batch {batch}: rockfuse {ours * 1e6:.0f} us, {len(model.program.launches)} launches, "
-            f"error {error:.1e}; eager {eager * 1e6:.0f} us; {eager / ours:.2f} times as fast"
-        )
+        ours, launches = model.time({"image": image}, repeats=3), len(model.program.launches)
+        print(f"batch {batch}: {ours * 1e6:.0f} us in {launches} launches, error {error:.1e}")
         if args.kernels:
-            times = model.time_launches({"image": image})
-            for launch, seconds in zip(model.program.launches, times, strict=True):
-                kernel = model.program.kernels[launch.kernel]
-                print(f"  {seconds * 1e6:7.1f} us  {kernel.name}  {list(kernel.config.values())}")
-    return 0
+            peer.print_launches(model, {"image": image})
+        for name, network in peers.items():
+            theirs = peer.seconds(partial(network, image), repeats=3)
+            print(f"  {name}: {theirs * 1e6:.0f} us; rockfuse is {theirs / ours:.2f} times as fast")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

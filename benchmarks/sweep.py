@@ -49,9 +49,7 @@ def main() -> None:
             if args.json:
                 args.json.write_text(json.dumps({"target": target, "rows": rows}))
     mean = statistics.geometric_mean(row["loss"] for row in rows)
-    print(
-        f"On {device.name}, the model's first pick takes {mean:.3f} of the best time (geometric mean)"
-    )
+    print(f"On {device.name}, the model's pick takes {mean:.3f} of the best time (geometric mean)")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import statistics
 import sys
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -111,22 +110,6 @@ def time_pytorch(
     return seconds, torch.cuda.max_memory_allocated()
 
 
-def print_kernels(model: rf.Model, inputs: Tensors) -> None:
-    seconds: Counter[str] = Counter()
-    launches: Counter[str] = Counter()
-    for launch, time in zip(
-        model.program.launches, model.time_launches(inputs, repeats=3), strict=True
-    ):
-        kernel = model.program.kernels[launch.kernel]
-        name = (
-            f"{kernel.name} {kernel.config} {sum(it.nbytes for it in launch.arguments) >> 20} MiB"
-        )
-        seconds[name] += time
-        launches[name] += 1
-    for name, time in seconds.most_common():
-        print(f"  {time * 1e6:7.1f} us in {launches[name]:2} launches  {name}")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=128)
@@ -152,12 +135,13 @@ def main() -> None:
     memory = program.workspace_bytes + sum(it.nbytes for it in stored)
     print(f"rockfuse: {ours * 1e3:.2f} ms, {memory / 1e9:.2f} GB, {len(program.launches)} launches")
     if args.kernels:
-        print_kernels(model, inputs)
+        peer.print_launches(model, inputs)
     peers = {"eager": loss_of} | ({"torch.compile": torch.compile(loss_of)} if args.compile else {})
     for name, loss in peers.items():
         theirs, memory = time_pytorch(loss, inputs, weights)
         print(
-            f"{name}: {theirs * 1e3:.2f} ms, {memory / 1e9:.2f} GB; rockfuse is {theirs / ours:.2f} times as fast"
+            f"{name}: {theirs * 1e3:.2f} ms, {memory / 1e9:.2f} GB; "
+            f"rockfuse is {theirs / ours:.2f} times as fast"
         )
 
 

@@ -1,4 +1,4 @@
-"""A speech model in the style of Deep Speech 2: convolutions over a spectrogram, then a two-way GRU.
+"""A speech model like Deep Speech 2: convolutions over a spectrogram, then a two-way GRU.
 
 It learns to transcribe strings of synthetic vowels, so it needs no download. The utterances of a
 batch differ in length.

@@ -187,7 +187,9 @@ OTHERS = {
     "activations": (
         lambda o, x: [
             getattr(o, name)(x * 3)
-            for name in "relu relu6 leaky_relu elu sigmoid tanh silu hardswish mish logsigmoid".split()
+            for name in (
+                "relu relu6 leaky_relu elu sigmoid tanh silu hardswish mish logsigmoid"
+            ).split()
         ],
         V,
     ),

@@ -1,7 +1,7 @@
 """A graph compiler that turns neural networks into fused AMD GPU kernels."""
 
 from rockfuse import optim
-from rockfuse.api import compile, load, solvers
+from rockfuse.api import compile, from_onnx, load, solvers
 from rockfuse.graph.autocast import autocast
 from rockfuse.graph.autodiff.backward import grad
 from rockfuse.graph.graph import Dim, Graph
@@ -152,6 +152,7 @@ from rockfuse.graph.ops.reductions import (
     sum,
     var,
 )
+from rockfuse.graph.ops.resampling import interpolate
 from rockfuse.graph.ops.scans import cumprod, cumsum
 from rockfuse.graph.ops.shapes import (
     broadcast_to,
@@ -166,6 +167,7 @@ from rockfuse.graph.ops.shapes import (
     split,
     squeeze,
     stack,
+    tile,
     transpose,
     unbind,
     unsqueeze,
@@ -283,6 +285,7 @@ __all__ = [
     "flatten",
     "flip",
     "floor",
+    "from_onnx",
     "full_like",
     "gather",
     "ge",
@@ -298,6 +301,7 @@ __all__ = [
     "hinge_embedding_loss",
     "index_put",
     "index_select",
+    "interpolate",
     "isfinite",
     "isnan",
     "kl_div",
@@ -382,6 +386,7 @@ __all__ = [
     "tan",
     "tanh",
     "tensordot",
+    "tile",
     "transpose",
     "triplet_margin_loss",
     "unbind",

@@ -59,7 +59,8 @@ def main_loop(kernel: Kernel) -> MainLoop | None:
 
 def _loops(assembly: str) -> list[list[str]]:
     """The mnemonics from each label to a branch back to it."""
-    starts, mnemonics, loops = {}, [], []
+    mnemonics: list[str] = []
+    starts, loops = {}, []
     for line in map(str.strip, assembly.splitlines()):
         if label := re.match(r"(\.\w+):", line):
             starts[label[1]] = len(mnemonics)

@@ -101,7 +101,7 @@ def adamw(
 
 
 def clip_grad_norm(gradients: Sequence[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
-    """The gradients, scaled down to a joint length of at most `max_norm`, and the length they had."""
+    """The gradients, scaled down to a joint length of at most `max_norm`, and their old length."""
     with labelled("clip_grad_norm"):
         _check(max_norm=max_norm)
         if not isinstance(gradients, tuple | list) or not gradients:

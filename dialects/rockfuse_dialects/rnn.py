@@ -12,7 +12,7 @@ from mlir import ir
 from rockfuse_dialects import attributes
 
 # The slots of each group, as rock.irdl.mlir lists them.
-_OPERAND_SLOTS, _RESULT_SLOTS = (2, 2, 7, 3), (2, 4)
+_OPERAND_SLOTS, _RESULT_SLOTS = (2, 2, 8, 3), (2, 4)
 
 
 @dataclass(frozen=True)

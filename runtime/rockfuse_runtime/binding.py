@@ -98,7 +98,7 @@ def convert(label: str, port: Port, array: Array) -> Array:
         array.dtype.name == "float64" and dtypes.is_float(wanted)
     ):
         return array.astype(wanted, copy=False)
-    if array.dtype.kind in "iu" and wanted.kind == "i":
+    if array.dtype.kind in "iu" and wanted.kind in "iu":
         narrowed = array.astype(wanted)
         if not np.array_equal(narrowed, array):
             raise Error(f"{label} has values that do not fit in {wanted}")

@@ -21,7 +21,7 @@ _KINDS = ("program", "hsaco", *PROGRAM_STAGES, *KERNEL_STAGES)
 
 def command(
     model: Annotated[
-        str, typer.Argument(help="file.py[:function] returning a Graph, or file.mlir.")
+        str, typer.Argument(help="file.py[:function] returning a Graph, file.onnx or file.mlir.")
     ],
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Where to write.")] = None,
     target: models.Target = None,
@@ -29,6 +29,7 @@ def command(
     allow_tf32: models.AllowTf32 = False,
     solver: models.Solver = "",
     autocast: models.Autocast = None,
+    input_shape: models.InputShapes = None,
 ) -> None:
     """Compile a model into a program, into bare code objects, or into one stage's text."""
     if emit not in _KINDS:
@@ -38,7 +39,7 @@ def command(
         raise Error(
             f"--emit hsaco needs a folder (-o) and an AMD target, such as {chips.DEFAULT_TARGET}"
         )
-    source = models.read_model(model, autocast)[0]
+    source = models.read_model(model, autocast, input_shape)[0]
     if emit not in ("program", "hsaco"):
         _write_stage(source, options, emit, output)
         return

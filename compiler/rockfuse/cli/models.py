@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import runpy
 import sys
 import traceback
@@ -10,9 +11,11 @@ from typing import Annotated
 
 import typer
 
+from rockfuse import api
 from rockfuse.compilation import Source
 from rockfuse.graph.autocast import autocast
-from rockfuse.graph.graph import Graph
+from rockfuse.graph.graph import Dim, Graph
+from rockfuse_dialects.sizes import Size
 from rockfuse_runtime import Error, files
 
 DEFAULT_FUNCTION = "build"
@@ -29,19 +32,29 @@ Autocast = Annotated[
     str | None,
     typer.Option(metavar="TYPE", help="Build the model under float16 or bfloat16 autocast."),
 ]
+InputShapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input-shape", metavar="NAME=1x3x224x224", help="For ONNX. ..64 is any size up to 64."
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def is_model(name: str) -> bool:
-    return _split(name)[0].suffix in (".py", ".mlir")
+    return _split(name)[0].suffix in (".py", ".onnx", ".mlir")
 
 
-def read_model(name: str, low: str | None = None) -> tuple[Source, Graph | None]:
-    """`file.py[:function]`, or an `.mlir` file with its weights in a `.safetensors` beside it."""
+def read_model(
+    name: str, low: str | None = None, input_shapes: list[str] | None = None
+) -> tuple[Source, Graph | None]:
+    """`file.py[:function]`, `file.onnx`, or `file.mlir` with its weights in `file.safetensors`."""
     path, function = _split(name)
     if not is_model(name):
-        raise Error(f"{name} is no model: give file.py, file.py:function or file.mlir")
-    data = files.read(path)
+        raise Error(f"{name} is no model: give file.py, file.py:function, file.onnx or file.mlir")
+    if input_shapes and path.suffix != ".onnx":
+        raise Error("--input-shape is for ONNX models: others state their own shapes")
+    data = b"" if path.suffix == ".onnx" else files.read(path)
     if path.suffix == ".mlir":
         if low is not None:
             raise Error("--autocast acts on ops as a model builds them, and IR is past that")
@@ -49,8 +62,21 @@ def read_model(name: str, low: str | None = None) -> tuple[Source, Graph | None]
         tensors = files.parse_tensors(files.read(weights)) if weights.exists() else {}
         return Source(data.decode("utf-8-sig", errors="replace"), tensors), None
     with autocast(low or "float16", enabled=low is not None):
-        graph = _call(path, function)
+        if path.suffix == ".onnx":
+            graph = api.from_onnx(path, dict(map(_read_shape, input_shapes or [])))
+        else:
+            graph = _call(path, function)
     return Source.of(graph), graph
+
+
+def _read_shape(argument: str) -> tuple[str, list[Size]]:
+    name, _, text = argument.rpartition("=")
+    sizes = re.split("[xX,\N{MULTIPLICATION SIGN}]", text.replace(" ", "")) if text else []
+    if not name or not all(re.fullmatch(r"(\.\.)?\d+", it) for it in sizes):
+        raise Error(
+            f"--input-shape takes NAME=1x3x224x224, or NAME=..64x3x224x224, not {argument!r}"
+        )
+    return name, [Dim(f"up to {it[2:]}", int(it[2:])) if it[0] == "." else int(it) for it in sizes]
 
 
 def _split(name: str) -> tuple[Path, str | None]:

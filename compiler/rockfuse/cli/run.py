@@ -37,14 +37,19 @@ def command(
     allow_tf32: models.AllowTf32 = False,
     solver: models.Solver = "",
     autocast: models.Autocast = None,
+    input_shape: models.InputShapes = None,
 ) -> None:
     """Run a program or a model."""
     arrays = dict(map(_read_input, inputs or []))
-    source, graph = models.read_model(model, autocast) if models.is_model(model) else (None, None)
+    source, graph = (
+        models.read_model(model, autocast, input_shape) if models.is_model(model) else (None, None)
+    )
     if verify and graph is None:
-        raise Error("--verify needs the model's .py file, which the reference is computed from")
+        raise Error(
+            "--verify needs the model's .py or .onnx file, which the reference is computed from"
+        )
     if source is None:
-        if autocast or solver or allow_tf32:
+        if autocast or input_shape or solver or allow_tf32:
             raise Error(f"{model} is compiled already, so options for the compiler cannot apply")
         program = loader.read_program(model)
         if target is not None and api.resolve_target(target) != program.target:

@@ -16,11 +16,14 @@ def command(
     subject: subjects.Subject,
     target: models.Target = None,
     allow_tf32: models.AllowTf32 = False,
+    input_shape: models.InputShapes = None,
     as_json: models.AsJson = False,
 ) -> None:
     """List the solvers for each convolution, with the reason where one does not apply."""
     found: dict[str, list[Offer]] = {}
-    for source, options in subjects.read(subject, Options(api.resolve_target(target), allow_tf32)):
+    for source, options in subjects.read(
+        subject, Options(api.resolve_target(target), allow_tf32), None, input_shape
+    ):
         found |= POOL.ask(ListSolvers(source.code, options))
     if as_json:
         print_json({problem: list(map(asdict, offers)) for problem, offers in found.items()})

@@ -20,9 +20,11 @@ Subject = Annotated[
 ]
 
 
-def read(subject: str, options: Options, low: str | None = None) -> list[tuple[Source, Options]]:
+def read(
+    subject: str, options: Options, low: str | None = None, input_shapes: list[str] | None = None
+) -> list[tuple[Source, Options]]:
     if models.is_model(subject):
-        return [(models.read_model(subject, low)[0], options)]
+        return [(models.read_model(subject, low, input_shapes)[0], options)]
     text = lines.decode(files.read(subject)) if os.path.isfile(subject) else subject  # noqa: PTH113  (it may be too long for a path)
     found = []
     for line in lines.commands(text):

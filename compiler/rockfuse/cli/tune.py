@@ -31,11 +31,15 @@ def command(
     allow_tf32: models.AllowTf32 = False,
     solver: models.Solver = "",
     autocast: models.Autocast = None,
+    input_shape: models.InputShapes = None,
     as_json: models.AsJson = False,
 ) -> None:
     """Try solvers and configs for each convolution, GEMM and RNN, and record the best."""
     options = Options(api.resolve_target(target, device), allow_tf32, solver=solver)
-    found, limits = subjects.read(subject, options, autocast), Limits(iterations, seconds)
+    found, limits = (
+        subjects.read(subject, options, autocast, input_shape),
+        Limits(iterations, seconds),
+    )
     store, opened, entries = Database(database), api.tuning_device(device, options.target), []
     for source, own in found:
         for outcome in search.tune(source, own, opened, store, limits, again=again):

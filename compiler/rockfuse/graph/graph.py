@@ -47,9 +47,16 @@ class Graph:
         self._bounds: dict[str, int] = {}
 
     def input(
-        self, name: str, shape: Sequence[Size], dtype: Any = "float32", layout: str | None = None
+        self,
+        name: str,
+        shape: Sequence[Size],
+        dtype: Any = "float32",
+        layout: str | Layout | None = None,
     ) -> Tensor:
-        """`shape` is logical (N, C, H, W) whatever the `layout`, such as "nhwc" or "nchw4c"."""
+        """`shape` is logical (N, C, H, W) whatever the `layout`, such as "nhwc" or "nchw4c".
+
+        A uint8 input gives an int32 tensor.
+        """
         _check_name("an input", name, self._inputs)
         node = Node("input", (), _as_shape(name, shape), dtypes.as_dtype(dtype), {"name": name})
         order = _terminal_layout(name, node.shape, layout)
@@ -63,7 +70,12 @@ class Graph:
                     f"but max={self._bounds[size.name]} in an earlier input"
                 )
         self._inputs[name] = Terminal(name, len(self.nodes), order)
-        return self.add(node)
+        if node.dtype != dtypes.UINT8:
+            return self.add(node)
+        settings = {"rounds": False, "unsigned": True}
+        return self.add(
+            Node("convert", (self.add(node).position,), node.shape, dtypes.INT32, settings)
+        )
 
     def constant(self, array: Any, dtype: Any = None) -> Tensor:
         """A copy of `array` that is compiled into the program. float64 becomes float32."""
@@ -117,7 +129,7 @@ class Graph:
         self.weights[name] = data
         return name
 
-    def output(self, name: str, tensor: Tensor, layout: str | None = None) -> None:
+    def output(self, name: str, tensor: Tensor, layout: str | Layout | None = None) -> None:
         _check_name("an output", name, self._outputs)
         if not isinstance(tensor, Tensor) or tensor.graph is not self:
             raise Error(f"output {name!r} must be a tensor of this graph, not {tensor!r:.60}")
@@ -154,7 +166,8 @@ def as_weights(array: Any, dtype: Any = None) -> Array:
         data = np.asarray(array)
         if dtype is None:
             dtype = "float32" if data.dtype.name == "float64" else data.dtype
-        return np.array(data, dtypes.as_dtype(dtype), order="C")
+        wanted = dtypes.as_dtype(dtype)
+        return np.array(data, dtypes.INT32 if wanted == dtypes.UINT8 else wanted, order="C")
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"expected a NumPy array, but got a {type(array).__name__}: {error}") from None
 
@@ -178,10 +191,17 @@ def _as_shape(name: str, shape: Any) -> Shape:
     return tuple(size if isinstance(size, Symbol) else int(size) for size in shape)
 
 
-def _terminal_layout(name: str, shape: Shape, text: str | None) -> Layout:
-    layout = Layout.parse(text, len(shape))
+def _terminal_layout(name: str, shape: Shape, text: str | Layout | None) -> Layout:
+    layout = text if isinstance(text, Layout) else Layout.parse(text, len(shape))
     outermost = next((axis for axis in layout.order if shape[axis] != 1), None)
     for axis, size in enumerate(shape):
         if isinstance(size, Symbol) and (axis != outermost or (axis == 1 and layout.block > 1)):
             raise Error(f"{name!r} has shape {shape}, but only its outermost size may be symbolic")
     return layout
+
+
+def symbolic_first(shape: Shape) -> Layout:
+    """The order in memory that lets any one axis be symbolic."""
+    return Layout(
+        tuple(sorted(range(len(shape)), key=lambda axis: not isinstance(shape[axis], Symbol)))
+    )

@@ -48,11 +48,16 @@ def operation(function: F) -> F:
             return function(*arguments, **keywords)
         with labelled(name):
             given = _lifter([arguments, keywords])([arguments, keywords])
-            positional, named = adapt(name, given) if (adapt := adapter.get()) else given
+            positional, named = adapted(name, given)
             return function(*positional, **named)
 
     Tensor.ops[name] = called
     return cast(F, called)
+
+
+def adapted(name: str, arguments: Any) -> Any:
+    adapt = adapter.get()
+    return arguments if adapt is None else adapt(name, arguments)
 
 
 def _lifter(arguments: Any) -> Callable[[Any], Any]:

@@ -70,6 +70,7 @@ FUNCTIONS = {
     "erf": Function(np.vectorize(math.erf, otypes=[float]), "real"),
     "erfinv": Function(np.vectorize(_erfinv, otypes=[float]), "real"),
     "ordinal": Function(_ordinal, "real"),
+    "quotient": Function(lambda a, b: (a - np.fmod(a, b)) // b, "bits"),
     "shift_left": Function(np.left_shift, "bits"),
     "shift_right": Function(np.right_shift, "bits"),
     "and": Function(np.bitwise_and, "bits"),

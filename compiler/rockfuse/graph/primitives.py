@@ -73,6 +73,8 @@ def convert(x: Tensor, dtype: DType, *, rounds: bool = False) -> Tensor:
     """Unless it `rounds`, a kernel may keep more precision than the narrower float type has."""
     if tensor("the input", x).dtype == dtype:
         return x
+    if dtype == dtypes.UINT8:
+        raise Error("uint8 is for inputs alone: compute in int32")
     return emit("convert", [x], x.shape, dtype, rounds=rounds)
 
 
@@ -147,6 +149,15 @@ def reduce(x: Tensor, kind: str, axes: Sequence[int], *, shares_ties: bool = Tru
     return emit("reduce", [moved], moved.shape[: len(kept)], x.dtype, **settings)
 
 
+def size_of(beside: Tensor, size: Size) -> Tensor | int:
+    """A size as a value: an int64 scalar if it is symbolic."""
+    return (
+        size
+        if isinstance(size, int)
+        else reduce(splat(beside, 1, (size,), dtypes.INT64), "sum", [0])
+    )
+
+
 def first_maximum(x: Tensor, axes: int) -> Tensor:
     """The flat position of the first largest element within the last `axes` axes, as int64."""
     trailing, reduced = x.shape[x.ndim - axes :], range(x.ndim - axes, x.ndim)
@@ -168,7 +179,7 @@ def gather_rows(source: Tensor, rows: Tensor, fill: float = math.nan) -> Tensor:
 
 
 def move_rows(source: Tensor, rows: Tensor, inverse: Tensor) -> Tensor:
-    """A gather that takes no row twice, and fills with zeros. `inverse` says where each row went."""
+    """A gather that takes no row twice, and fills with zeros. `inverse` says where each went."""
     shape = (*rows.shape, source.shape[2])
     return emit("gather", [source, rows, inverse], shape, source.dtype, fill=0.0)
 

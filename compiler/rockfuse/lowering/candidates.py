@@ -25,7 +25,7 @@ from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.rnn import Rnn
 
 T = TypeVar("T")
-# The model tells tiles apart less well than it does stages or splits, so no tile may crowd others out.
+# The model tells tiles apart less well than stages or splits, so no tile may crowd others out.
 _PER_TILE = 3
 # A solver whose estimate is more than this many times the best one's is not tried.
 _MAX_SLOWDOWN = 2.5

@@ -1,8 +1,8 @@
 """Decides which values are stored, and which kernel computes each.
 
-A GEMM, an rnn or a reduction starts a group. Elementwise work joins the latest group that it depends on, if
-it reads that group's values only at its own place: that is an epilogue. A value that is needed
-elsewhere is stored, or computed again there if that moves fewer bytes: that is a prologue.
+A GEMM, an rnn or a reduction starts a group. Elementwise work joins the latest group that it
+depends on, if it reads that group's values only at its own place: that is an epilogue. A value that
+is needed elsewhere is stored, or computed again there if that moves fewer bytes: a prologue.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ from rockfuse.workers.protocol import Packing, Plan
 from rockfuse_dialects import attributes
 from rockfuse_dialects.attributes import element_of, nbytes_of, shape_of
 from rockfuse_dialects.sizes import Symbol, bounds
-from rockfuse_runtime.dtypes import BY_MLIR_NAME
+from rockfuse_runtime.dtypes import BY_MLIR_NAME, UINT8
 from rockfuse_runtime.layout import Layout
 from rockfuse_runtime.program import Argument, Launch, Port, Program
 
@@ -84,6 +84,7 @@ def _packing(op: ir.OpView, source: str) -> Packing:
 
 def _port(op: ir.OpView, value: ir.Value) -> Port:
     interface, dtype = attributes.get(op, "interface"), BY_MLIR_NAME[element_of(value)]
+    dtype = UINT8 if attributes.get(op, "unsigned") else dtype
     shape = tuple(map(extent_of, interface["shape"]))
     largest = extent_of(interface["largest"]) if "largest" in interface else None
     return Port(

@@ -1,4 +1,4 @@
-"""The places in a program that tuning has a say in: each convolution, GEMM and rnn, with its epilogue."""
+"""The places that tuning has a say in: each convolution, GEMM and rnn, with its epilogue."""
 
 from __future__ import annotations
 
@@ -45,7 +45,8 @@ def key_of(op: ir.OpView, options: Options) -> Key:
         fused = [it for it in rnn.cell if rock.is_elementwise(it)]
         problem = (
             f"rnn {element_of(rnn.weights[0])} steps,batch={list(shape_of(rnn.sequences[0])[:2])} "
-            f"w={[list(shape_of(it)) for it in rnn.weights]} outputs={sum(map(is_used, rnn.outputs))} "
+            f"w={[list(shape_of(it)) for it in rnn.weights]} "
+            f"outputs={sum(map(is_used, rnn.outputs))} "
             f"strategy={attributes.get(op, 'strategy')}"
         )
     else:

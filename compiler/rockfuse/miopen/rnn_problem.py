@@ -59,7 +59,8 @@ def read(line: Line, values: Values, dtype: DType) -> RnnProblem:
     for step in range(1, len(sizes)):
         if sizes[step] > sizes[step - 1]:
             raise Error(
-                f"{listed} must never grow, but goes from {sizes[step - 1]} to {sizes[step]} at step {step}"
+                f"{listed} must never grow, "
+                f"but goes from {sizes[step - 1]} to {sizes[step]} at step {step}"
             )
     if values["inputmode"] and values["in_h"] != values["hid_h"]:
         raise Error(

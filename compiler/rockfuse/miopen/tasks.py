@@ -26,7 +26,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Task:
-    """One direction of a problem. `prepare` adjusts random inputs; `verify` takes the outputs too."""
+    """One direction of a problem. `prepare` adjusts random inputs; `verify` takes outputs too."""
 
     direction: str
     graph: Graph
@@ -36,7 +36,7 @@ class Task:
 
 
 def is_written(output: Array) -> bool:
-    """Outputs start with every bit set, so even a sampled check sees an element that was left out."""
+    """Outputs start with every bit set, so even a sampled check sees an element left out."""
     bits = output.view(f"u{output.itemsize}")
     return not dtypes.is_float(output.dtype) or bool(
         bits.max(initial=0) != np.iinfo(bits.dtype).max

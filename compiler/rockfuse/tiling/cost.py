@@ -115,7 +115,14 @@ def _lds_read_bytes(config: GemmConfig, chip: Chip, precision: str) -> float:
             config.block_m * config.waves_n + config.block_n * config.block_m // lanes.rows
         ) * row_bytes
     rows = config.block_m * config.waves_n + config.block_n * config.waves_m
-    return rows * row_bytes * (1 if lanes.splits_k else 2)
+    if lanes.exchanges:
+        return rows * row_bytes * (1 if lanes.splits_k else 2)
+    # Each lane reads its own rows and columns, and pairs of lanes share a read.
+    per_lane = (
+        config.block_m // config.waves_m // lanes.rows
+        + config.block_n // config.waves_n // lanes.columns
+    )
+    return per_lane * row_bytes * config.threads(chip, precision) / 2
 
 
 @lru_cache(1024)

@@ -55,7 +55,7 @@ class RnnProblem:
 
 @dataclass(frozen=True)
 class RnnConfig:
-    """`waves_k` waves share each product's depth. For "step", `gemm` holds a GemmConfig's fields."""
+    """`waves_k` waves share each product's depth. For "step", `gemm` is a GemmConfig's fields."""
 
     strategy: str
     block_b: int

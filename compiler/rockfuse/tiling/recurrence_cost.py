@@ -66,10 +66,10 @@ def _cycles(problem: RnnProblem, config: RnnConfig, chip: Chip) -> float | None:
             return None
         size = instruction.lanes.rows * instruction.lanes.columns * instruction.depth
         multiply = multiplies * size * max(waves, chip.simds_per_unit) / instruction.rate
-        # A load of the vector takes half as long if all lanes read the same bytes.
+        # A load of the vector is a little quicker if all lanes read the same bytes.
         lane_bytes = share.lane_depth * share.element_bytes * (1 + instruction.lanes.paired)
         reads: float = share.tiles_m * share.slabs * config.threads * lane_bytes
-        reads *= 1 if instruction.lanes.exchanges else 0.5
+        reads *= 1 if instruction.lanes.exchanges else 0.75
         lds = (reads + place.lds * share.fragment_bytes) / _LDS_BANDWIDTH
         loaded = (streamed + share.fragments / problem.steps) * share.fragment_bytes
         if config.slices > 1:

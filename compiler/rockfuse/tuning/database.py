@@ -105,7 +105,10 @@ class Database:
             ) from error
 
     def _has_table(self, connection: sqlite3.Connection) -> bool:
-        query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        query = (
+            "SELECT *, (SELECT count(*) FROM sqlite_master) "
+            "FROM pragma_application_id, pragma_user_version"
+        )
         owner, version, tables = connection.execute(query).fetchone()
         if tables and owner != APPLICATION_ID:
             raise ValueError("it is another program's database")

@@ -107,7 +107,7 @@ Request = ProgramRequest | BuildKernel | ShowKernel
 
 @dataclass(frozen=True)
 class Packing:
-    """One of a program's weights: the constant named `source`, seen through `chain`; or `values`."""
+    """A program's weight: the constant named `source`, seen through `chain`; or `values`."""
 
     source: str
     chain: tuple[Transform, ...]

@@ -6,9 +6,10 @@ import math
 from typing import Any
 
 from rockfuse.graph.operation import operation, tensor
-from rockfuse.graph.primitives import Operand, convert, elementwise, emit, splat, widen
+from rockfuse.graph.primitives import Operand, convert, elementwise, emit, result_type, splat, widen
 from rockfuse.graph.tensor import Tensor
 from rockfuse_runtime import Error, dtypes
+from rockfuse_runtime.errors import unknown
 
 
 @operation
@@ -39,8 +40,25 @@ def mul(input: Operand, other: Operand) -> Tensor:
 
 
 @operation
-def div(input: Operand, other: Operand) -> Tensor:
-    return elementwise("div", input, other)
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    """A whole-number division by zero gives zero."""
+    if rounding_mode is None:
+        return elementwise("div", input, other)
+    if rounding_mode not in ("trunc", "floor"):
+        raise unknown("rounding_mode", rounding_mode, ["trunc", "floor"])
+    if dtypes.is_float(result_type(input, other)):
+        ratio = elementwise("div", input, other)
+        return (
+            floor(ratio)
+            if rounding_mode == "floor"
+            else where(ratio < 0, ceil(ratio), floor(ratio))
+        )
+    divisor = add(mul(input, other) * 0, other)  # a tensor, in the result's type and shape
+    plain = (divisor > 0) | (divisor < -1)  # the others could overflow or trap
+    whole = where(plain, elementwise("quotient", input, where(plain, divisor, 1)), divisor * input)
+    if rounding_mode == "trunc":
+        return whole
+    return where((input - whole * divisor) * sign(divisor) < 0, whole - 1, whole)
 
 
 @operation

@@ -16,7 +16,8 @@ Bias = Tensor | None
 def _gates(count: int, x: Tensor, h: Tensor, weight: Tensor, bias: Bias) -> tuple[Tensor, ...]:
     if weight.shape[:1] != (count * h.shape[-1],):
         raise Error(
-            f"a state of shape {h.shape} needs weights of {count * h.shape[-1]} rows, not {weight.shape}"
+            f"a state of shape {h.shape} needs weights of {count * h.shape[-1]} rows, "
+            f"not {weight.shape}"
         )
     return tuple(linear(x, weight, bias).chunk(count, -1))
 

@@ -97,7 +97,7 @@ def group_norm(
 def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`x` less an origin, that origin, and the mean and the variance of what is left.
 
-    Both sums take one pass. With one of the values as the origin, their difference loses few digits.
+    Both sums take one pass. With one of the values as origin, their difference loses few digits.
     """
     first = (link for axis in axes for link in (Pad(axis, 0, 0), Slice(axis, 0, 1)))
     origin = detach(view(x, *first))

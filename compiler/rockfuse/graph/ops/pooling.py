@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +11,21 @@ import numpy as np
 
 from rockfuse.graph import pointwise
 from rockfuse.graph.operation import Ints, operation, per_axis
+from rockfuse.graph.ops.arithmetic import div
 from rockfuse.graph.ops.reductions import mean
 from rockfuse.graph.ops.shapes import cat, narrow
-from rockfuse.graph.primitives import convert, float_type, reduce, view, widen
+from rockfuse.graph.primitives import (
+    convert,
+    first_maximum,
+    float_type,
+    positions,
+    reduce,
+    view,
+    widen,
+)
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.convolution import Geometry
-from rockfuse_dialects.sizes import Symbol, bounds, ceil_div
+from rockfuse_dialects.sizes import Symbol, bound, bounds, ceil_div
 from rockfuse_runtime import Error
 
 
@@ -34,7 +44,7 @@ def _max_pool(rank: int) -> Any:
         ceil_mode: bool = False,
     ) -> Tensor:
         taps, geometry = _geometry(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
-        return _pool(input, "max", taps, geometry)
+        return pool(input, "max", taps, geometry)
 
     return _named(max_pool, f"max_pool{rank}d")
 
@@ -54,7 +64,7 @@ def _avg_pool(rank: int) -> Any:
         divisor: Any = divisor_override or int(counts.max())
         if not divisor_override and counts.min() != counts.max():
             divisor = input.graph.constant(counts, "float32")
-        return convert(_pool(widen(input), "sum", taps, geometry) / divisor, float_type(input))
+        return convert(pool(widen(input), "sum", taps, geometry) / divisor, float_type(input))
 
     return _named(avg_pool, f"avg_pool{rank}d")
 
@@ -111,11 +121,42 @@ def _geometry(
     return taps, Geometry(strides, dilations, pads, tuple(after))
 
 
-def _pool(x: Tensor, combine: str, taps: tuple[int, ...], geometry: Geometry) -> Tensor:
+def pool(x: Tensor, combine: str, taps: tuple[int, ...], geometry: Geometry) -> Tensor:
     first = x.ndim - geometry.rank
     fill = pointwise.neutral(combine, x.dtype)
     windows = view(x, *geometry.windows(first, x.shape[first:], taps, fill))
     return reduce(windows, combine, range(first + 1, windows.ndim, 2), shares_ties=False)
+
+
+def winners(
+    x: Tensor,
+    taps: tuple[int, ...],
+    geometry: Geometry,
+    order: Sequence[int],
+    *,
+    across_images: bool,
+) -> Tensor:
+    """Where each window's first maximum lies. `order` lists the spatial axes, the fastest first."""
+    first, rank = x.ndim - geometry.rank, geometry.rank
+    windows = view(
+        x, *geometry.windows(first, x.shape[first:], taps, pointwise.neutral("max", x.dtype))
+    )
+    axes = [*range(first), *range(first, windows.ndim, 2), *range(first + 1, windows.ndim, 2)]
+    tap = first_maximum(windows.permute(axes), rank)
+    place, stride = tap * 0, 1
+    for axis in order:
+        own = div(tap, math.prod(taps[axis + 1 :]), rounding_mode="trunc")
+        own -= div(own, taps[axis], rounding_mode="trunc") * taps[axis]
+        start = (
+            positions(tap, first + axis, tap.dtype) * geometry.strides[axis]
+            - geometry.pads_before[axis]
+        )
+        place += (start + own * geometry.dilations[axis]) * stride
+        stride *= bound(x.shape[first + axis])
+    for axis in reversed(range(first)) if across_images else ():
+        place += positions(tap, axis, tap.dtype) * stride
+        stride *= bound(x.shape[axis])
+    return place
 
 
 def _window_sizes(

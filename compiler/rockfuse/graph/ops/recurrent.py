@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from rockfuse.graph.ops.indexing import integers
 from rockfuse.graph.ops.shapes import cat
 from rockfuse.graph.primitives import convert, expand, iota, is_real, move_rows, splat, view
 from rockfuse.graph.recurrence import weights as layer_weights
+from rockfuse.graph.recurrence.cells import Cell, Gru, Lstm, Plain
 from rockfuse.graph.recurrence.primitive import Layer, run_layer
 from rockfuse.graph.tensor import Tensor
 from rockfuse.tiling.recurrence import STRATEGIES
@@ -41,7 +43,7 @@ def lstm(
     """`state` is the pair (h, c)."""
     if state is not None and (not isinstance(state, tuple | list) or len(state) != 2):
         raise Error("the state must be the pair (h, c)")
-    y, (h, c) = _network("lstm", "lstm", input, weights, state, **options)
+    y, (h, c) = network(Lstm(), input, weights, state, None, **options)
     return y, (h, c)
 
 
@@ -55,8 +57,8 @@ def gru(
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
     """Unless `linear_before_reset`, which is PyTorch's form, the reset gate scales h itself."""
-    cell = "gru" if linear_before_reset else "gru_reset_first"
-    y, (h,) = _network("gru", cell, input, weights, None if state is None else [state], **options)
+    cell = Gru(reset_first=not linear_before_reset)
+    y, (h,) = network(cell, input, weights, None if state is None else [state], None, **options)
     return y, h
 
 
@@ -71,18 +73,17 @@ def rnn(
 ) -> tuple[Tensor, Tensor]:
     if nonlinearity not in ("tanh", "relu"):
         raise unknown("nonlinearity", nonlinearity, ["tanh", "relu"])
-    y, (h,) = _network(
-        "rnn", nonlinearity, input, weights, None if state is None else [state], **options
-    )
+    cell = Plain(((nonlinearity, 0.0, 0.0),))
+    y, (h,) = network(cell, input, weights, None if state is None else [state], None, **options)
     return y, h
 
 
-def _network(
-    kind: str,
-    cell: str,
+def network(
+    cell: Cell,
     x: Tensor,
     weights: Weights,
     state: Sequence[Tensor] | None,
+    peepholes: Tensor | None,
     /,
     *,
     lengths: Tensor | Sequence[int] | None = None,
@@ -96,7 +97,7 @@ def _network(
     **others: Any,
 ) -> tuple[Tensor, list[Tensor]]:
     if others:
-        raise unknown("option", next(iter(others)), _network.__kwdefaults__ or ())
+        raise unknown("option", next(iter(others)), network.__kwdefaults__ or ())
     if strategy not in ("auto", *STRATEGIES):
         raise unknown("strategy", strategy, ["auto", *STRATEGIES])
     if not is_real(tensor("the input", x)) or x.ndim not in (2, 3):
@@ -114,11 +115,10 @@ def _network(
     if not volume(x.shape):
         raise Error(f"the input must not be empty, but its shape is {x.shape}")
 
-    stack = layer_weights.read(kind, weights, bound(x.shape[2]), x.dtype, skip_input)
-    layer = Layer(
-        "projected_lstm" if stack.projected else cell, stack.reverse, bool(recompute), strategy
-    )
-    count, widths = len(stack.reverse), [stack.output, stack.hidden][: 1 + (kind == "lstm")]
+    stack = layer_weights.read(cell, weights, bound(x.shape[2]), x.dtype, skip_input)
+    cell = replace(cell, projected=stack.projected) if isinstance(cell, Lstm) else cell
+    layer = Layer(cell, stack.reverse, bool(recompute), strategy)
+    count, widths = len(stack.reverse), [stack.output, stack.hidden][: 1 + isinstance(cell, Lstm)]
     starts = _starts(x, state, widths, len(stack.layers), count)
     active = None if lengths is None else _active(x, lengths)
     if active is not None:  # what lies past a length may be anything, NaN too
@@ -130,6 +130,7 @@ def _network(
     for number, own in enumerate(stack.layers):
         x = dropping.dropout(x, dropout, training and number > 0)
         recurrent, fed = layer_weights.operands(layer.cell, own, x, stack.hidden)
+        fed += [] if peepholes is None else [expand(peepholes, x.shape[:2] + peepholes.shape)]
         y, final = run_layer(layer, recurrent, starts[number], fed, active)
         x = view(y, Merge(2, 3))
         finals.append([convert(it, x.dtype)[:, :, 0].transpose(0, 1) for it in final])

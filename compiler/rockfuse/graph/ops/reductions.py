@@ -15,6 +15,7 @@ from rockfuse.graph.primitives import (
     in_float32,
     is_real,
     reduce,
+    size_of,
     splat,
     view,
     widen,
@@ -45,7 +46,7 @@ def count(x: Tensor, dim: Ints | None) -> Operand:
     total: Operand = volume(size for size in sizes if not isinstance(size, Symbol))
     for size in sizes:
         if isinstance(size, Symbol):
-            total *= reduce(splat(x, 1, (size,), dtypes.FLOAT32), "sum", [0])
+            total = size_of(x, size) * (total * 1.0)
     return total
 
 

@@ -9,11 +9,19 @@ from numbers import Integral
 from typing import Any
 
 from rockfuse.graph.operation import Ints, axes_of, axis_of, operation, per_axis, tensor
-from rockfuse.graph.primitives import as_element, convert, elementwise, expand, result_type, view
+from rockfuse.graph.primitives import (
+    as_element,
+    convert,
+    elementwise,
+    expand,
+    result_type,
+    size_of,
+    view,
+)
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects import transforms
 from rockfuse_dialects.sizes import Shape, Size, Symbol, bound, bounds, volume
-from rockfuse_dialects.transforms import Embed, Merge, Pad, Permute, Slice, Unmerge
+from rockfuse_dialects.transforms import Broadcast, Embed, Merge, Pad, Permute, Slice, Unmerge
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.errors import unknown
 
@@ -107,6 +115,17 @@ def broadcast_to(input: Tensor, shape: Sequence[Size]) -> Tensor:
 
 
 @operation
+def tile(input: Tensor, dims: Sequence[int]) -> Tensor:
+    counts = per_axis(
+        "dims", [1] * (input.ndim - len(dims)) + list(dims), max(len(dims), input.ndim), 0
+    )
+    x = expand(input, (1,) * (len(counts) - input.ndim) + input.shape)
+    for axis, count in enumerate(counts):
+        x = view(x, Merge(axis, 0), Broadcast(axis, count), Merge(axis, 2))
+    return x
+
+
+@operation
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     axis = axis_of(dim, input.ndim)
     start += bound(input.shape[axis]) if start < 0 else 0
@@ -138,7 +157,10 @@ def index(input: Tensor, key: Any) -> Tensor:
             size = bound(x.shape[axis])
             if not -size <= int(item) < size:
                 raise Error(f"index {item} is out of range for an axis of size {x.shape[axis]}")
-            x = view(x, Slice(axis, int(item) % size, 1), Unmerge(axis, ()))
+            if int(item) < 0 and isinstance(x.shape[axis], Symbol):
+                x = x.index_select(axis, size_of(x, x.shape[axis]) + int(item)).squeeze(axis)
+            else:
+                x = view(x, Pad(axis, 0, 0), Slice(axis, int(item) % size, 1), Unmerge(axis, ()))
         else:
             raise Error(
                 f"cannot index with {item!r:.60}: use integers, slices, None or ...; "

@@ -13,7 +13,7 @@ from dataclasses import replace
 from rockfuse.graph.ops.arithmetic import detach, where
 from rockfuse.graph.ops.products import gemm
 from rockfuse.graph.primitives import convert, emit, splat, view
-from rockfuse.graph.recurrence.cells import CELLS, Tensors
+from rockfuse.graph.recurrence.cells import Tensors
 from rockfuse.graph.recurrence.primitive import Layer, Tracer, as_tokens, from_tokens, results_of
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import bound
@@ -40,7 +40,7 @@ def gradient(
 
     fed = list(map(_again, fed)) if layer.recompute else fed
     whole = _AllSteps(weights, None if layer.recompute else iter(stored))
-    CELLS[layer.cell](whole, fed, list(map(detach, past)))
+    layer.cell(whole, fed, list(map(detach, past)))
     seeds = [
         given.get(i, splat(it, 0, it.shape, it.dtype)) for i, it in enumerate(results[: count + 1])
     ]

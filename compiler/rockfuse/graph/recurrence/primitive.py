@@ -15,7 +15,7 @@ from rockfuse.graph.nodes import Network
 from rockfuse.graph.ops.arithmetic import where
 from rockfuse.graph.ops.shapes import flatten_front, unflatten_front
 from rockfuse.graph.primitives import emit, expand, is_real
-from rockfuse.graph.recurrence.cells import CELLS, Tensors
+from rockfuse.graph.recurrence.cells import Cell, Tensors
 from rockfuse.graph.simplify import simplify
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import Shape, Symbol
@@ -29,7 +29,7 @@ T = TypeVar("T")
 class Layer:
     """`reverse` has an entry for each direction."""
 
-    cell: str
+    cell: Cell
     reverse: tuple[bool, ...]
     recompute: bool
     strategy: str
@@ -83,10 +83,10 @@ class Tracer:
         return emit("product", [vector], shape, dtypes.FLOAT32, weights=number)
 
     def advance(
-        self, cell: str, fed: Tensors, state: Tensors, active: Tensor | None
+        self, cell: Cell, fed: Tensors, state: Tensors, active: Tensor | None
     ) -> tuple[Tensor, Tensors]:
         """A step's output and state. Past its length, a sample keeps its state and gives zeros."""
-        new = CELLS[cell](self, fed, state)
+        new = cell(self, fed, state)
         if active is None:
             return new[0], new
         masks = [self.read(expand(active, active.shape[:-1] + it.shape[-1:])) for it in state]

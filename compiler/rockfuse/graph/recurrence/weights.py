@@ -10,6 +10,7 @@ from rockfuse.graph.operation import tensor
 from rockfuse.graph.ops.products import linear
 from rockfuse.graph.ops.shapes import stack
 from rockfuse.graph.primitives import expand, splat, view
+from rockfuse.graph.recurrence.cells import Cell, Gru, Lstm
 from rockfuse.graph.recurrence.primitive import as_tokens, from_tokens
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import Shape, bound
@@ -18,7 +19,6 @@ from rockfuse_runtime import Error
 from rockfuse_runtime.dtypes import DType
 
 _NAME = re.compile(r"(weight_(?:ih|hh|hr)|bias_(?:ih|hh))_l(0|[1-9]\d*)(_reverse)?")
-_GATES = {"lstm": 4, "gru": 3}
 
 
 @dataclass(frozen=True)
@@ -36,20 +36,21 @@ class Stack:
 
 
 def read(
-    kind: str, weights: Mapping[str, Tensor], width: int, dtype: DType, skip_input: bool
+    cell: Cell, weights: Mapping[str, Tensor], width: int, dtype: DType, skip_input: bool
 ) -> Stack:
     if not isinstance(weights, Mapping) or not weights:
         raise Error("weights must map torch.nn's names, such as 'weight_hh_l0', to tensors")
     matches = [_NAME.fullmatch(str(name)) for name in weights]
     if None in matches:
         raise Error(
-            f"{list(weights)[matches.index(None)]!r} is no name like 'weight_hh_l0' or 'bias_ih_l1_reverse'"
+            f"{list(weights)[matches.index(None)]!r} is no name "
+            "like 'weight_hh_l0' or 'bias_ih_l1_reverse'"
         )
     parts = [match.groups("") for match in matches if match]
     suffixes, roles = sorted({it[2] for it in parts}), {it[0] for it in parts}
-    if "weight_hr" in roles and kind != "lstm":
+    if "weight_hr" in roles and not isinstance(cell, Lstm):
         raise Error("only an LSTM has a projection, weight_hr")
-    gates, first = _GATES.get(kind, 1), _named(weights, f"weight_hh_l0{suffixes[0]}")
+    gates, first = cell.gates, _named(weights, f"weight_hh_l0{suffixes[0]}")
     if first.ndim != 2 or bound(first.shape[0]) % gates or 0 in first.shape:
         raise Error(
             f"weight_hh_l0 must be ({gates} * hidden, width of the state), not {first.shape}"
@@ -82,7 +83,7 @@ def read(
 
 
 def operands(
-    cell: str, layer: dict[str, Tensor], x: Tensor, hidden: int
+    cell: Cell, layer: dict[str, Tensor], x: Tensor, hidden: int
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The recurrent weights, and the sequences that are fed to the cell."""
     by_gate = {
@@ -93,11 +94,11 @@ def operands(
     recurrent, matrix = view(by_gate["weight_hh"], Merge(3, 0)), by_gate.get("weight_ih")
     biases = [by_gate[role] for role in ("bias_ih", "bias_hh") if role in layer]
     weights, extra = [recurrent], []
-    if cell == "projected_lstm":
+    if "weight_hr" in layer:
         weights.append(layer["weight_hr"][:, None, :, None])
-    elif cell == "gru_reset_first":
+    elif isinstance(cell, Gru) and cell.reset_first:
         weights = [recurrent[:, :2], recurrent[:, 2:]]
-    elif cell == "gru":  # the reset gate scales the last third of bias_hh
+    elif isinstance(cell, Gru):  # the reset gate scales the last third of bias_hh
         late = splat(x, 0, (recurrent.shape[0], 1, hidden), x.dtype)
         if "bias_hh" in layer:
             biases[-1], late = biases[-1][:, :2].pad((0, 0, 0, 1)), biases[-1][:, 2:]

@@ -1,4 +1,4 @@
-"""The functions of an rnn's gates, on approximate instructions: a few ULP of 1 for a fifth of the work."""
+"""An rnn's gate functions, on approximate instructions: a few ULP of 1, for a fifth of the work."""
 
 from __future__ import annotations
 
@@ -20,8 +20,17 @@ def divide(backend: Backend, x: Value, y: Value) -> Value:
 
 
 def tanh(backend: Backend, x: Value) -> Value:
-    far = fma(_reciprocal(backend, _exp2(backend, x * (2 * math.log2(math.e))) + 1.0), -2.0, 1.0)
-    return where(abs(x) < _SERIES_LIMIT, x * polynomial(x * x, (1, -1 / 3, 2 / 15)), far)
+    near = x * polynomial(x * x, (1, -1 / 3, 2 / 15))
+    return where(abs(x) < _SERIES_LIMIT, near, _tanh_by_exp(backend, x))
+
+
+def coarse_tanh(backend: Backend, x: Value) -> Value:
+    """For a result that is rounded to 16 bits anyway."""
+    return backend.coarse_tanh(x) or _tanh_by_exp(backend, x)
+
+
+def _tanh_by_exp(backend: Backend, x: Value) -> Value:
+    return fma(_reciprocal(backend, _exp2(backend, x * (2 * math.log2(math.e))) + 1.0), -2.0, 1.0)
 
 
 def _exp2(backend: Backend, x: Value) -> Value:

@@ -21,6 +21,7 @@ _OPS = {
     "minimum": ("arith.minimumf", "arith.minsi", "arith.andi"),
     "round": ("math.roundeven", "", ""),
     "pow": ("math.powf", "", ""),
+    "quotient": ("", "arith.divsi", ""),
     "erfinv": ("rock.erfinv", "", ""),
     "shift_left": ("", "arith.shli", ""),
     "shift_right": ("", "arith.shrsi", ""),
@@ -78,7 +79,7 @@ def _ordinal(x: ir.Value) -> ir.Value:
     return elementwise("where", elementwise("ne", x, x), top, ordered)
 
 
-def convert(x: ir.Value, element: str, rounds: bool) -> ir.Value:
+def convert(x: ir.Value, element: str, rounds: bool, unsigned: bool) -> ir.Value:
     source, shape = element_of(x), shape_of(x)
     if element == "i1":
         return elementwise("ne", x, rock.splat(0, shape, source))
@@ -90,7 +91,7 @@ def convert(x: ir.Value, element: str, rounds: bool) -> ir.Value:
         if not rounds:
             narrow.owner.attributes["fastmath"] = contract()
         return narrow
-    sign = "ui" if source == "i1" else "si"
+    sign = "ui" if unsigned or source == "i1" else "si"
     if is_float(source) or is_float(element):
         name = "fptosi" if is_float(source) else f"{sign}tofp"
     else:
@@ -102,8 +103,11 @@ def convert(x: ir.Value, element: str, rounds: bool) -> ir.Value:
     return rock.create(f"arith.{name}", [x], shape, element)
 
 
-def approximate(function: str, x: ir.Value) -> ir.Value:
-    """sigmoid or tanh, in the form that may use the chip's approximate instructions."""
+def approximate(function: str, x: ir.Value, coarse: bool) -> ir.Value:
+    """sigmoid or tanh, in the form that may use the chip's approximate instructions.
+
+    If `coarse`, it needs to be only as exact as a 16-bit float.
+    """
 
     def marked(name: str, *operands: ir.Value) -> ir.Value:
         value = elementwise(name, *operands)
@@ -111,6 +115,13 @@ def approximate(function: str, x: ir.Value) -> ir.Value:
         return value
 
     if function == "tanh":
-        return marked("tanh", x)
+        value = marked("tanh", x)
+        if coarse:
+            value.owner.attributes["coarse"] = ir.UnitAttr.get()
+        return value
+    if coarse:
+        half = rock.splat(0.5, shape_of(x), "f32")
+        turned = approximate("tanh", elementwise("mul", x, half), coarse)
+        return elementwise("add", elementwise("mul", turned, half), half)
     one = rock.splat(1, shape_of(x), "f32")
     return marked("div", one, elementwise("add", marked("exp", elementwise("neg", x)), one))

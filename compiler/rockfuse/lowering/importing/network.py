@@ -18,7 +18,7 @@ from rockfuse_dialects.attributes import element_of, shape_of, tensor_type
 from rockfuse_dialects.rnn import Rnn
 from rockfuse_dialects.sizes import Shape, bound, round_up, volume
 from rockfuse_dialects.transforms import Merge, Pad, Permute, Slice, Transform, Unmerge, View
-from rockfuse_runtime.dtypes import SPELLINGS, DType
+from rockfuse_runtime.dtypes import SPELLINGS, UINT8, DType
 from rockfuse_runtime.layout import Layout
 
 
@@ -68,7 +68,7 @@ def _source(node: Node, terminal: Terminal) -> ir.Value:
     chain = _to_memory(node.shape, terminal.layout)
     stored, interface = View(node.shape, tuple(chain)).shape, _interface(node.shape, terminal)
     element = SPELLINGS[node.dtype].mlir
-    settings = {**node.settings, "interface": interface}
+    settings = {**node.settings, "interface": interface, "unsigned": node.dtype == UINT8 or None}
     if node.kind == "parameter":
         settings["packing"] = chain
     value = rock.create(f"rock.{node.kind}", [], stored, element, **settings)
@@ -98,7 +98,9 @@ def _node(node: Node, operands: Sequence[ir.Value]) -> ir.Value:
         case "view":
             return rock.transform(operands[0], *settings["chain"])
         case "convert":
-            return convert(operands[0], element, settings["rounds"])
+            return convert(
+                operands[0], element, settings["rounds"], settings.get("unsigned", False)
+            )
         case "elementwise":
             return elementwise(settings["function"], *operands)
         case "reduce":
@@ -130,7 +132,9 @@ def _rnn(
         for position, node in enumerate(cell.nodes):
             inner = [values[operand] for operand in node.operands]
             if node.settings.get("function") in ("sigmoid", "tanh"):
-                values[position] = approximate(node.settings["function"], *inner)
+                values[position] = approximate(
+                    node.settings["function"], inner[0], element_of(operands[0]) != "f32"
+                )
             elif node.kind != "input":
                 values[position] = _node(node, inner)
         gpu.YieldOp([values[terminal.node] for terminal in cell.outputs])
@@ -138,7 +142,7 @@ def _rnn(
 
 
 def _scatter(values: ir.Value, rows: ir.Value, shape: Shape) -> ir.Value:
-    """Each result looks through all rows for its own, so sums need no atomics and repeat exactly."""
+    """Each result looks through all rows for its own, so sums repeat exactly, with no atomics."""
     sizes = dict(zip("bvdn", (*shape, shape_of(rows)[1]), strict=True))
     numbers = rock.create("rock.iota", [], shape[1:2], element_of(rows))
     wanted, own, terms = (

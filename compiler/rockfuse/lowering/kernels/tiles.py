@@ -30,7 +30,7 @@ class Swizzled:
         chunks = self.row_bytes // ACCESS_BYTES
         line = row // max(SWIZZLE_BYTES // self.row_bytes, 1)
         period = min(chunks, SWIZZLE_BYTES // ACCESS_BYTES)
-        # In this order, the bits also tell apart the rows that `ColumnOrder` sends a copy's lanes to.
+        # In this order, the bits also tell apart the rows to which `ColumnOrder` sends lanes.
         skew = row // 8 % 2 + row // 32 % 2 * 2 + row // 16 % 2 * 4 if period == 8 else row // 8
         key = line % period ^ skew % period if self.skewed else line % period
         chunk = byte // ACCESS_BYTES

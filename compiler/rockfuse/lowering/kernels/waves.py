@@ -37,6 +37,9 @@ class WaveTile:
         self.columns = ColumnOrder.for_runs(lanes, run_length, self.tiles_n)
 
         lane, wave = kernel.thread % wave_size, kernel.thread // wave_size
+        if not lanes.exchanges and lanes.rows == 4:
+            # LDS serves two lanes as one only if they differ in one of the two lowest bits alone.
+            lane = lane // 8 * 8 + lane // 2 % 2 * 4 + lane // 4 % 2 * 2 + lane % 2
         self.group = lane // lanes.rows
         self.row_of_a = wave // config.waves_n * (self.tiles_m * lanes.rows) + lane % lanes.rows
         self.first_column = wave % config.waves_n * (self.tiles_n * lanes.columns)

@@ -86,7 +86,7 @@ def _plan_gemm(body: Body, chip: Chip) -> _Plan:
 def _plan_rnn(body: Body) -> _Plan:
     rnn, config = Rnn.of(body.rnn), RnnConfig(**attributes.get(body.rnn, "config"))
     steps, batch, directions = shape_of(rnn.sequences[0])[:3]
-    # Other workgroups write the scratch. And LLVM would hold every weight that it knew to be constant.
+    # Other workgroups write the scratch. And LLVM would hold every weight known to be constant.
     shared = (rock.split_view(it)[0] for it in (*rnn.scratch, *rnn.weights))
     mark_aliased(
         body.function, (ir.BlockArgument(it).arg_number for it in shared if not rock.producer(it))

@@ -56,7 +56,11 @@ def expand_math(module: ir.Operation) -> None:
     for op in find_all(module, _APPROXIMATIONS.__contains__):
         if "afn" in str(op.attributes["fastmath"]):
             with before(op):
-                expansion = _APPROXIMATIONS[rock.name_of(op)]
+                expansion = (
+                    quick.coarse_tanh
+                    if "coarse" in op.attributes
+                    else _APPROXIMATIONS[rock.name_of(op)]
+                )
                 replace(op, expansion(backend, *map(Value.of, op.operands)).raw)
     for op in find_all(module, EXPANSIONS.__contains__):
         with before(op):

@@ -82,7 +82,7 @@ def _by_slice(weights: ir.Value, share: Share) -> ir.Value:
 
 
 def _scratch(cell: Cell, config: RnnConfig, element: str) -> list[ir.Value]:
-    """Two turns of each product's vector; then the barriers' counters, or what waits between launches."""
+    """Two turns of each product's vector; then barriers' counters, or what outlasts a launch."""
     if config.strategy == "batch":
         return []
     problem = cell.problem

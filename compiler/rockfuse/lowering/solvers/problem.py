@@ -86,7 +86,7 @@ class Convolution:
         return sum(map(volume, (self.x, self.w, self.y))) * element_bytes(self.element)
 
     def as_gemm(self, precision: str) -> GemmProblem:
-        """Roughly the implicit GEMM, with channels padded to whole vectors where there are groups."""
+        """Roughly the implicit GEMM, with the channels of groups padded to whole vectors."""
         pixels, taps = volume(self.y) // bound(self.y[1]), math.prod(self.taps)
         channels = round_up(self.channels, self.vector if self.groups > 1 else 1)
         phases = math.prod(self.geometry.strides)

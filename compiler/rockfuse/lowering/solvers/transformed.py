@@ -142,7 +142,7 @@ class Transformed(Solver):
         summed: str,
         lengths: Sequence[int],
     ) -> Named:
-        """result[g, row, k, o] = sum over (summed, t) of image[g, row, summed, o + t] * filters[g, k, summed, t]"""
+        """result[g, row, k, o] = sum(image[g, row, s, o + t] * filters[g, k, s, t] for s, t)"""
         basis, tiles, pieces = (
             self.basis(conv),
             spatial("tile", conv.rank),
@@ -211,7 +211,7 @@ class Transformed(Solver):
 
 
 def _tiled(image: Named, axis: int, basis: Basis, tiles: int, pieces: int, before: int) -> Named:
-    """Element e of a tile, for a piece of the filter, is pixel `tile * outputs + piece * taps + e`."""
+    """For a filter's piece, a tile's element e is pixel `tile * outputs + piece * taps + e`."""
     sizes, steps = (tiles, pieces, basis.outputs + basis.taps - 1), (basis.outputs, basis.taps, 1)
     fitted = image.fit(f"i{axis}", tiles * basis.outputs + pieces * basis.taps - 1, before)
     return fitted.then(

@@ -1,4 +1,4 @@
-"""Winograd's minimal filtering (as in Lavin and Gray, 2015), at the points 0, 1, -1 and infinity."""
+"""Winograd's minimal filtering (Lavin and Gray, 2015), at the points 0, 1, -1 and infinity."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _POINTS = (0, 1, -1)
 
 
 def _evaluation(coefficients: int) -> Array:
-    """From a polynomial's coefficients to its values. At infinity, that is its leading coefficient."""
+    """From a polynomial's coefficients to its values. At infinity, that is the leading one."""
     return np.vstack([np.vander(_POINTS, coefficients, increasing=True), np.eye(coefficients)[-1]])
 
 

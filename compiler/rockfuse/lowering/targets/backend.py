@@ -63,6 +63,10 @@ class Backend(ABC):
     def keep_order(self) -> None:  # noqa: B027  (a hint, which a back end may ignore)
         """Asks the instruction scheduler to move nothing across this point."""
 
+    def coarse_tanh(self, x: Value) -> Value | None:
+        """To about 11 bits, if the chip has an instruction for that."""
+        return None
+
     def transpose(self, matrix: Value, columns: int) -> Value:
         return matrix[
             [it for first in range(columns) for it in range(first, matrix.width, columns)]

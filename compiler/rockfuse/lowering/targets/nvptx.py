@@ -21,21 +21,38 @@ class NvPtx(Backend):
     dynamic_lds = True
     device_scope = "device"
 
+    def load(self, kernel: KernelBuilder, buffer: Buffer, access: Access, width: int) -> Value:
+        """Predicates the load. A selection after it would wait for it, where it should overlap."""
+        valid, nbytes = kernel.test(access.guards), width * element_bytes(buffer.element)
+        if valid is None or nbytes == 1:
+            return super().load(kernel, buffer, access, width)
+        word, constraint, count, suffix = _words(nbytes)
+        zeros = "".join(f"mov.b{word[1:]} ${number}, 0; " for number in range(count))
+        text = f"{zeros}@${count} ld.global{suffix} {_slots(0, count)}, [${count + 1}];"
+        constraints = [f"=&{constraint}"] * count + ["b", "l"]
+        operands = [valid.raw, address(kernel, buffer, access)]
+        return _inline_ptx(text, constraints, operands, word, count).bitcast(buffer.element)
+
     def store(self, kernel: KernelBuilder, buffer: Buffer, access: Access, value: Value) -> None:
         """Predicates the store. LLVM would sink the epilogue's loads into a branch."""
         valid, nbytes = kernel.test(access.guards), value.width * element_bytes(value.element)
         if valid is None or nbytes == 1:
-            return super().store(kernel, buffer, access, value)
-        bits, constraint = (32, "r") if nbytes >= 4 else (16, "h")
-        words = value.bitcast(f"i{bits}").split(1)
-        vector = f".v{len(words)}" if len(words) > 1 else ""
-        slots = ", ".join(f"${2 + number}" for number in range(len(words)))
-        _inline_ptx(
-            f"@$0 st.global{vector}.b{bits} [$1], {{{slots}}};",
-            ",".join(["b", "l", *constraint * len(words)]),
-            [valid.raw, address(kernel, buffer, access), *(word.raw for word in words)],
+            super().store(kernel, buffer, access, value)
+            return
+        word, constraint, count, suffix = _words(nbytes)
+        operands = [valid.raw, address(kernel, buffer, access)]
+        operands += [it.raw for it in value.bitcast(word).split(1)]
+        text, constraints = (
+            f"@$0 st.global{suffix} [$1], {_slots(2, count)};",
+            ["b", "l", *constraint * count],
         )
-        return None
+        llvm.InlineAsmOp(None, operands, text, ",".join(constraints), has_side_effects=True)
+
+    def keep_order(self) -> None:
+        llvm.InlineAsmOp(None, [], "", "~{memory}", has_side_effects=True)
+
+    def coarse_tanh(self, x: Value) -> Value | None:
+        return concat([_unary_ptx("tanh.approx.f32", it) for it in x.split(1)])
 
     def quick_exp2(self, x: Value) -> Value:
         return _unary_ptx("ex2.approx.ftz.f32", x)
@@ -54,10 +71,8 @@ class NvPtx(Backend):
         ]
         text = f"mma.sync.aligned.m16n8k16.row.col.f32.{precision}.{precision}.f32 "
         text += "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
-        result = llvm.StructType.get_literal([type_of("f32")] * 4)
-        constraints, raws = ",".join(["=f"] * 4 + [*"rrrrrrffff"]), [it.raw for it in operands]
-        struct = llvm.InlineAsmOp(result, raws, text, constraints, has_side_effects=True).result
-        return concat([Value.of(llvm.extractvalue(type_of("f32"), struct, [i])) for i in range(4)])
+        constraints = ["=f"] * 4 + [*"rrrrrrffff"]
+        return _inline_ptx(text, constraints, [it.raw for it in operands], "f32", 4)
 
     def multiply_block(self, product: BlockProduct) -> Iterator[Sums]:
         if product.instruction.family == "wgmma":
@@ -72,8 +87,30 @@ class NvPtx(Backend):
         return MachineCode(ptx.encode(), ptx, Resources(lds_bytes))
 
 
-def _inline_ptx(text: str, constraints: str, operands: Sequence[ir.Value]) -> None:
-    llvm.InlineAsmOp(None, operands, text, constraints, has_side_effects=True)
+def _words(nbytes: int) -> tuple[str, str, int, str]:
+    """The registers that hold so many bytes: their type, constraint and count, and PTX's suffix."""
+    bits, constraint = (32, "r") if nbytes >= 4 else (16, "h")
+    count = nbytes * 8 // bits
+    return f"i{bits}", constraint, count, f".v{count}" * (count > 1) + f".b{bits}"
+
+
+def _slots(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + number}" for number in range(count)) + "}"
+
+
+def _inline_ptx(
+    text: str, constraints: list[str], operands: Sequence[ir.Value], element: str, count: int
+) -> Value:
+    word = type_of(element)
+    result = word if count == 1 else llvm.StructType.get_literal([word] * count)
+    raw = llvm.InlineAsmOp(
+        result, operands, text, ",".join(constraints), has_side_effects=True
+    ).result
+    return (
+        Value.of(raw)
+        if count == 1
+        else concat([Value.of(llvm.extractvalue(word, raw, [i])) for i in range(count)])
+    )
 
 
 def _unary_ptx(instruction: str, x: Value) -> Value:

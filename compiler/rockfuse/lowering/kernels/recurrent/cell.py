@@ -29,7 +29,7 @@ def width_of(value: ir.Value) -> int:
 
 
 class Cell:
-    """Segment `k` lies between product `k - 1` and product `k`. A sequence is read where first needed."""
+    """Segment `k` lies between products `k - 1` and `k`. A sequence is read where first needed."""
 
     def __init__(self, rnn: Rnn) -> None:
         self.rnn, self.products = rnn, rnn.products

@@ -1,4 +1,4 @@
-"""A workgroup's product of its vector with its weights. The sums end up in LDS, sample by sample."""
+"""A workgroup's product of its vector with its weights. The sums end up in LDS, by sample."""
 
 from __future__ import annotations
 
@@ -143,7 +143,7 @@ class Resident:
                         self._store(sample, j, values.split(self._lanes.elements)[number])
 
     def _operands(self, step: Index) -> Iterator[tuple[int, list[Value], list[list[Value]]]]:
-        """For each slab and tile of samples, the lane's fragments of the vector and of the weights."""
+        """For each slab and tile of samples, the lane's fragments of the vector and weights."""
         share = self._share
         for slab in range(share.slabs):
             numbers = range(slab * share.tiles_n, (slab + 1) * share.tiles_n)

@@ -15,7 +15,7 @@ from rockfuse_dialects.sizes import ceil_div
 
 @dataclass(frozen=True)
 class Run:
-    """Neighbouring units of one sample, counted within the workgroup. Spare threads fail `owned`."""
+    """Neighbouring units of one sample, within the workgroup. Spare threads fail `owned`."""
 
     patch: Patch
     sample: Index
