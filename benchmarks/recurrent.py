@@ -23,15 +23,19 @@ import rockfuse as rf
 from rockfuse import settings
 from rockfuse.miopen import jobs, lines
 from rockfuse.miopen.rnn_problem import RnnProblem
+from rockfuse_runtime.program import resolve
 
 # Against PyTorch's own f32 result on the same operands.
 LIMITS = {"float32": 1e-4, "float16": 5e-3}
 Tensors = dict[str, torch.Tensor]
 
 
-def build(problem: RnnProblem, dtype: str, training: bool, **options: object) -> rf.Graph:
+def build(
+    problem: RnnProblem, dtype: str, training: bool, open_steps: bool = False, **options: object
+) -> rf.Graph:
     g = rf.Graph()
-    x = g.input("x", (*problem.tokens, problem.width), dtype)
+    steps, batch = problem.tokens
+    x = g.input("x", (rf.Dim("steps", steps) if open_steps else steps, batch, problem.width), dtype)
     weights = {name: g.input(name, shape, dtype) for name, shape in problem.weight_shapes.items()}
     layer = {"lstm": rf.lstm, "gru": rf.gru}.get(
         problem.cell, partial(rf.rnn, nonlinearity=problem.cell)
@@ -73,7 +77,10 @@ def measure(problem: RnnProblem, dtype: str, model: rf.Model, kernels: bool) -> 
     low, program = getattr(torch, dtype), model.program
     module = module_of(problem).to(low).float()
     ports = (it for it in program.inputs if it.name in ("x", "dy"))
-    data = {it.name: torch.randn(it.shape, device="cuda", dtype=low) for it in ports}
+    data = {
+        it.name: torch.randn(resolve(it.shape, program.symbols), device="cuda", dtype=low)
+        for it in ports
+    }
     if "dy" in data:
         data["dy"] /= 16  # a sum over a million tokens must fit in float16
     expected = pytorch(module, data["x"].float(), data["dy"].float() if "dy" in data else None)()
@@ -111,6 +118,7 @@ def main() -> int:
     parser.add_argument("workload", type=Path, help="a file of MIOpenDriver rnn lines")
     parser.add_argument("--dtype", choices=LIMITS, default="float16")
     parser.add_argument("--recompute", action="store_true", help="do not store the gates")
+    parser.add_argument("--open-steps", action="store_true", help="compile the steps as a Dim")
     parser.add_argument("--kernels", action="store_true", help="also time each launch")
     parser.add_argument("--json", type=Path, help="write every row here too")
     args = parser.parse_args()
@@ -121,7 +129,9 @@ def main() -> int:
         cases += [(" ".join(line.arguments), problem, mode) for mode in modes]
 
     def compiled(case: tuple[str, RnnProblem, str]) -> rf.Program:
-        graph = build(case[1], args.dtype, case[2] == "training", recompute=args.recompute)
+        graph = build(
+            case[1], args.dtype, case[2] == "training", args.open_steps, recompute=args.recompute
+        )
         return peer.assembled(rf.compile(graph))
 
     with ThreadPoolExecutor(settings.workers()) as threads:

@@ -47,7 +47,10 @@ def main() -> None:
         peers["torch.compile"] = peer.inductor(peers["eager"])
     for batch in args.batch:
         image = peer.channels_last(torch.randn(batch, 3, 224, 224, device="cuda").half())
-        model = rf.load(peer.assembled(rf.compile(resnet.build(weights, batch))))
+        program = peer.assembled(rf.compile(resnet.build(weights, batch)))
+        for network in reversed(peers.values()):
+            network(image)
+        model = rf.load(program)
         logits = torch.from_dlpack(model(image=image)["logits"])
         with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
             error = peer.relative_error(logits, resnet.forward(F, image.float(), exact))

@@ -1,6 +1,8 @@
-"""Times many candidates for each convolution of a workload, and says how good the model's pick is.
+"""Times many candidates for each site of a workload, and says how good the untuned program is.
 
-python benchmarks/sweep.py benchmarks/workloads/rocmlir.txt --json sweep.json
+python benchmarks/sweep.py benchmarks/workloads/rocmlir.txt --every 5
+
+fit.py fits the cost model to the times that --json writes.
 """
 
 from __future__ import annotations
@@ -9,16 +11,45 @@ import argparse
 import json
 import math
 import statistics
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
+import torch
+
 import peer
-from rockfuse import api
+import rockfuse as rf
+from rockfuse import api, settings, verification
 from rockfuse.cli import subjects
 from rockfuse.options import Options
-from rockfuse.tuning import search
+from rockfuse.tuning.search import Candidates
 from rockfuse.workers.pool import POOL
-from rockfuse.workers.protocol import ListSites
+from rockfuse.workers.protocol import Choice, ListSites, Site
+from rockfuse_runtime.program import Port, resolve
+
+
+def tensor_for(port: Port, program: rf.Program, spread: float) -> torch.Tensor:
+    shape = resolve(port.shape, program.symbols)
+    empty = torch.empty_strided(shape, port.layout.strides(shape), device="cuda")
+    dtype = getattr(torch, port.dtype)
+    return empty.normal_(0, spread if dtype.is_floating_point else 20).to(dtype)
+
+
+def times(site: Site, programs: Sequence[rf.Program]) -> Iterator[float]:
+    """Each result is first checked against the first program's."""
+    first, expected = programs[0], {}
+    # No sum overflows, and an rnn does not amplify its rounding.
+    spread = 0.5 * site.depth ** (-0.5 if site.key.problem.startswith("rnn") else -0.25)
+    inputs = {it.name: tensor_for(it, first, spread) for it in first.inputs}
+    limit = verification.tolerance(it.element for it in (*first.inputs, *first.outputs))
+    for program in programs:
+        model, out = rf.load(program), {it.name: tensor_for(it, first, 9) for it in first.outputs}
+        expected = expected or out
+        for name, result in model.run(inputs, out=out).items():
+            if (error := peer.relative_error(result, expected[name].float())) > limit:
+                raise ArithmeticError(f"{site.key.problem}: relative error {error:.1e}")
+        yield model.time(inputs, repeats=peer.REPEATS if site.multiply_adds < 1 << 35 else 1)
 
 
 def main() -> None:
@@ -26,30 +57,38 @@ def main() -> None:
     parser.add_argument("workload", help="a file of MIOpenDriver lines")
     parser.add_argument("--candidates", type=int, default=32)
     parser.add_argument("--every", type=int, default=1, help="take only every n-th problem")
-    parser.add_argument("--json", type=Path, help="write every time here: what the model is fit to")
+    parser.add_argument("--spread", type=int, default=1, help="and every n-th candidate")
+    parser.add_argument("--json", type=Path, help="write every time here")
     args = parser.parse_args()
-    target = api.resolve_target(None)
-    device, limits, rows = (
-        api.open_device("auto", target),
-        search.Limits(args.candidates, math.inf),
-        [],
-    )
-    for source, options in subjects.read(args.workload, Options(target))[:: args.every]:
-        for site in POOL.ask(ListSites(source.code, options)):
-            trials = search.try_candidates(site, options, device, limits, peer.assembled)
-            times = [trial.seconds or math.inf for trial in trials]
-            print(f"{times[0] / min(times):5.2f} of the best of {len(times)}: {site.key.problem}")
-            rows.append(
-                {
-                    "problem": site.key.problem,
-                    "loss": times[0] / min(times),
-                    "trials": list(map(asdict, trials)),
-                }
-            )
-            if args.json:
-                args.json.write_text(json.dumps({"target": target, "rows": rows}))
+    peer.prepare()
+    target, rows, work = api.resolve_target(None), [], []
+
+    def build(candidates: Candidates, choice: Choice | None) -> rf.Program:
+        return peer.assembled(candidates.build(choice))
+
+    with ThreadPoolExecutor(settings.workers()) as threads:
+        for source, options in subjects.read(args.workload, Options(target))[:: args.every]:
+            for site in POOL.ask(ListSites(source.code, options)):
+                candidates = Candidates(site, options)
+                choices = [None, *candidates.choices[:: args.spread][: args.candidates]]
+                work.append(
+                    (site, choices, [threads.submit(build, candidates, it) for it in choices])
+                )
+    for site, choices, programs in work:
+        untuned, *others = times(site, [it.result() for it in programs])
+        loss = untuned / min(untuned, *others, math.inf)
+        print(
+            f"{loss:5.2f} of the best of {len(others):2}, {untuned * 1e6:7.1f} us: "
+            f"{site.key.problem}"
+        )
+        trials = [
+            {**asdict(it), "seconds": time} for it, time in zip(choices[1:], others, strict=True)
+        ]
+        rows.append({"problem": site.key.problem, "loss": loss, "trials": trials})
+        if args.json:
+            args.json.write_text(json.dumps({"target": target, "rows": rows}))
     mean = statistics.geometric_mean(row["loss"] for row in rows)
-    print(f"On {device.name}, the model's pick takes {mean:.3f} of the best time (geometric mean)")
+    print(f"untuned programs take {mean:.3f} of the best time (geometric mean of {len(rows)})")
 
 
 if __name__ == "__main__":

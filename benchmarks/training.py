@@ -93,7 +93,7 @@ def step_seconds(step: Callable[[], object]) -> float:
 def time_pytorch(
     loss: Callable[..., torch.Tensor], inputs: Tensors, weights: resnet.Weights
 ) -> tuple[float, int]:
-    """The seconds of a step, and its peak memory once the algorithms have been picked."""
+    """The seconds of a step, in a loop or in a graph, and its peak memory once it has settled."""
     parameters, scaler = on_gpu(weights), torch.amp.GradScaler()
     trained = [it for it in parameters.values() if it.requires_grad]
     optimizer = torch.optim.SGD(trained, **SGD, fused=True)
@@ -107,7 +107,8 @@ def time_pytorch(
     seconds = step_seconds(step)
     torch.cuda.reset_peak_memory_stats()
     step()
-    return seconds, torch.cuda.max_memory_allocated()
+    memory = torch.cuda.max_memory_allocated()
+    return min(seconds, peer.seconds(step, repeats=1)), memory
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
 
 
 def pytest_generate_tests(metafunc):
@@ -24,6 +25,12 @@ def pytest_generate_tests(metafunc):
 
 def _is_parametrized(metafunc, name):
     return any(name in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+
+
+@pytest.fixture
+def place(request):
+    """Where PyTorch's tensors go."""
+    return "cuda" if request.config.getoption("--gpu") else "cpu"
 
 
 @pytest.fixture(scope="session", autouse=True)

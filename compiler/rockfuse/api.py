@@ -40,12 +40,13 @@ def compile(
         resolve_target(target), bool(allow_tf32), bool(deterministic), str(solver or "")
     )
     source = compilation.Source.of(graph)
-    if tune:
-        list(
-            search.tune(
-                source, options, tuning_device("auto", options.target), Database(), search.Limits()
-            )
-        )
+    return build(source, options, "auto" if tune else None)
+
+
+def build(source: compilation.Source, options: Options, tune_on: str | None) -> Program:
+    if tune_on is not None:
+        device = tuning_device(tune_on, options.target)
+        list(search.tune(source, options, device, Database(), search.Limits()))
     return compilation.build(source, options)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from pathlib import Path
 
 import platformdirs
@@ -10,6 +11,8 @@ import platformdirs
 from rockfuse_runtime import Error
 
 CACHE_DIR = "ROCKFUSE_CACHE_DIR"
+CACHE_MB = "ROCKFUSE_CACHE_MB"
+COMPILE_TIMEOUT = "ROCKFUSE_COMPILE_TIMEOUT"
 TUNING_DB = "ROCKFUSE_TUNING_DB"
 WORKERS = "ROCKFUSE_WORKERS"
 
@@ -31,7 +34,20 @@ def cores() -> int:
 
 
 def workers() -> int:
-    text = os.environ.get(WORKERS, "").strip()
+    return _positive(WORKERS, min(cores(), _MAX_DEFAULT_WORKERS))
+
+
+def cache_bytes() -> int:
+    return _positive(CACHE_MB, 2048) << 20
+
+
+def compile_timeout() -> int:
+    """The seconds that a worker may take over one request."""
+    return min(_positive(COMPILE_TIMEOUT, 1800), int(threading.TIMEOUT_MAX))
+
+
+def _positive(variable: str, default: int) -> int:
+    text = os.environ.get(variable, "").strip()
     if text and not (text.isdecimal() and int(text) > 0):
-        raise Error(f"{WORKERS} must be a positive integer, not {text!r}")
-    return int(text or min(cores(), _MAX_DEFAULT_WORKERS))
+        raise Error(f"{variable} must be a positive integer, not {text!r}")
+    return int(text or default)

@@ -12,9 +12,9 @@ import os
 import types
 import typing
 import zipfile
-import zlib
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from rockfuse_runtime import files
@@ -23,6 +23,8 @@ from rockfuse_runtime.errors import Error
 FORMAT = "rockfuse program"
 VERSION = 1
 MANIFEST = "manifest.json"
+# How much more than its file a program may take once it is unpacked.
+MAX_GROWTH = 1 << 30
 
 # Marks a field that is stored as a member of its own, which the manifest names.
 OWN_MEMBER = {"own_member": True}
@@ -37,7 +39,7 @@ def write(program: Any, path: str | os.PathLike[str]) -> None:
     manifest = {
         "format": FORMAT,
         "version": VERSION,
-        "sha256": {name: hashlib.sha256(data).hexdigest() for name, data in members.items()},
+        "sha256": {name: _digest(it) for name, it in {"program": described, **members}.items()},
         "program": described,
     }
     with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
@@ -49,27 +51,56 @@ def write(program: Any, path: str | os.PathLike[str]) -> None:
 
 def read(kind: type[T], path: str | os.PathLike[str]) -> T:
     try:
-        with zipfile.ZipFile(path) as archive:
-            manifest = json.loads(archive.read(MANIFEST))
-            if manifest["format"] != FORMAT:
-                raise ValueError(f"its format is {manifest['format']!r}")
-            if manifest["version"] > VERSION:
-                raise Error(
-                    f"{path} has format version {manifest['version']}, and this rockfuse reads "
-                    f"up to version {VERSION}: upgrade rockfuse"
-                )
-
-            def member(name: str) -> bytes:
-                data = archive.read(name)
-                if hashlib.sha256(data).hexdigest() != manifest["sha256"][name]:
-                    raise ValueError(f"the checksum of {name} is wrong")
-                return data
-
-            return typing.cast(T, _parse(kind, manifest["program"], member))
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
+        file = Path(path).open("rb")  # noqa: SIM115  (its errors are told apart from the content's)
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+    try:
+        with file, zipfile.ZipFile(file) as archive:
+            _check_size(archive, os.fstat(file.fileno()).st_size)
+            return _read(kind, archive)
+    except _NewerError as newer:
+        raise Error(
+            f"{path} has format version {newer}, and this rockfuse reads up to version {VERSION}: "
+            "upgrade rockfuse"
+        ) from None
+    except MemoryError:
+        raise
+    except Exception as error:  # zipfile, its decompressors and json each have errors of their own
         raise Error(f"{path} is damaged, or is no rockfuse program: {error}") from error
+
+
+class _NewerError(Exception):
+    pass
+
+
+def _check_size(archive: zipfile.ZipFile, packed: int) -> None:
+    if (unpacked := sum(it.file_size for it in archive.infolist())) > packed + MAX_GROWTH:
+        raise ValueError(
+            f"it would unpack to {unpacked:,} bytes, past the limit of {MAX_GROWTH:,} over its size"
+        )
+
+
+def _read(kind: type[T], archive: zipfile.ZipFile) -> T:
+    manifest = json.loads(archive.read(MANIFEST))
+    if manifest["format"] != FORMAT or manifest["version"] < 1:
+        raise ValueError(f"its format is {manifest['format']!r}, version {manifest['version']}")
+    if manifest["version"] > VERSION:
+        raise _NewerError(manifest["version"])
+    digests = dict(manifest["sha256"])
+
+    def checked(name: str, content: Any) -> Any:
+        # Taking the digest out lets no member be unpacked twice.
+        if digests.pop(name, None) != _digest(content):
+            raise ValueError(f"the checksum of {name!r} is wrong, so the file was altered")
+        return content
+
+    described = checked("program", manifest["program"])
+    return typing.cast(T, _parse(kind, described, lambda name: checked(name, archive.read(name))))
+
+
+def _digest(content: Any) -> str:
+    data = content if isinstance(content, bytes) else json.dumps(content, sort_keys=True).encode()
+    return hashlib.sha256(data).hexdigest()
 
 
 def describe(value: Any, store: Callable[[str, bytes], None] | None = None, at: str = "") -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -56,7 +55,7 @@ class DeviceArray:
     def allocate(
         device: Device, shape: tuple[int, ...], dtype: DType, layout: Layout, stream: Stream
     ) -> DeviceArray:
-        memory = Memory(device, math.prod(layout.stored_shape(shape)) * dtype.itemsize, stream)
+        memory = Memory(device, layout.elements(shape) * dtype.itemsize, stream)
         return DeviceArray(device, shape, dtype, layout, memory.address, memory, stream)
 
     @staticmethod
@@ -73,9 +72,15 @@ class DeviceArray:
             device, tensor.shape, tensor.dtype, layout, tensor.address, tensor.owner, stream
         )
 
+    def unowned(self) -> DeviceArray:
+        """The same place, without keeping its memory alive."""
+        return DeviceArray(
+            self.device, self.shape, self.dtype, self.layout, self.address, None, self._stream
+        )
+
     @property
     def nbytes(self) -> int:
-        return math.prod(self.layout.stored_shape(self.shape)) * self.dtype.itemsize
+        return self.layout.elements(self.shape) * self.dtype.itemsize
 
     def numpy(self) -> Array:
         """A copy on the host, made once the work that writes the array is done."""
@@ -112,9 +117,7 @@ class DeviceArray:
             raise BufferError("strides cannot express a layout with channel blocks")
         if stream != dlpack.NO_SYNCHRONIZATION:
             self.use_on(0 if stream in (None, dlpack.CUDA_DEFAULT_STREAM) else stream or 0)
-        stored = self.layout.stored_shape(self.shape)
-        places = map(self.layout.order.index, range(len(stored)))
-        strides = tuple(math.prod(stored[place + 1 :]) for place in places)
+        strides = self.layout.strides(self.shape)
         tensor = dlpack.Tensor(self.address, self.shape, strides, self.dtype, owner=self)
         return dlpack.export(tensor, self.device.dlpack_device, options.get("max_version"))
 

@@ -49,9 +49,12 @@ def on_host(label: str, value: Any) -> Array:
         if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
             tensor = dlpack.borrow(value, (dlpack.CPU, 0), 0)
             return np.asarray(tensor).view(tensor.dtype)
-        return np.asarray(value)
+        array = np.asarray(value)
     except (Error, ValueError) as error:
         raise Error(f"{label}: {error}") from error
+    if array.dtype.kind in "OSU" and not isinstance(value, np.ndarray):
+        raise Error(f"{label} is a {type(value).__name__}, not an array")
+    return array
 
 
 def match_shape(
@@ -87,13 +90,13 @@ def check_counts(label: str, counts: Array, largest: int) -> None:
 
 
 def match_dtype(label: str, port: Port, array: Array | DeviceArray) -> None:
-    if array.dtype != port.dtype:
+    if array.dtype != port.element:
         raise Error(f"{label} is {array.dtype}, but the program needs {port.dtype}: convert it")
 
 
 def convert(label: str, port: Port, array: Array) -> Array:
     """Undoes what NumPy does unasked: float64 and int64 by default, and a file's byte order."""
-    wanted = dtypes.as_dtype(port.dtype)
+    wanted = port.element
     if array.dtype.name == wanted.name or (
         array.dtype.name == "float64" and dtypes.is_float(wanted)
     ):

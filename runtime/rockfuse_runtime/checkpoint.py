@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -13,28 +14,39 @@ from rockfuse_runtime.errors import Error
 from rockfuse_runtime.program import Port
 
 VERSION = 1
-_VERSION_KEY = "rockfuse_checkpoint"
+_VERSION_KEY, _DIGEST_KEY = "rockfuse_checkpoint", "rockfuse_sha256"
 
 
 def write(path: str | os.PathLike[str], state: Mapping[str, Array]) -> None:
-    files.write(path, files.dump_tensors(state, {_VERSION_KEY: str(VERSION)}))
+    metadata = {_VERSION_KEY: str(VERSION), _DIGEST_KEY: _digest(state)}
+    files.write(path, files.dump_tensors(state, metadata))
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Array]:
-    """Also reads the files of other tools, which have no version."""
+    """Also reads the files of other tools, which have no version and no checksum."""
     data = files.read(path)
     try:
         tensors = files.parse_tensors(data)
     except Error as error:
         raise Error(f"{path} is damaged, or is no checkpoint: {error}") from None
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-    version = (header.get("__metadata__") or {}).get(_VERSION_KEY, str(VERSION))
-    if version != str(VERSION):
+    metadata = header.get("__metadata__") or {}
+    if (version := metadata.get(_VERSION_KEY, str(VERSION))) != str(VERSION):
         raise Error(
             f"{path} has format version {version}, and this rockfuse reads version {VERSION}: "
             "upgrade rockfuse"
         )
+    if _DIGEST_KEY in metadata and metadata[_DIGEST_KEY] != _digest(tensors):
+        raise Error(f"{path} is damaged: its checksum is wrong, so the file was altered")
     return tensors
+
+
+def _digest(state: Mapping[str, Array]) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(state.items()):
+        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
 
 
 def match(state: Mapping[str, Any], ports: Sequence[Port], *, strict: bool) -> dict[str, Array]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from rockfuse_runtime import dlpack
@@ -48,6 +49,13 @@ class CudaDevice(GpuDevice):
         self.dlpack_device = (dlpack.CUDA, ordinal)
         self.capture_mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
+    @cached_property
+    def _early_start(self) -> Any:
+        attribute, names = self.api.CUlaunchAttribute(), self.api.CUlaunchAttributeID
+        attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        return attribute
+
     def activate(self) -> None:
         self.call_anywhere("CtxSetCurrent", self._context)
 
@@ -64,7 +72,13 @@ class CudaDevice(GpuDevice):
         return function, unload
 
     def launch_function(self, *arguments: Any) -> None:
-        self.call("LaunchKernel", *arguments, 0)
+        """Lets the kernel start while the one before still runs: it waits for that by itself."""
+        config = self.api.CUlaunchConfig()
+        function, config.gridDimX, config.gridDimY, config.gridDimZ = arguments[:4]
+        config.blockDimX, config.blockDimY, config.blockDimZ = arguments[4:7]
+        config.sharedMemBytes, config.hStream, pointers = arguments[7:]
+        config.attrs, config.numAttrs = [self._early_start], 1
+        self.call("LaunchKernelEx", config, function, pointers, 0)
 
     def instantiate(self, graph: Any) -> Any:
         return self.call("GraphInstantiate", graph, 0)

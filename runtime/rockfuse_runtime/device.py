@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -49,11 +51,12 @@ class Device(ABC):
     def __init__(self) -> None:
         self._spare: defaultdict[tuple[int, Stream], list[int]] = defaultdict(list)
         self._spare_lock = threading.RLock()
+        self.allocated_bytes = 0
 
     def put(self, array: Array, layout: str | None = None) -> DeviceArray:
         """Copies an array to the device. Without a `layout`, its order in memory is kept."""
         array = np.asarray(array)
-        array = array.astype(dtypes.as_dtype(array.dtype), copy=False)
+        array = array.astype(dtypes.for_array(array), copy=False)
         kept = Layout.of_strides(array.shape, [step // array.itemsize for step in array.strides])
         order = kept if layout is None and kept else Layout.parse(layout, array.ndim)
         return self.empty(array.shape, array.dtype, order).write(array)
@@ -71,13 +74,20 @@ class Device(ABC):
             if spare := self._spare[_size_class(nbytes), stream]:
                 return spare.pop()
         try:
-            return self.allocate(_size_class(nbytes))
+            address = self.allocate(_size_class(nbytes))
         except OutOfMemoryError:
+            gc.collect()
             self.trim()
-        try:
-            return self.allocate(_size_class(nbytes))
-        except OutOfMemoryError:
-            raise OutOfMemoryError(f"{self.name} has no room for {nbytes:,} more bytes") from None
+            try:
+                address = self.allocate(_size_class(nbytes))
+            except OutOfMemoryError:
+                message = f"{self.name} has no room for {nbytes:,} more bytes"
+                raise OutOfMemoryError(
+                    f"{message}; rockfuse holds {self.allocated_bytes:,}"
+                ) from None
+        with self._spare_lock:
+            self.allocated_bytes += _size_class(nbytes)
+        return address
 
     def release(self, address: int, nbytes: int, stream: Stream) -> None:
         with self._spare_lock:
@@ -87,6 +97,7 @@ class Device(ABC):
         """Gives released memory back to the driver."""
         with self._spare_lock:
             spare, self._spare = self._spare, defaultdict(list)
+            self.allocated_bytes -= sum(size * len(it) for (size, _), it in spare.items())
         for addresses in spare.values():
             for address in addresses:
                 self.free(address)
@@ -160,6 +171,7 @@ class Device(ABC):
             self.destroy_event(event)
 
 
+@lru_cache(1024)
 def _size_class(nbytes: int) -> int:
     """Rounds up by at most 1/32, so that sizes which change a little share their memory."""
     step = max(512, 1 << max(nbytes.bit_length() - 6, 0))

@@ -15,6 +15,9 @@ from rockfuse_runtime.errors import Error
 CPU, CUDA, ROCM = 1, 2, 10
 NO_SYNCHRONIZATION, CUDA_DEFAULT_STREAM = -1, 1
 
+_TYPES = {(it.dlpack_code, dtype.itemsize * 8): dtype for dtype, it in SPELLINGS.items()}
+_TYPES[2, 64] = np.dtype(np.float64)  # which a host array is converted from
+
 # Where the DLTensor starts, by the name of the capsule.
 _HEADER_BYTES = {b"dltensor": 0, b"dltensor_versioned": 32}
 
@@ -76,6 +79,8 @@ def borrow(foreign: Any, device: tuple[int, int], stream: int) -> Tensor:
     if tuple(foreign.__dlpack_device__()) != device:
         raise Error(f"the array is on DLPack device {foreign.__dlpack_device__()}, not {device}")
     handle = {CPU: None, CUDA: stream or CUDA_DEFAULT_STREAM, ROCM: stream}[device[0]]
+    if getattr(foreign, "requires_grad", False):  # PyTorch shares only what is outside autograd
+        foreign = foreign.detach()
     try:
         capsule = foreign.__dlpack__(stream=handle)
     except (BufferError, RuntimeError) as error:
@@ -85,11 +90,10 @@ def borrow(foreign: Any, device: tuple[int, int], stream: int) -> Tensor:
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     if described.strides:
         strides = described.strides[: described.ndim]
-    for dtype, spelling in SPELLINGS.items():
-        if (spelling.dlpack_code, dtype.itemsize * 8) == (described.code, described.bits):
-            address = (described.data or 0) + described.byte_offset
-            return Tensor(address, shape, tuple(strides), dtype, capsule)
-    raise Error(f"the array's type, {getattr(foreign, 'dtype', '?')}, is not supported")
+    if (dtype := _TYPES.get((described.code, described.bits))) is None:
+        raise Error(f"the array's type, {getattr(foreign, 'dtype', '?')}, is not supported")
+    address = (described.data or 0) + described.byte_offset
+    return Tensor(address, shape, tuple(strides), dtype, capsule)
 
 
 def _open(capsule: object) -> _DLTensor:

@@ -50,5 +50,10 @@ def as_dtype(name: Any) -> DType:
     raise unknown("element type", text or name, (dtype.name for dtype in SPELLINGS))
 
 
+def for_array(array: Array) -> DType:
+    """float64 is NumPy's default, and seldom a choice, so it becomes float32."""
+    return FLOAT32 if array.dtype.name == "float64" else as_dtype(array.dtype)
+
+
 def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype == BFLOAT16

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -59,10 +60,18 @@ class Layout:
         blocked = (shape[0], -(-shape[1] // self.block), *shape[2:])
         return (*(blocked[axis] for axis in self.order), self.block)
 
+    def elements(self, shape: Sequence[int]) -> int:
+        return math.prod(shape if self.block == 1 else self.stored_shape(shape))
+
+    def strides(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """In elements. A layout with channel blocks has none."""
+        stored = self.stored_shape(shape)
+        return tuple(math.prod(stored[self.order.index(it) + 1 :]) for it in range(len(shape)))
+
     def matches(self, other: Layout, shape: Sequence[int]) -> bool:
         """Whether both put every element of `shape` in the same place."""
-        if self.block != 1 or other.block != 1:
-            return self == other
+        if self.order == other.order or self.block != 1 or other.block != 1:
+            return (self.order, self.block) == (other.order, other.block)
         mine, theirs = ([axis for axis in it.order if shape[axis] > 1] for it in (self, other))
         return mine == theirs
 

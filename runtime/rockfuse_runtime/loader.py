@@ -6,7 +6,7 @@ import os
 import re
 from functools import cache
 
-from rockfuse_runtime import archive
+from rockfuse_runtime import archive, soundness
 from rockfuse_runtime.cuda import CudaDevice
 from rockfuse_runtime.device import Device
 from rockfuse_runtime.errors import Error, NoDeviceError, unknown
@@ -37,7 +37,9 @@ def read_program(source: ProgramSource) -> Program:
     if not isinstance(source, str | os.PathLike):
         kind = type(source).__name__
         raise Error(f"expected a compiled program or the path of one, but got a {kind}")
-    return archive.read(Program, source)
+    program = archive.read(Program, source)
+    soundness.check(program, source)
+    return program
 
 
 def open_gpu(name: str = "auto", preferred_target: str | None = None) -> Device:

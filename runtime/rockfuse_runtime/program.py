@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
+import numpy as np
+
 from rockfuse_runtime import archive
-from rockfuse_runtime.dtypes import Array
+from rockfuse_runtime.dtypes import Array, DType
 from rockfuse_runtime.layout import Layout
 
 # HIP counts a grid's threads per axis in 32 bits, so a longer row of workgroups is folded.
@@ -48,6 +52,13 @@ class Port:
     # For an input that holds lengths, the greatest that they may be.
     largest: int | Extent | None = None
 
+    @cached_property
+    def element(self) -> DType:
+        return np.dtype(self.dtype)
+
+    def nbytes(self, sizes: Mapping[str, int]) -> int:
+        return self.layout.elements(resolve(self.shape, sizes)) * self.element.itemsize
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -83,9 +94,7 @@ class Kernel:
     simulator_bitcode: bytes = field(repr=False, metadata=archive.OWN_MEMBER)
 
     def grid(self, sizes: Mapping[str, int]) -> tuple[int, int]:
-        count = 1
-        for factor in resolve(self.workgroups, sizes):
-            count *= factor
+        count = math.prod(resolve(self.workgroups, sizes))
         return min(count, GRID_ROW), -(-count // GRID_ROW)
 
 

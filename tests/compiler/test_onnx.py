@@ -84,7 +84,8 @@ def test_old_opsets(opset, one_target, tmp_path):
 
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_one_program_serves_every_batch(dynamo, one_target, tmp_path):
-    module, x = seeded(Cnn).eval(), torch.tensor(random((64, *Cnn.SHAPE[1:])))
+    module = seeded(Cnn).eval().to(memory_format=torch.channels_last)
+    x = torch.tensor(random((64, *Cnn.SHAPE[1:])))
     graph = rf.from_onnx(export(module, x[:2], tmp_path / "m.onnx", dynamo, open_axis=0))
     program = rf.compile(graph, one_target)
     for batch in (1, 7, 64):

@@ -11,11 +11,14 @@ import numpy as np
 
 from rockfuse.graph.nodes import Network, Node, Terminal
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Shape, Size, Symbol, bound
+from rockfuse_dialects.sizes import Shape, Size, Symbol, bound, volume
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.binding import check_counts
 from rockfuse_runtime.dtypes import Array
 from rockfuse_runtime.layout import Layout
+from rockfuse_runtime.soundness import MAX_ELEMENTS, MAX_RANK
+
+MAX_NODES = 1_000_000
 
 
 class Dim(Symbol):
@@ -38,6 +41,8 @@ class Graph:
         if not isinstance(seed, Integral):
             raise Error(f"seed must be an integer, not {seed!r}")
         self.seed: int = int(seed)
+        # If set, an int64 scalar from which random numbers are drawn, in place of a parameter.
+        self.random_state: Tensor | None = None
         self.nodes: list[Node] = []
         self.weights: dict[str, Array] = {}
         self._inputs: dict[str, Terminal] = {}
@@ -85,6 +90,10 @@ class Graph:
     def parameter(self, name: str, array: Any, dtype: Any = None) -> Tensor:
         """State that starts as `array`, and stays on the device from call to call."""
         _check_name("a parameter", name, self._parameters)
+        if name == "__metadata__":
+            raise Error(
+                f"safetensors keeps the name {name!r} for itself: give the parameter another"
+            )
         data = as_weights(array, dtype)
         # Convolutions read filters, and write their gradients, with the channels last.
         order = (0, *range(2, data.ndim), 1) if data.ndim > 2 else range(data.ndim)
@@ -137,6 +146,12 @@ class Graph:
         self._outputs[name] = Terminal(name, tensor.position, order)
 
     def add(self, node: Node) -> Tensor:
+        if len(node.shape) > MAX_RANK:
+            raise Error(f"a tensor has {len(node.shape)} axes, past the limit of {MAX_RANK}")
+        if volume(it for it in node.shape if it) > MAX_ELEMENTS:
+            raise Error(f"the shape {node.shape} is past the limit of {MAX_ELEMENTS:,} elements")
+        if len(self.nodes) == MAX_NODES:
+            raise Error(f"the graph is past the limit of {MAX_NODES:,} primitive operations")
         self.nodes.append(node)
         return Tensor(self, len(self.nodes) - 1)
 
@@ -164,9 +179,7 @@ def as_weights(array: Any, dtype: Any = None) -> Array:
     """A private copy of `array`, in a supported type."""
     try:
         data = np.asarray(array)
-        if dtype is None:
-            dtype = "float32" if data.dtype.name == "float64" else data.dtype
-        wanted = dtypes.as_dtype(dtype)
+        wanted = dtypes.for_array(data) if dtype is None else dtypes.as_dtype(dtype)
         return np.array(data, dtypes.INT32 if wanted == dtypes.UINT8 else wanted, order="C")
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"expected a NumPy array, but got a {type(array).__name__}: {error}") from None

@@ -174,10 +174,18 @@ class _Fusion:
                 or (large and (value in shared or value not in self._homes))
             ):
                 if value not in self._homes:
-                    self._start(value)
+                    self._start_late(value, recipe)
                 self._homes[value].group.stores[value] = self._homes[value].frame
                 recipe = _Recipe(frozenset([value]))
             recipes[value] = recipe
+
+    def _start_late(self, value: ir.Value, recipe: _Recipe) -> None:
+        """Values of one shape that need only inputs, such as batch norms' scales, go together."""
+        if recipe.rooted or any(rock.producer(it) not in rock.SOURCES for it in recipe.buffers):
+            self._start(value)
+        else:
+            self._start_among_siblings(value, (shape_of(value), "of inputs"), _MAX_COPIES)
+            self._homes[value].group.ops += 1
 
     def _recipe(self, value: ir.Value, recipes: dict[ir.Value, _Recipe]) -> _Recipe:
         buffers: set[ir.Value] = set()

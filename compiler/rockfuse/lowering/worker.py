@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import pickle
 import sys
+import threading
+import time
 import traceback
 
 from rockfuse.lowering import requests
@@ -15,7 +17,15 @@ from rockfuse_runtime.errors import Error, RunError
 _RECURSION_LIMIT = 5000
 
 
+def _end_with(parent: int) -> None:
+    """A parent that was killed closes no pipe that a busy worker would notice."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
 def main() -> None:
+    threading.Thread(target=_end_with, args=[int(sys.argv[1])], daemon=True).start()
     # Replies keep the real stdout to themselves: LLVM prints to it.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -31,6 +41,8 @@ def main() -> None:
                 reply = requests.serve(request)
             except Error as error:
                 reply = error
+            except (OSError, MemoryError) as error:
+                reply = RunError(f"the compiler could not go on: {str(error) or 'out of memory'}")
             except Exception:
                 reply = RunError(
                     f"the compiler failed; please report this:\n{traceback.format_exc()}"

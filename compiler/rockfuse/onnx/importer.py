@@ -185,6 +185,8 @@ def _convert(node: Node) -> Sequence[Value]:
 
 
 def _fills_much(node: Node) -> bool:
+    if node.proto.op_type == "Range":
+        return isinstance(node.numbers(1)[0], Symbol)
     if node.proto.op_type not in ("ConstantOfShape", "Expand"):
         return False
     shape = node.numbers(len(node.inputs) - 1)

@@ -9,12 +9,12 @@ import numpy as np
 import rockfuse as rf
 from rockfuse.graph.ops.resampling import pick
 from rockfuse.graph.ops.shapes import flatten_front, unflatten_front
-from rockfuse.graph.primitives import broadcast_shapes, expand, size_of, view
+from rockfuse.graph.primitives import broadcast_shapes, expand, iota, size_of, view
 from rockfuse.graph.tensor import Tensor
 from rockfuse.onnx.values import Converter, Known, Node
 from rockfuse_dialects.sizes import Symbol, bound, product
 from rockfuse_dialects.transforms import Merge
-from rockfuse_runtime import dtypes
+from rockfuse_runtime import Error, dtypes
 
 
 def _reshape(n: Node) -> Tensor:
@@ -113,6 +113,14 @@ def _constant_of_shape(n: Node) -> Tensor:
     return n.full(n.numbers(0), value.item(), dtypes.as_dtype(value.dtype))
 
 
+def _range(n: Node) -> Tensor:
+    """One of fixed length is folded."""
+    (start,), (limit,), (step,) = map(n.numbers, range(3))
+    if (start, step) != (0, 1):
+        raise Error("up to an open size, it must count from 0 in steps of 1")
+    return iota(n[0], limit, n[0].dtype)
+
+
 def _size(n: Node) -> Known:
     total = Known.of_sizes((product(sorted(n[0].shape, key=lambda it: isinstance(it, int))),))
     return Known(total.array[0], {symbol: it[0] for symbol, it in total.tripled.items()})
@@ -121,6 +129,7 @@ def _size(n: Node) -> Known:
 OPS: dict[str, Converter] = {
     "Shape": lambda n: Known.of_sizes(n[0].shape[n.get("start") : n.get("end")]),
     "Size": _size,
+    "Range": _range,
     "ConstantOfShape": _constant_of_shape,
     "Expand": lambda n: expand(n[0], broadcast_shapes(n[0].shape, tuple(n.numbers(1)))),
     "Reshape": _reshape,

@@ -69,10 +69,15 @@ class Simulator(Device):
         return sys.maxsize if self._only else os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
     def acquire(self, nbytes: int, stream: Stream) -> int:
-        return self.allocate(nbytes)
+        address = self.allocate(nbytes)
+        with self._spare_lock:
+            self.allocated_bytes += nbytes
+        return address
 
     def release(self, address: int, nbytes: int, stream: Stream) -> None:
         self.free(address)
+        with self._spare_lock:
+            self.allocated_bytes -= nbytes
 
     def allocate(self, nbytes: int) -> int:
         try:

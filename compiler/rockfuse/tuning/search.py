@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -73,7 +73,7 @@ def tune(
         if result and not again and (result.seconds is not None or not timed):
             yield Outcome(site, result, [])
             continue
-        trials = try_candidates(site, options, device, limits)
+        trials = _try_candidates(site, options, device, limits)
         sound = [trial for trial in trials if not trial.fault]
         if not sound:
             raise Error(f"no candidate for {site.key.problem} works: {trials[0].fault}")
@@ -83,33 +83,33 @@ def tune(
         yield Outcome(site, result, trials)
 
 
-def try_candidates(
-    site: Site,
-    options: Options,
-    device: Device | None,
-    limits: Limits,
-    finish: Callable[[Program], Program] = lambda it: it,
+class Candidates:
+    """The choices for a site, the most promising first, and the site alone built with each."""
+
+    def __init__(self, site: Site, options: Options) -> None:
+        self.choices: list[Choice] = POOL.ask(ListCandidates(site.code, options))
+        constants = {}
+        for name, (shape, element) in site.constants.items():
+            dtype, layout = dtypes.BY_MLIR_NAME[element], Layout.row_major(len(shape))
+            constants[name] = _data(Port(name, dtype.name, shape, layout), {}, site)
+        self._source, self._options = Source(site.code, constants), options
+        (self._alone,) = POOL.ask(ListSites(site.code, options))
+
+    def build(self, choice: Choice | None) -> Program:
+        choices = {self._alone.key: choice} if choice else {}
+        return compilation.build(self._source, self._options, choices)
+
+
+def _try_candidates(
+    site: Site, options: Options, device: Device | None, limits: Limits
 ) -> list[Trial]:
-    """`finish` is applied to each program as it is built."""
-    deadline = time.monotonic() + limits.seconds
-    choices: list[Choice] = POOL.ask(ListCandidates(site.code, options))[: limits.iterations]
-    constants = {
-        name: _data(
-            Port(name, dtypes.BY_MLIR_NAME[element].name, shape, Layout.row_major(len(shape))),
-            {},
-            site,
-        )
-        for name, (shape, element) in site.constants.items()
-    }
-    source = Source(site.code, constants)
-    (alone,) = POOL.ask(ListSites(site.code, options))
-
-    def build(choice: Choice | None) -> Program:
-        return finish(compilation.build(source, options, {alone.key: choice} if choice else {}))
-
+    deadline, candidates = time.monotonic() + limits.seconds, Candidates(site, options)
+    choices = candidates.choices[: limits.iterations]
     threads, trials = ThreadPoolExecutor(settings.workers()), []
     try:
-        untuned, *programs = (threads.submit(build, choice) for choice in (None, *choices))
+        untuned, *programs = (
+            threads.submit(candidates.build, choice) for choice in (None, *choices)
+        )
         runs = device is not None and (device.kind != "sim" or site.multiply_adds <= _MAX_SIMULATED)
         judge = _Judge(site, untuned.result(), device, options) if device and runs else None
         with progress_bar(f"Tuning {site.key.problem[:50]}", len(choices)) as advance:

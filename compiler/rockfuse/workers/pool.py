@@ -1,71 +1,44 @@
-"""Worker processes, which stay alive between requests.
-
-MLIR aborts a process that also holds the HIP runtime, and a fatal LLVM error ends its process.
-Workers are plain subprocesses: multiprocessing would run the user's script again, or fork a
-loaded runtime.
-"""
+"""Worker processes that stay alive between requests, and the cache of their replies."""
 
 from __future__ import annotations
 
 import atexit
+import io
 import os
 import pickle
-import subprocess
-import sys
-import tempfile
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from rockfuse import cache, settings
+from rockfuse.workers.process import CrashError, Worker
 from rockfuse.workers.protocol import Request
-from rockfuse_runtime.errors import Error, RunError
-
-_COMMAND = [sys.executable, "-P", "-m", "rockfuse.lowering.worker"]
+from rockfuse_runtime.errors import Error
 
 
-class Worker:
+class _Batch:
+    """The workers that are busy with one caller's requests."""
+
     def __init__(self) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the process)
-        # It finds the packages where we did. It does no linear algebra, so BLAS gets no threads.
-        paths = os.pathsep.join(filter(None, _package_roots()))
-        environment = {**os.environ, "PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"}
-        self.process = subprocess.Popen(
-            _COMMAND,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=environment,
-            start_new_session=True,  # Ctrl-C is the parent's to handle
-        )
+        self._busy: set[Worker] = set()
+        self._abandoned = False
 
-    def ask(self, request: Request) -> Any:
-        requests, replies = self.process.stdin, self.process.stdout
-        assert requests is not None and replies is not None
+    def ask(self, worker: Worker, request: Request) -> Any:
+        self._busy.add(worker)
         try:
-            pickle.dump(request, requests)
-            requests.flush()
-            return pickle.load(replies)
-        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
-            self.process.kill()
-            status = self.process.wait()
-            self._log.seek(0)
-            said = self._log.read().decode(errors="replace").strip()[-2000:]
-        if "ModuleNotFoundError" in said or "ImportError" in said:
-            raise RunError(
-                f"the compiler's toolchain is incomplete ({said.splitlines()[-1]}); "
-                "`rockfuse doctor` says what to install"
-            )
-        raise RunError(f"a compile worker ended with status {status}: {said or 'no message'}")
+            if self._abandoned:
+                raise CancelledError
+            return worker.ask(request)
+        finally:
+            self._busy.discard(worker)
 
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        for stream in (self.process.stdin, self.process.stdout, self._log):
-            with suppress(OSError):
-                stream.close()  # type: ignore[union-attr]
+    def abandon(self) -> None:
+        self._abandoned = True
+        for worker in list(self._busy):
+            worker.kill()
 
 
 class Pool:
@@ -80,25 +53,22 @@ class Pool:
         self, requests: Sequence[Request], on_reply: Callable[[], None] = lambda: None
     ) -> list[Any]:
         """The replies in order, from the cache where it has them."""
-        keys = [["reply", repr(request)] for request in requests]
+        keys = [(b"reply", _fingerprint(request)) for request in requests]
         replies = [pickle.loads(data) if (data := cache.get(key)) else None for key in keys]
         for _ in range(len(replies) - replies.count(None)):
             on_reply()
-        busy: set[Worker] = set()
+        batch = _Batch()
         with ThreadPoolExecutor(settings.workers(), "rockfuse-compile") as threads:
             missing = (number for number, reply in enumerate(replies) if reply is None)
-            tasks = {
-                threads.submit(self._send, requests[number], busy): number for number in missing
-            }
             try:
-                for task in as_completed(tasks):
+                tasks = {threads.submit(self._send, requests[it], batch): it for it in missing}
+                for task in _as_completed(tasks):
                     replies[tasks[task]] = task.result()
                     cache.put(keys[tasks[task]], pickle.dumps(task.result()))
                     on_reply()
             except BaseException:
                 threads.shutdown(wait=False, cancel_futures=True)
-                for worker in list(busy):
-                    worker.process.kill()
+                batch.abandon()
                 raise
         return replies
 
@@ -107,16 +77,19 @@ class Pool:
             while self._idle:
                 self._idle.pop().stop()
 
-    def _send(self, request: Request, busy: set[Worker]) -> Any:
-        worker = self._take()
-        busy.add(worker)
+    def _send(self, request: Request, batch: _Batch) -> Any:
         try:
-            reply = worker.ask(request)
+            return self._send_once(request, batch)
+        except CrashError:  # it may have been killed from outside
+            return self._send_once(request, batch)
+
+    def _send_once(self, request: Request, batch: _Batch) -> Any:
+        worker = self._take()
+        try:
+            reply = batch.ask(worker, request)
         except BaseException:
             worker.stop()
             raise
-        finally:
-            busy.discard(worker)
         with self._lock:
             self._idle.append(worker)
         if isinstance(reply, Error):
@@ -133,10 +106,24 @@ class Pool:
         return Worker()
 
 
-def _package_roots() -> list[str]:
-    names = ("rockfuse", "rockfuse_dialects", "rockfuse_runtime")
-    roots = [os.path.dirname(sys.modules[name].__path__[0]) for name in names]  # noqa: PTH120
-    return [os.environ.get("PYTHONPATH", ""), *dict.fromkeys(roots)]
+def _as_completed(tasks: Collection[Future[Any]]) -> Iterator[Future[Any]]:
+    """Wakes now and then: if another thread gets a Ctrl-C, nothing interrupts a plain wait."""
+    done: SimpleQueue[Future[Any]] = SimpleQueue()
+    for task in tasks:
+        task.add_done_callback(done.put)
+    left = len(tasks)
+    while left:
+        with suppress(Empty):
+            yield done.get(timeout=0.2)
+            left -= 1
+
+
+def _fingerprint(request: Request) -> bytes:
+    """All that the worker is told. Without pickle's memo, equal requests give equal bytes."""
+    pickler = pickle.Pickler(data := io.BytesIO())
+    pickler.fast = True
+    pickler.dump(request)
+    return data.getvalue()
 
 
 POOL = Pool()

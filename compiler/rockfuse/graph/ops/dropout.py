@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from rockfuse.graph.graph import Graph
 from rockfuse.graph.operation import operation
 from rockfuse.graph.ops.arithmetic import where
 from rockfuse.graph.primitives import elementwise, iota, view
@@ -32,6 +33,11 @@ def dropout2d(
     return _dropped(input, input.shape[:2] + (1,) * (input.ndim - 2), p, training)
 
 
+def uniform(like: Tensor) -> Tensor:
+    """float32 values in [0, 1)."""
+    return (elementwise("shift_right", _draw(like, like.shape), 40) + 2**23).float() * 2.0**-24
+
+
 def _dropped(x: Tensor, shape: Shape, p: float, training: bool) -> Tensor:
     if not isinstance(p, int | float) or not 0 <= p <= 1:
         raise Error(f"p must be from 0 to 1, not {p!r}")
@@ -44,12 +50,7 @@ def _dropped(x: Tensor, shape: Shape, p: float, training: bool) -> Tensor:
 
 def _draw(beside: Tensor, shape: Shape) -> Tensor:
     """Uniform int64 values: the next ones of the graph's sequence."""
-    graph = beside.graph
-    if STATE not in graph.parameters:
-        start = np.random.SeedSequence(graph.seed % 2**64).generate_state(1, np.uint64)
-        graph.parameter(STATE, start.view(np.int64)[0])
-    state = graph.updated(graph.parameters[STATE])
-    graph.update(graph.parameters[STATE], state + _signed(volume(shape) * _STEP))
+    state = _advance(beside.graph, _signed(volume(shape) * _STEP))
     numbers = view(iota(beside, volume(shape), dtypes.INT64), Unmerge(0, bounds(shape)))
     bits = view(numbers, *(Slice(axis, 0, size) for axis, size in enumerate(shape)))
     bits = bits * _signed(_STEP) + state
@@ -57,6 +58,19 @@ def _draw(beside: Tensor, shape: Shape) -> Tensor:
         upper = elementwise("shift_right", bits, shift) & ((1 << 64 - shift) - 1)
         bits = (bits ^ upper) * _signed(multiplier)
     return bits
+
+
+def _advance(graph: Graph, distance: int) -> Tensor:
+    """The generator's state before the move."""
+    if (state := graph.random_state) is not None:
+        graph.random_state = state + distance
+        return state
+    if STATE not in graph.parameters:
+        start = np.random.SeedSequence(graph.seed % 2**64).generate_state(1, np.uint64)
+        graph.parameter(STATE, start.view(np.int64)[0])
+    state = graph.updated(graph.parameters[STATE])
+    graph.update(graph.parameters[STATE], state + distance)
+    return state
 
 
 def _signed(number: int) -> int:

@@ -37,7 +37,7 @@ def batch_norm(
     if training:
         if volume(x.shape[axis] for axis in axes) < 2:
             raise Error(f"training needs more than one value a channel, but the shape is {x.shape}")
-        x, origin, centre, variance = _moments(x, axes)
+        x, origin, centre, variance = moments(x, axes)
         samples = count(x, axes)
         _track("running_mean", running_mean, origin + centre, momentum)
         _track("running_var", running_var, variance * (samples / (samples - 1)), momentum)
@@ -94,7 +94,7 @@ def group_norm(
     return convert(y if bias is None else y + _channelwise("bias", bias, y), float_type(input))
 
 
-def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`x` less an origin, that origin, and the mean and the variance of what is left.
 
     Both sums take one pass. With one of the values as origin, their difference loses few digits.
@@ -109,7 +109,7 @@ def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Te
 def _standardized(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
     if not volume(x.shape):
         return widen(x)
-    moved, _, centre, variance = _moments(widen(x), axes)
+    moved, _, centre, variance = moments(widen(x), axes)
     return (moved - centre) * rsqrt(variance + eps)
 
 

@@ -43,7 +43,7 @@ def _max_pool(rank: int) -> Any:
         dilation: Ints = 1,
         ceil_mode: bool = False,
     ) -> Tensor:
-        taps, geometry = _geometry(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
+        taps, geometry = geometry_of(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
         return pool(input, "max", taps, geometry)
 
     return _named(max_pool, f"max_pool{rank}d")
@@ -59,7 +59,7 @@ def _avg_pool(rank: int) -> Any:
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> Tensor:
-        taps, geometry = _geometry(input, rank, kernel_size, stride, padding, 1, ceil_mode)
+        taps, geometry = geometry_of(input, rank, kernel_size, stride, padding, 1, ceil_mode)
         counts = _window_sizes(_image(input, rank), taps, geometry, count_include_pad)
         divisor: Any = divisor_override or int(counts.max())
         if not divisor_override and counts.min() != counts.max():
@@ -104,7 +104,7 @@ def _image(x: Tensor, rank: int) -> tuple[int, ...]:
     return bounds(x.shape[-rank:])
 
 
-def _geometry(
+def geometry_of(
     x: Tensor, rank: int, size: Ints, stride: Ints | None, padding: Ints, gap: Ints, ceil_mode: bool
 ) -> tuple[tuple[int, ...], Geometry]:
     taps, pads = per_axis("kernel_size", size, rank, 1), per_axis("padding", padding, rank, 0)

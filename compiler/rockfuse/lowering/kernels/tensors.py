@@ -153,6 +153,14 @@ class Tensors:
         return concat([self.kernel.test(run.guards) or constant(1, "i1") for run in runs])[places]
 
 
+class Warming(Tensors):
+    """Reading only brings the memory into the cache, and gives values that mean nothing."""
+
+    def _load(self, buffer: Buffer, whole: Access) -> Value:
+        self.kernel.backend.warm(self.kernel, buffer, access.runs(whole, self.patch)[0][0])
+        return constant(0, buffer.element, self.patch.size)
+
+
 class Write:
     """A patch of results on its way to memory."""
 

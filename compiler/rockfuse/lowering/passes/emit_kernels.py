@@ -114,6 +114,7 @@ def _emit(body: Body, backend: Backend) -> dict[str, object]:
     scalars = [*map(size_index, symbols), *[kernel.round] * bool(plan.rounds)]
     entry = _declare(body, kernel, len(scalars))
     with ir.InsertionPoint(entry):
+        backend.begin()
         arguments = list(body_of(function).arguments)
         buffers = {
             it: Buffer(pointer, "i8" if element_of(it) == "i1" else element_of(it), nbytes_of(it))

@@ -47,6 +47,12 @@ class Backend(ABC):
         with kernel.when(kernel.test(access.guards)):
             builder.store(value, address(kernel, buffer, access))
 
+    def begin(self) -> None:  # noqa: B027
+        """What comes first in every kernel."""
+
+    def warm(self, kernel: KernelBuilder, buffer: Buffer, access: Access) -> None:  # noqa: B027
+        """Asks for memory to be brought into the cache, if the chip can do that without a load."""
+
     def barrier(self, lds_only: bool) -> None:
         gpu.barrier()
 

@@ -48,6 +48,19 @@ class NvPtx(Backend):
         )
         llvm.InlineAsmOp(None, operands, text, ",".join(constraints), has_side_effects=True)
 
+    def begin(self) -> None:
+        """A kernel may be started before the one ahead of it has ended, and waits here for that.
+
+        The exit is never taken. It keeps ptxas from moving a read-only load ahead of the wait.
+        """
+        never = "{ .reg .pred p; .reg .u32 n; mov.u32 n, %nsmid; setp.eq.u32 p, n, 0; @p exit; }"
+        text = f"griddepcontrol.wait; {never} griddepcontrol.launch_dependents;"
+        llvm.InlineAsmOp(None, [], text, "~{memory}", has_side_effects=True)
+
+    def warm(self, kernel: KernelBuilder, buffer: Buffer, access: Access) -> None:
+        place = address(kernel, buffer, access, kernel.test(access.guards))
+        llvm.InlineAsmOp(None, [place], "prefetch.global.L2 [$0];", "l", has_side_effects=True)
+
     def keep_order(self) -> None:
         llvm.InlineAsmOp(None, [], "", "~{memory}", has_side_effects=True)
 

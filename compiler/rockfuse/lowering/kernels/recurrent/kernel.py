@@ -22,7 +22,7 @@ from rockfuse.lowering.kernels.recurrent.products import Resident, Streamed, rea
 from rockfuse.lowering.kernels.recurrent.sequences import Sequences
 from rockfuse.lowering.kernels.recurrent.units import Workgroup
 from rockfuse.lowering.kernels.recurrent.vectors import InLds, InMemory
-from rockfuse.lowering.kernels.tensors import Write
+from rockfuse.lowering.kernels.tensors import Warming, Write
 from rockfuse.lowering.kernels.values import Value, concat, where
 from rockfuse.tiling.recurrence import COUNTER_STRIDE, Residence, RnnConfig, Share, prefetches
 from rockfuse_dialects import attributes, index
@@ -30,6 +30,9 @@ from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.rnn import Rnn
 from rockfuse_dialects.transforms import linearize
+
+# Even a whole step is shorter than the way from memory.
+_WARMED_STEPS = 4
 
 
 def emit(kernel: KernelBuilder, body: Body, buffers: Mapping[ir.Value, Buffer]) -> None:
@@ -80,6 +83,8 @@ class _Recurrence:
         early = self._fetch(0, index.ZERO) if prefetches(self.group.problem, self.config) else {}
         with self.kernel.loop(self.sequences.steps, _flattened(waiting, early)) as loop:
             waiting, early = _unflattened(loop.carried, waiting, early)
+            for sequence in self.rnn.sequences if early else ():
+                self.sequences.read(sequence, loop.step + _WARMED_STEPS, Warming)
             for number in range(len(self.products)):
                 loaded = early or self._fetch(number, loop.step)
                 early = early and self._fetch(number, loop.step + 1)

@@ -38,13 +38,15 @@ class Sequences:
         for store in stores:
             self._stores[_result_under(store.operands[0])].append(store)
 
-    def read(self, tensor: ir.Value, step: Index | None) -> list[Value]:
+    def read(
+        self, tensor: ir.Value, step: Index | None, reader: type[Tensors] = Tensors
+    ) -> list[Value]:
         """A vector for each gate. Past the last step, it reads that one again."""
         front, kernel = self._time(step), self._group.kernel
         return [
             concat(
                 [
-                    Tensors(kernel, self._buffers, run.patch).read(tensor, at, 0.0, (), guards)
+                    reader(kernel, self._buffers, run.patch).read(tensor, at, 0.0, (), guards)
                     for run, at, guards in self._places(tensor, front, gate)
                 ]
             )

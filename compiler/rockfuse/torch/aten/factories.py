@@ -1,0 +1,48 @@
+"""Ops whose result's shape and type say most. Each takes a tensor like its result first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import rockfuse as rf
+from rockfuse.graph.ops.dropout import uniform
+from rockfuse.graph.primitives import expand, iota, is_real, size_of
+from rockfuse.graph.tensor import Tensor
+from rockfuse_dialects.sizes import Symbol
+
+
+def _full(like: Tensor, value: Any) -> Tensor:
+    value = size_of(like, value) if isinstance(value, Symbol) else value
+    return expand(value, like.shape) if isinstance(value, Tensor) else rf.full_like(like, value)
+
+
+def _arange(like: Tensor, start: Any, end: Any = None, step: Any = 1) -> Tensor:
+    counted = iota(like, like.shape[0]).to("float32" if is_real(like) else like.dtype)
+    return counted if end is None else counted * step + _full(counted, start)
+
+
+def _dropout(like: Tensor, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return x, rf.ones_like(x, dtype="bool")
+    kept = uniform(like) >= p
+    return rf.where(kept, x * (1 / (1 - p) if p < 1 else 0), 0), kept
+
+
+def _uniform(like: Tensor, *_: Any) -> Tensor:
+    """Cut to the result's precision, so that none rounds up to 1."""
+    steps = 2 ** {"float16": 11, "bfloat16": 8}.get(like.dtype.name, 24)
+    return (uniform(like) * steps).floor() / steps
+
+
+OPS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(["empty", "empty_strided", "empty_permuted"], lambda like, *_: like),
+    **dict.fromkeys(["full", "full_like", "fill"], lambda like, _, value: _full(like, value)),
+    **dict.fromkeys(["rand", "rand_like"], _uniform),
+    "scalar_tensor": _full,
+    "arange": _arange,
+    "copy": lambda like, _, source, non_blocking=False: expand(source, like.shape),
+    "_to_copy": lambda like, x: x.to(like.dtype),
+    "bernoulli": lambda like, x, p=None: uniform(like) < (x if p is None else p),
+    "native_dropout": _dropout,
+}

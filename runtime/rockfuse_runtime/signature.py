@@ -1,0 +1,99 @@
+"""Turns the arguments of one call into the device arrays that a program is launched on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rockfuse_runtime import binding
+from rockfuse_runtime.arrays import DeviceArray
+from rockfuse_runtime.device import Device, Stream
+from rockfuse_runtime.dtypes import Array
+from rockfuse_runtime.errors import Error
+from rockfuse_runtime.program import Port, Program, resolve
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """What follows from the shapes of the inputs."""
+
+    input_shapes: list[tuple[int, ...]]
+    sizes: dict[str, int]
+    output_shapes: list[tuple[int, ...]]
+
+
+class Signature:
+    def __init__(self, program: Program, device: Device) -> None:
+        self._program, self._device = program, device
+        self._labels = {port.name: f"input {port.name!r}" for port in program.inputs}
+        self._last: _Fit | None = None
+
+    def bind(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any], stream: Stream
+    ) -> tuple[list[DeviceArray], dict[str, int], bool]:
+        """The inputs and outputs, the symbolic sizes, and whether any input was on the device."""
+        program, device = self._program, self._device
+        if not isinstance(inputs, dict | Mapping) or not isinstance(out, dict | Mapping):
+            raise Error("inputs and outputs go by name: pass a dictionary of arrays")
+        if inputs.keys() != self._labels.keys():
+            binding.check_names("input", inputs, program.inputs, all_needed=True)
+        if out:
+            binding.check_names("output", out, program.outputs, all_needed=False)
+        given = [
+            binding.as_array(label, inputs[name], device, stream)
+            for name, label in self._labels.items()
+        ]
+        fit, arrays, on_device = self._fit([it.shape for it in given]), [], False
+        for port, array in zip(program.inputs, given, strict=True):
+            on_device |= isinstance(array, DeviceArray)
+            arrays.append(binding.to_device(self._labels[port.name], port, array, device, stream))
+            if port.largest is not None:
+                self._check_lengths(port, array, resolve((port.largest,), fit.sizes)[0])
+        for port, shape in zip(program.outputs, fit.output_shapes, strict=True):
+            own = out.get(port.name)
+            placed = None if own is None else self._given_output(port, own, fit, arrays, stream)
+            arrays.append(
+                placed or DeviceArray.allocate(device, shape, port.element, port.layout, stream)
+            )
+        return arrays, fit.sizes, on_device
+
+    def _fit(self, shapes: list[tuple[int, ...]]) -> _Fit:
+        """Most calls have the shapes of the one before."""
+        if (fit := self._last) is None or fit.input_shapes != shapes:
+            program = self._program
+            sizes: dict[str, int] = {}
+            for port, shape in zip(program.inputs, shapes, strict=True):
+                binding.match_shape(self._labels[port.name], port, shape, program.symbols, sizes)
+            outputs = [resolve(port.shape, sizes) for port in program.outputs]
+            fit = self._last = _Fit(shapes, sizes, outputs)
+        return fit
+
+    def _check_lengths(self, port: Port, array: Array | DeviceArray, largest: int) -> None:
+        label = self._labels[port.name]
+        binding.check_counts(label, binding.on_host(label, array), largest)
+
+    def _given_output(
+        self, port: Port, given: Any, fit: _Fit, others: list[DeviceArray], stream: Stream
+    ) -> DeviceArray | None:
+        """None for a host array, which is filled afterwards."""
+        label = f"output {port.name!r}"
+        array = binding.as_array(label, given, self._device, stream)
+        binding.match_shape(label, port, array.shape, self._program.symbols, fit.sizes)
+        binding.match_dtype(label, port, array)
+        if isinstance(array, np.ndarray):
+            if array is not given or not array.flags.writeable:
+                raise Error(f"{label} must be a device array or a writable NumPy array")
+            return None
+        if not array.layout.matches(port.layout, array.shape):
+            raise Error(f"{label} must have its axes in the order {port.layout.order}")
+        if any(_overlap(array, other) for other in others):
+            raise Error(f"{label} shares memory with another array of the call")
+        return array
+
+
+def _overlap(first: DeviceArray, second: DeviceArray) -> bool:
+    end = min(first.address + first.nbytes, second.address + second.nbytes)
+    return max(first.address, second.address) < end

@@ -1,0 +1,57 @@
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+import rockfuse as rf
+import samples
+from rockfuse.compilation import Source
+from rockfuse.options import Options
+from rockfuse.tuning import search
+from rockfuse.tuning.database import Database
+from samples import FILTERS, IMAGE, SAMPLES
+from support import assert_close, to_torch
+
+Y = torch.conv2d(to_torch(IMAGE), to_torch(FILTERS), padding=1).relu().mean((2, 3))
+
+
+@pytest.fixture
+def model():
+    return rf.load(SAMPLES / "program.rfp", "sim")
+
+
+def test_a_program_and_a_checkpoint_of_version_1_run(model):
+    model.load_state_dict(SAMPLES / "checkpoint.safetensors")
+    assert_close(model(image=IMAGE)["y"], Y, 1e-3)
+    assert_close(model.state_dict()["total"], 2 * Y.sum(0), 1e-3)
+
+
+def test_a_tuning_database_of_version_1_still_answers(tmp_path):
+    database = Database(shutil.copy(SAMPLES / "tuning.db", tmp_path))
+    source, options = Source.of(samples.graph()), Options("gfx942", solver="implicit_gemm")
+    (outcome,) = search.tune(source, options, None, database, search.Limits(1))
+    assert not outcome.trials and outcome.result.candidates == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda it: it[:-3], "damaged"),
+        (lambda it: it[:-1] + b"?", "checksum.*altered"),
+        (lambda it: it.replace(b'_checkpoint":"1"', b'_checkpoint":"2"'), "version 2.*upgrade"),
+    ],
+)
+def test_a_checkpoint_that_is_cut_altered_or_newer_is_refused(model, change, message, tmp_path):
+    path = tmp_path / "state.safetensors"
+    path.write_bytes(change((SAMPLES / "checkpoint.safetensors").read_bytes()))
+    with pytest.raises(rf.Error, match=f"state.safetensors.*{message}"):
+        model.load_state_dict(path)
+    assert not model.state_dict()["total"].any()
+
+
+def test_the_checkpoint_of_another_tool_is_read(model, tmp_path):
+    safetensors.numpy.save_file({"total": np.ones(16, np.float32)}, tmp_path / "theirs")
+    model.load_state_dict(tmp_path / "theirs")
+    assert model.state_dict()["total"].all()
