@@ -1,6 +1,6 @@
 """Times many candidates for each site of a workload, and says how good the untuned program is.
 
-python benchmarks/sweep.py benchmarks/workloads/rocmlir.txt --every 5
+python benchmarks/sweep.py benchmarks/workloads/rocmlir.txt --every 3 --least 30
 
 fit.py fits the cost model to the times that --json writes.
 """
@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -56,6 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workload", help="a file of MIOpenDriver lines")
     parser.add_argument("--candidates", type=int, default=32)
+    parser.add_argument("--least", type=int, default=1, help="skip sites with fewer candidates")
     parser.add_argument("--every", type=int, default=1, help="take only every n-th problem")
     parser.add_argument("--spread", type=int, default=1, help="and every n-th candidate")
     parser.add_argument("--json", type=Path, help="write every time here")
@@ -71,12 +71,13 @@ def main() -> None:
             for site in POOL.ask(ListSites(source.code, options)):
                 candidates = Candidates(site, options)
                 choices = [None, *candidates.choices[:: args.spread][: args.candidates]]
-                work.append(
-                    (site, choices, [threads.submit(build, candidates, it) for it in choices])
-                )
+                if len(choices) > args.least:
+                    work.append(
+                        (site, choices, [threads.submit(build, candidates, it) for it in choices])
+                    )
     for site, choices, programs in work:
         untuned, *others = times(site, [it.result() for it in programs])
-        loss = untuned / min(untuned, *others, math.inf)
+        loss = untuned / min(untuned, *others)
         print(
             f"{loss:5.2f} of the best of {len(others):2}, {untuned * 1e6:7.1f} us: "
             f"{site.key.problem}"

@@ -25,11 +25,8 @@ LINES = [
     "CBAInferfp16 -F 4 -n 2 -c 8 -H 8 -W 8 -k 8 -y 1 -x 1 -m 3 -A 0.5",
     "rnnfp16 -m lstm -n 5,4,2 -k 6 -W 8 -H 16 -l 2 -r 1 -b 1 -U 1 -P 0.2 -F 4 -p 0",
 ]
-WORDS = (
-    "0 -1 1 2 7 2147483648 1e9 nan inf 0x10 1,2 , '' \" \\ -- - = -n=3 \u0663 \u00b2 \0 \n".split(
-        " "
-    )
-)
+WORDS = "0 -1 1 2 7 65536 2147483647 2147483648 1e9 nan inf 0x10 1,2 , -- - = -n=3".split()
+WORDS += ["''", *'"\\\u0663\u00b2\0\n']
 WORDS += ["9" * 30, "9" * 5000, *(word for line in LINES for word in line.split())]
 VALUES = [None, True, -1, 0, 1, 3, 1 << 31, 1 << 70, 0.5, "", "batch", "\0", [], [0], [[]], {}]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -55,7 +55,12 @@ def show(source: Source, options: Options, stage: str) -> str:
     if stage in protocol.PROGRAM_STAGES:
         return POOL.ask(protocol.ShowProgram(source.code, options, choices, stage))
     plan: Plan = POOL.ask(protocol.PlanProgram(source.code, options, choices))
-    return "\n".join(POOL.ask_all([protocol.ShowKernel(it, stage) for it in plan.kernel_sources]))
+    return "\n".join(texts[stage] for texts in kernel_stages(plan.kernel_sources))
+
+
+def kernel_stages(sources: Sequence[str]) -> list[dict[str, str]]:
+    with progress_bar("Lowering kernels", len(sources)) as advance:
+        return POOL.ask_all([protocol.ShowKernel(it) for it in sources], advance)
 
 
 def _pack(packing: Packing, weights: Mapping[str, Array]) -> Array:

@@ -72,7 +72,7 @@ class CudaDevice(GpuDevice):
         return function, unload
 
     def launch_function(self, *arguments: Any) -> None:
-        """Lets the kernel start while the one before still runs: it waits for that by itself."""
+        """Starts the kernel before the last one's writes have landed: it waits for them itself."""
         config = self.api.CUlaunchConfig()
         function, config.gridDimX, config.gridDimY, config.gridDimZ = arguments[:4]
         config.blockDimX, config.blockDimY, config.blockDimZ = arguments[4:7]

@@ -89,6 +89,11 @@ class Executor:
                 for dispatch in replay.dispatches:
                     self.device.launch(dispatch, stream)
 
+    def enqueue_for_capture(self, arrays: Arrays, sizes: Sizes, stream: Stream) -> None:
+        """A stream that the caller records takes neither our graphs nor a wait for another."""
+        for dispatch in chain(*self._dispatches(arrays, sizes)):
+            self.device.launch(dispatch, stream)
+
     def time(self, arrays: Arrays, sizes: Sizes, repeats: int, *, apart: bool) -> list[float]:
         """The seconds of each launch `apart`, or of all together. Parameters keep their values."""
         with self.lock:

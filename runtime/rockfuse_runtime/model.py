@@ -94,7 +94,7 @@ class Model:
         return self._executor.time(arrays, sizes, repeats, apart=apart)
 
     def __repr__(self) -> str:
-        return f"<Model on {self.device.name}: {self.program}>"
+        return f"<Model on {self.device.name}: {self.program!r}>"
 
 
 def _stream_handle(stream: Any) -> Stream:

@@ -75,7 +75,8 @@ class Kernel:
     """Takes its buffers as pointers, then each of its `symbols` as a 32-bit integer.
 
     All workgroups of a `cooperative` kernel must be resident at once. One with `rounds` is launched
-    with each number from 0 to that, both included, as its last argument.
+    with each number from 0 to that, both included, as its last argument. `source` is the IR that it
+    was compiled from, for people to read.
     """
 
     name: str
@@ -89,6 +90,7 @@ class Kernel:
     fused: tuple[str, ...]
     solver: str
     config: dict[str, int]
+    source: str = field(repr=False, metadata=archive.OWN_MEMBER)
     code_object: bytes = field(repr=False, metadata=archive.OWN_MEMBER)
     assembly: str = field(repr=False, metadata=archive.OWN_MEMBER)
     simulator_bitcode: bytes = field(repr=False, metadata=archive.OWN_MEMBER)
@@ -149,3 +151,10 @@ class Program:
             f"<Program for {self.target}: ({ports(self.inputs)}) -> ({ports(self.outputs)}), "
             f"{len(self.launches)} launches of {len(self.kernels)} kernels>"
         )
+
+    def __str__(self) -> str:
+        kernels = (self.kernels[launch.kernel] for launch in self.launches)
+        lines = (
+            f"  {' + '.join(it.fused)}" + f" ({it.solver})" * bool(it.solver) for it in kernels
+        )
+        return "\n".join([repr(self)[1:-1], *lines])

@@ -141,9 +141,8 @@ def builds(monkeypatch):
 def test_an_open_batch_needs_one_compile_for_each_pass(builds, place):
     module = seeded(Cnn).to(place)
     ours = compiled(module, dynamic=True)
-    with torch.backends.nnpack.flags(False):  # for its sake PyTorch traces anew from a batch of 16
-        for batch in (5, 2, 64):
-            check(module, data((batch, *Cnn.SHAPE[1:]), place), ours=ours)
+    for batch in (20, 16, 64):  # on the CPU, PyTorch itself traces batches under 16 apart
+        check(module, data((batch, *Cnn.SHAPE[1:]), place), ours=ours)
     assert [list(it.symbols.values()) for it in builds] == [[64], [64]]
 
 
@@ -163,6 +162,23 @@ def test_a_size_that_cannot_stay_open_is_compiled_for_each_value(place):
     ours = compiled(function, dynamic=True)
     for rows in (3, 5):
         assert_alike(ours(x := data((rows, 4), place)), function(x))
+
+
+def test_a_call_runs_on_the_callers_stream_and_can_be_captured(place):
+    if place == "cpu":
+        pytest.skip("needs a GPU")
+    function = lambda x: (x @ x).softmax(1)  # noqa: E731
+    ours, x, graph = compiled(function), data((64, 64), place), torch.cuda.CUDAGraph()
+    ours(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        assert_alike(ours(x.mul_(0.5)), function(x))
+    with torch.cuda.graph(graph):
+        y = ours(x)
+    x.neg_().tril_()
+    graph.replay()
+    assert_alike(y, function(x))
 
 
 def test_an_unknown_option_is_named(place):

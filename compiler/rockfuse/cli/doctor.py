@@ -10,7 +10,8 @@ import typer
 
 import rockfuse as rf
 from rockfuse import api, cache, chips, settings
-from rockfuse.cli.output import FAILED, print_table, size
+from rockfuse.cli.output import FAILED, print_table
+from rockfuse.inspection.facts import size
 from rockfuse.tuning.database import Database
 from rockfuse_runtime import Error, loader
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from numbers import Integral
 from typing import Any
 
@@ -173,6 +174,15 @@ class Graph:
             )
 
         return f"<Graph ({listed(self._inputs)}) -> ({listed(self._outputs)})>"
+
+    def __str__(self) -> str:
+        """A line for each of the user's ops, or for a run of one op, with its result's type."""
+        computed = (it for it, node in enumerate(self.nodes) if node.label and node.operands)
+        lines = [repr(self)[1:-1]]
+        for label, run in groupby(computed, lambda it: self.nodes[it].label):
+            lines.append(f"  {label} -> {Tensor(self, max(run)).type}")
+        lines += [f"  parameter {name}: {it.type}" for name, it in self.parameters.items()]
+        return "\n".join(lines)
 
 
 def as_weights(array: Any, dtype: Any = None) -> Array:

@@ -105,6 +105,7 @@ def _build(source: str) -> tuple[Kernel, int]:
         fused=launch["fused"],
         solver=launch["solver"],
         config=launch["config"],
+        source=source,
         code_object=code.code_object,
         assembly=code.assembly,
         simulator_bitcode=bitcode,
@@ -112,13 +113,12 @@ def _build(source: str) -> tuple[Kernel, int]:
     return kernel, restraint
 
 
-def _show(request: ShowKernel) -> str:
+def _show(request: ShowKernel) -> dict[str, str]:
     kernel, restraint = _build(request.source)
     module, backend = _kernel_module(request.source, restraint)
-    for stage in pipeline.run_stages(module.operation, pipeline.kernel_stages(backend)):
-        if stage == request.stage:
-            return str(module)
-    return _llvm_ir(module) if request.stage == "llvm-ir" else kernel.assembly
+    stages = pipeline.run_stages(module.operation, pipeline.kernel_stages(backend))
+    texts = {stage: str(module) for stage in stages}
+    return texts | {"llvm-ir": _llvm_ir(module), "asm": kernel.assembly}
 
 
 def _container(module: ir.Module) -> ir.OpView:

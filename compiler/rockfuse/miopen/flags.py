@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,13 +13,14 @@ from rockfuse_runtime import Error
 
 @dataclass(frozen=True)
 class Flag:
-    """The default gives the type. A number is at least `minimum`; `choices` narrows any value."""
+    """The default gives the type. `choices` narrows any value."""
 
     short: str
     name: str
     default: int | float | str
-    minimum: float = -math.inf
+    minimum: int = -(2**31)
     choices: Sequence[int | str] = ()
+    maximum: int = 2**31 - 1
 
     def __str__(self) -> str:
         return f"-{self.short} (--{self.name})" if self.short else f"--{self.name}"
@@ -33,10 +33,8 @@ class Flag:
             raise Error(f"{self} needs {kind}, not {text!r}") from None
         if self.choices and value not in self.choices:
             raise Error(f"{self} must be one of {', '.join(map(str, self.choices))}, not {text!r}")
-        if not isinstance(value, str) and not self.minimum <= value < 2**31:
-            raise Error(
-                f"{self} must be from {max(self.minimum, -(2**31))} to {2**31 - 1}, not {text}"
-            )
+        if not isinstance(value, str) and not self.minimum <= value <= self.maximum:
+            raise Error(f"{self} must be from {self.minimum} to {self.maximum}, not {text}")
         return value
 
 

@@ -36,16 +36,60 @@ class Weights:
     issue_cycles: float = 4
     # The norm that joins times which overlap imperfectly: 1 adds them, infinity takes the largest.
     overlap: float = 3.0
+    # The same, between the chip's work and the time of memory.
+    memory_overlap: float = 3.0
+    # What the split sums cost, as a multiple of reading them once; and their kernel's start.
+    split_traffic: float = 1.0
+    split_microseconds: float = LAUNCH_SECONDS * 1e6
+    # The time of the multiplications, as a multiple of that at the peak rate.
+    slowdown: float = 1.0
 
 
-WEIGHTS = Weights()
+# By vendor, and by whether matrix instructions multiply. benchmarks/fit.py fitted NVIDIA's to times
+# on an H100. AMD's are estimates from the manuals.
+WEIGHTS = {
+    ("amd", True): Weights(),
+    ("amd", False): Weights(),
+    ("nvidia", True): Weights(
+        cache_bandwidth=51,
+        lds_bandwidth=150,
+        store_bandwidth=22,
+        load_latency=1200,
+        step_overhead=14,
+        tile_overhead=1600,
+        across_overhead=0.89,
+        overlap=4,
+        memory_overlap=2.3,
+        split_traffic=1.2,
+        split_microseconds=0.93,
+        slowdown=0.84,
+    ),
+    ("nvidia", False): Weights(
+        cache_bandwidth=39,
+        lds_bandwidth=130,
+        store_bandwidth=34,
+        load_latency=760,
+        step_overhead=79,
+        tile_overhead=1900,
+        across_overhead=1,
+        overlap=1.4,
+        memory_overlap=3,
+        split_traffic=1,
+        split_microseconds=3.6,
+        slowdown=1.2,
+    ),
+}
 
 
-def seconds(problem: GemmProblem, config: GemmConfig, chip: Chip, w: Weights = WEIGHTS) -> float:
+def weights_for(chip: Chip, precision: str) -> Weights:
+    return WEIGHTS[chip.vendor, chip.instructions[precision].is_matrix]
+
+
+def seconds(
+    problem: GemmProblem, config: GemmConfig, chip: Chip, weights: Weights | None = None
+) -> float:
     """The time of the GEMM's kernel, and of the one that adds up its splits; no first launch."""
-
-    def overlapped(*times: float) -> float:
-        return sum(time**w.overlap for time in times) ** (1 / w.overlap)
+    w = weights or weights_for(chip, problem.precision)
 
     precision, instruction = problem.precision, chip.instructions[problem.precision]
     result_bytes = 4 if config.split_k > 1 else problem.result_bytes
@@ -64,7 +108,7 @@ def seconds(problem: GemmProblem, config: GemmConfig, chip: Chip, w: Weights = W
     load = stage_bytes / w.cache_bandwidth
     load *= w.across_overhead if problem.a_across and problem.b_across else 1
     lds = (stage_bytes + _lds_read_bytes(config, chip, precision)) / w.lds_bandwidth
-    step = overlapped(multiply, load, lds)
+    step = _joined(w.overlap, multiply * w.slowdown, load, lds)
     if instruction.is_matrix and instruction.family != "wgmma":
         step += (
             w.issue_cycles
@@ -76,16 +120,20 @@ def seconds(problem: GemmProblem, config: GemmConfig, chip: Chip, w: Weights = W
 
     # A unit is bound by its throughput, or by the latency of the tiles that it holds at once.
     in_flight = max(config.stages - 1 - (config.stages > 3), 1)
-    lone_step = overlapped(step + w.step_overhead, w.load_latency / in_flight)
+    lone_step = _joined(w.overlap, step + w.step_overhead, w.load_latency / in_flight)
     lone_tile = steps * lone_step + store + w.tile_overhead
     throughput = per_unit * (steps * step + store)
     cycles = max(throughput + w.tile_overhead, ceil_div(per_unit, resident) * lone_tile)
 
     written = problem.batches * problem.m * problem.n * config.split_k * result_bytes
-    total = overlapped(
-        cycles / (chip.gigahertz * 1e9), memory_seconds(problem.operand_bytes + written, chip)
-    )
-    return total + (LAUNCH_SECONDS + memory_seconds(written, chip) if config.split_k > 1 else 0)
+    memory = memory_seconds(problem.operand_bytes + written, chip)
+    total = _joined(w.memory_overlap, cycles / (chip.gigahertz * 1e9), memory)
+    adding = w.split_microseconds * 1e-6 + w.split_traffic * memory_seconds(written, chip)
+    return total + (adding if config.split_k > 1 else 0)
+
+
+def _joined(norm: float, *times: float) -> float:
+    return sum(time**norm for time in times) ** (1 / norm)
 
 
 def memory_seconds(nbytes: float, chip: Chip) -> float:

@@ -76,6 +76,9 @@ def _cycles(problem: RnnProblem, config: RnnConfig, chip: Chip) -> float | None:
             loaded += (
                 config.block_b * share.product.depth * share.element_bytes * share.waves_n**0.3
             )
+        # With plain FMAs, a wave that has its SIMD to itself mostly waits for LDS.
+        together = waves * ceil_div(config.workgroups(problem), chip.compute_units)
+        lds *= 2 if together <= chip.simds_per_unit and not instruction.is_matrix else 1
         cycles += sum(it**2 for it in (multiply, lds, loaded / _CACHE_BANDWIDTH)) ** 0.5
         cycles += 2 * share.sum_bytes / _LDS_BANDWIDTH
         cycles += _BARRIER_CYCLES[config.strategy] + _ARRIVAL_CYCLES * config.slices

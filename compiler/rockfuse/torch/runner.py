@@ -112,7 +112,10 @@ class Runner:
             tensors[number] = tensor = form.holding(tensor)
             if number not in shared or shared[number].address != tensor.data_ptr():
                 shared[number] = DeviceArray.borrow(self._device, tensor.detach(), stream).unowned()
-        self._executor.enqueue(list(shared.values()), sizes, stream)
+        if torch.cuda.is_current_stream_capturing():
+            self._executor.enqueue_for_capture(list(shared.values()), sizes, stream)
+        else:
+            self._executor.enqueue(list(shared.values()), sizes, stream)
 
     def _run_on_copies(
         self, inputs: Sequence[torch.Tensor], outputs: list[torch.Tensor], sizes: Mapping[str, int]

@@ -96,10 +96,9 @@ class BuildKernel:
 
 @dataclass(frozen=True)
 class ShowKernel:
-    """The reply is the text at one of `KERNEL_STAGES`."""
+    """The reply is the text at each of `KERNEL_STAGES`."""
 
     source: str
-    stage: str
 
 
 Request = ProgramRequest | BuildKernel | ShowKernel

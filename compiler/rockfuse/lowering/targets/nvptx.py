@@ -49,12 +49,13 @@ class NvPtx(Backend):
         llvm.InlineAsmOp(None, operands, text, ",".join(constraints), has_side_effects=True)
 
     def begin(self) -> None:
-        """A kernel may be started before the one ahead of it has ended, and waits here for that.
+        """A kernel is started as the one ahead of it ends, and waits here for that one's results.
 
         The exit is never taken. It keeps ptxas from moving a read-only load ahead of the wait.
+        No kernel lets the next start sooner still: its workgroups would crowd onto free units.
         """
         never = "{ .reg .pred p; .reg .u32 n; mov.u32 n, %nsmid; setp.eq.u32 p, n, 0; @p exit; }"
-        text = f"griddepcontrol.wait; {never} griddepcontrol.launch_dependents;"
+        text = f"griddepcontrol.wait; {never}"
         llvm.InlineAsmOp(None, [], text, "~{memory}", has_side_effects=True)
 
     def warm(self, kernel: KernelBuilder, buffer: Buffer, access: Access) -> None:
