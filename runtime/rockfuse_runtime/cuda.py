@@ -14,6 +14,7 @@ from rockfuse_runtime.program import Kernel
 
 class CudaDevice(GpuDevice):
     kind, prefix = "cuda", "cu"
+    loading_threads = 16  # the driver compiles a kernel as it loads it
     create_stream_call = "StreamCreate"
     create_event_call = "EventCreate"
     cooperative_launch_call = "LaunchCooperativeKernel"

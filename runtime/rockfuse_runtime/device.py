@@ -47,6 +47,8 @@ class Device(ABC):
     name: str
     target: str
     dlpack_device: tuple[int, int]
+    # HIP has been seen to deadlock when modules load at once, and has little to gain from that.
+    loading_threads = 1
 
     def __init__(self) -> None:
         self._spare: defaultdict[tuple[int, Stream], list[int]] = defaultdict(list)

@@ -52,7 +52,7 @@ class Executor:
         self._replays: OrderedDict[tuple[int, ...], _Replay] = OrderedDict()
         self._functions: dict[int, Any] = {}
         numbers = sorted({self._kernel_of(launch) for launch in program.launches})
-        with ThreadPoolExecutor() as threads:  # NVIDIA's driver compiles a kernel as it loads it
+        with ThreadPoolExecutor(device.loading_threads) as threads:
             list(threads.map(self._load_kernel, numbers))
         self.signals = Signals(device, program.signal_bytes)
         self._stream: Stream = 0

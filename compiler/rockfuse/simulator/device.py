@@ -36,6 +36,7 @@ class Simulator(Device):
     """`only` picks the workgroups to run; `resident` keeps that many alive at once."""
 
     kind = "sim"
+    loading_threads = settings.cores()
     dlpack_device = (dlpack.CPU, 0)
 
     def __init__(

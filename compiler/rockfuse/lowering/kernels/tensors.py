@@ -23,6 +23,7 @@ from rockfuse_dialects.index import Index, Variable
 from rockfuse_dialects.sizes import bound
 from rockfuse_dialects.transforms import Coordinates, Padding, linearize, size_index
 
+_LEAST_WARMED_BYTES = 1 << 20
 _CONTRACTIBLE = ("arith.addf", "arith.subf", "arith.mulf")
 
 
@@ -157,7 +158,9 @@ class Warming(Tensors):
     """Reading only brings the memory into the cache, and gives values that mean nothing."""
 
     def _load(self, buffer: Buffer, whole: Access) -> Value:
-        self.kernel.backend.warm(self.kernel, buffer, access.runs(whole, self.patch)[0][0])
+        # A small buffer is there already, and all threads asking for one line would queue up.
+        if buffer.nbytes >= _LEAST_WARMED_BYTES:
+            self.kernel.backend.warm(self.kernel, buffer, access.runs(whole, self.patch)[0][0])
         return constant(0, buffer.element, self.patch.size)
 
 

@@ -52,7 +52,6 @@ class NvPtx(Backend):
         """A kernel is started as the one ahead of it ends, and waits here for that one's results.
 
         The exit is never taken. It keeps ptxas from moving a read-only load ahead of the wait.
-        No kernel lets the next start sooner still: its workgroups would crowd onto free units.
         """
         never = "{ .reg .pred p; .reg .u32 n; mov.u32 n, %nsmid; setp.eq.u32 p, n, 0; @p exit; }"
         text = f"griddepcontrol.wait; {never}"
