@@ -122,6 +122,15 @@ def test_external_data_is_read_from_beside_the_model(tmp_path):
         rf.from_onnx(path)
 
 
+def test_a_constant_folds_by_the_rules_of_its_own_opset():
+    w, x = random((3,)), random((3, 2), seed=1)
+    nodes = [helper.make_node("Unsqueeze", ["w"], ["column"], axes=[1])]
+    nodes.append(helper.make_node("Mul", ["x", "column"], ["y"]))
+    model = model_of(nodes, (3, 2), [onnx.numpy_helper.from_array(w, "w")])
+    model.opset_import[0].version = 9
+    assert_close(rf.reference(rf.from_onnx(model), {"x": x})["y"], x * w[:, None], 1e-7)
+
+
 def test_one_error_lists_all_unsupported_ops():
     steps = [("Det", "x", "a"), ("Relu", "a", "b"), ("NonZero", "b", "c"), ("Det", "c", "y")]
     nodes = [helper.make_node(op, [source], [result]) for op, source, result in steps]

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import inliner, numpy_helper
+from onnx import helper, inliner, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from rockfuse.graph.graph import Dim, Graph, symbolic_first
@@ -194,8 +194,11 @@ def _fills_much(node: Node) -> bool:
 
 
 def _fold(node: Node, known: Sequence[Known]) -> list[Known]:
-    evaluator = ReferenceEvaluator(node.proto, opsets={"": node.opset})
     names = list(filter(None, node.proto.input))
+    # The evaluator heeds the opset of a graph, but not that of a lone node.
+    ends = (map(helper.make_empty_tensor_value_info, it) for it in (set(names), node.proto.output))
+    graph = helper.make_graph([node.proto], "folded", *map(list, ends))
+    evaluator = ReferenceEvaluator(graph, opsets={"": node.opset})
 
     def run(symbol: Symbol | None) -> list[Array]:
         arrays = (it.tripled.get(symbol, it.array) if symbol else it.array for it in known)
