@@ -160,7 +160,12 @@ class AmdGpu(Backend):
 
     def machine_code(self, llvm_ir: str, lds_bytes: int) -> MachineCode:
         """Assembling the text, not emitting an object too, runs the code generator only once."""
-        assembly = codegen.assembly(llvm_ir, TRIPLE, self.chip.name, flags=_MODULE_FLAGS)
+        # LLVM 22 would sink a WMMA, which needs every lane, into a branch that only some take:
+        # github.com/llvm/llvm-project/pull/178314
+        sinks = "llvm.amdgcn.wmma" not in llvm_ir
+        assembly = codegen.assembly(
+            llvm_ir, TRIPLE, self.chip.name, flags=_MODULE_FLAGS, sinks=sinks
+        )
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.s").write_text(assembly, "utf-8")
             target = ["-triple", TRIPLE, "-target-cpu", self.chip.name, "-filetype", "obj"]

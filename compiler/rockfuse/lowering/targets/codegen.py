@@ -15,8 +15,14 @@ def _machine(triple: str, cpu: str, features: str) -> llvm.TargetMachine:
     return target.create_target_machine(cpu, features, opt=3, reloc="pic", codemodel="default")
 
 
-def assembly(llvm_ir: str, triple: str, cpu: str, features: str = "", flags: str = "") -> str:
-    """`flags` is LLVM IR with module flags to link in."""
+def assembly(
+    llvm_ir: str, triple: str, cpu: str, features: str = "", flags: str = "", *, sinks: bool = True
+) -> str:
+    """`flags` is LLVM IR with module flags to link in.
+
+    If it `sinks`, the code generator may move an instruction into the branch that uses its result.
+    """
+    llvm.set_option("", f"--disable-machine-sink={int(not sinks)}")
     machine = _machine(triple, cpu, features)
     with llvm.create_context() as context, llvm.parse_assembly(llvm_ir, context) as module:
         if flags:
