@@ -31,7 +31,7 @@ from rockfuse_dialects.verifier import VerificationError, verify
 from rockfuse_runtime import Error
 from rockfuse_runtime.program import Kernel
 
-_MAX_RESTRAINT = 4
+_MAX_RESTRAINT = 7
 _LISTINGS: dict[type, Callable[[ir.Operation], object]] = {
     ListSolvers: candidates.offers,
     ListSites: sites.sites_of,
