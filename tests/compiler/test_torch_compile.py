@@ -93,6 +93,7 @@ FUNCTIONS = {
     "reductions": lambda x: x.max(1).values.var(0) + x.amin((0, 1)).cumsum(0) + x.norm(),
     "pools": lambda x: F.adaptive_avg_pool2d(x, 4) + F.max_pool2d(x, 3, 1).mean(),
     "indexing": lambda x: x[:, x[0, :, 0].argmax()[None], x[1, 0].argmin()[None]] * 2,
+    "no axes": lambda x: x.sum().max(0).values,
     "gather": lambda x: x.gather(2, x.argmax(2, keepdim=True)),
     "embedding": lambda x: F.embedding((x[1] > 0).long(), x[0, :, :, 0], padding_idx=1),
     "products": lambda x: torch.einsum("abij,abkj->abik", x, x.tanh()),

@@ -47,7 +47,7 @@ def obstacle(node: fx.Node) -> str:
                 raise Error(f"on {fake.dtype if fake.layout == torch.strided else fake.layout}")
             operands[operand] = graph.input(operand.name, shape_of(fake, symbols), fake.dtype)
         convert(node, graph, operands, symbols)
-    except (Error, TypeError) as error:  # a converter takes only the arguments that it supports
+    except Exception as error:  # a converter knows only the arguments that it supports
         return f"{node.target} ({error})"
     return ""
 

@@ -71,6 +71,8 @@ def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = F
 
 
 def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
+    if not x.ndim:
+        return rf.where(index == 0, source, x)
     single = tuple(1 if axis == dim % x.ndim else size for axis, size in enumerate(x.shape))
     if index.shape != single or getattr(source, "shape", single) != single:
         raise Error("with more than one index along its axis")
