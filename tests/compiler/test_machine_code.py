@@ -54,7 +54,7 @@ def test_the_report(tmp_path):
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx1100", "gfx1201"])
 def test_matrix_instructions_run_with_every_lane_on(target):
-    """With a batch of 2, few lanes store their sums. The simulator runs IR, and would not see it."""
+    """With a batch of 2, few lanes store their sums. The simulator runs IR and cannot see it."""
     case, g = recurrences.Case(dtype="float16", width=16, hidden=512), rf.Graph()
     g.output("y", rf.lstm(g.input("x", (5, 2, 16), "float16"), recurrences.weights_of(case))[0])
     (kernel,) = (it for it in rf.compile(g, target).kernels if it.solver.startswith("rnn"))

@@ -31,7 +31,8 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda it: it.name)
 def test_the_links_hold(page):
     for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
-        assert (target := page.parent / path if path else page).exists()
+        target = page.parent / path if path else page
+        assert target.exists()
         if anchor:
             titles = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [it.lower().replace(" ", "-") for it in titles]
