@@ -85,14 +85,14 @@ def test_a_wrong_candidate_is_out(monkeypatch):
 
 
 def test_an_interrupted_run_keeps_what_it_finished(database, monkeypatch):
-    real = search.try_candidates
+    real = search._try_candidates
 
     def interrupted(site, *arguments):
         if "bwd" in site.key.problem:
             raise KeyboardInterrupt
         return real(site, *arguments)
 
-    monkeypatch.setattr(search, "try_candidates", interrupted)
+    monkeypatch.setattr(search, "_try_candidates", interrupted)
     rockfuse("tune", f"{LINE} -F 3", *SIMULATED, "--iterations", 1, status=130)
     assert [key.problem.split()[0] for key in database.results("gfx942")] == ["conv"]
 
