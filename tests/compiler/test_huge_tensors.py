@@ -91,7 +91,8 @@ def test_first_and_last_workgroups_match_pytorch(target, name):
         assert product_error(actual[written], *(it[written] for it in sums), length) <= 1
 
 
-@pytest.mark.parametrize("target", ["gfx942", pytest.param("gfx1100", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
 def test_a_recurrent_layer_with_gates_past_2_gib(target):
     """A layer of the large LSTM, forward and backward, for its last sample."""
     case = recurrences.Case(steps=600, batch=1000, width=60, hidden=128, directions=2)
