@@ -6,11 +6,8 @@ python benchmarks/convolutions.py benchmarks/workloads/resnet50.txt
 from __future__ import annotations
 
 import argparse
-import json
 import sys
-from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +15,6 @@ import torch
 
 import peer
 import rockfuse as rf
-from rockfuse import settings
 from rockfuse.miopen import jobs, lines
 from rockfuse.miopen.arrangement import Arrangement
 from rockfuse.miopen.conv_problem import DIRECTIONS, ConvProblem
@@ -90,12 +86,9 @@ def main() -> int:
     parser.add_argument("--json", type=Path, help="write every row here too")
     args = parser.parse_args()
     library, cases = peer.prepare(), read_problems(args.workload, args.dtype)
-    with ThreadPoolExecutor(settings.workers()) as threads:
-        programs = list(
-            threads.map(lambda it: peer.assembled(rf.compile(it[1].graph(it[2]))), cases)
-        )
+    programs = peer.compile_all(problem.graph(direction) for _, problem, direction in cases)
 
-    rows, speeds = [], defaultdict(list)
+    rows = []
     print(f"{'direction':15} {'rockfuse us':>11} {library + ' us':>10} {'speed':>6}  problem")
     for (text, problem, direction), program in zip(cases, programs, strict=True):
         tensors = random_tensors(problem)
@@ -104,14 +97,11 @@ def main() -> int:
             program, direction, tensors, exact(problem, direction, tensors), repeats
         )
         theirs = peer.seconds(pytorch(problem, direction, tensors), repeats)
-        speeds[direction].append(theirs / ours)
         rows.append({"problem": text, "direction": direction, "rockfuse": ours, "peer": theirs})
         print(
             f"{direction:15} {ours * 1e6:11.1f} {theirs * 1e6:10.1f} {theirs / ours:6.2f}  {text}"
         )
-    peer.summarize(speeds, library)
-    if args.json:
-        args.json.write_text(json.dumps(rows, indent=1))
+    peer.summarize(rows, "direction", library, args.json)
     return 0
 
 

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 import rockfuse as rf
+from rockfuse import settings
 from rockfuse_runtime.program import Kernel
 
 REPEATS = 10
@@ -87,10 +90,21 @@ def channels_last(tensor: torch.Tensor) -> torch.Tensor:
     )
 
 
-def summarize(speeds: Mapping[str, list[float]], library: str) -> None:
+def summarize(rows: Sequence[Mapping[str, Any]], by: str, library: str, path: Path | None) -> None:
+    """Prints the mean speed for each value of the column `by`, and writes the rows to `path`."""
+    speeds = defaultdict(list)
+    for row in rows:
+        speeds[row[by]].append(row["peer"] / row["rockfuse"])
     for name, ratios in speeds.items():
         mean = statistics.geometric_mean(ratios)
         print(f"{name}: geometric mean {mean:.2f} of {library}'s speed, lowest {min(ratios):.2f}")
+    if path:
+        path.write_text(json.dumps(rows, indent=1))
+
+
+def compile_all(graphs: Iterable[rf.Graph]) -> list[rf.Program]:
+    with ThreadPoolExecutor(settings.workers()) as threads:
+        return list(threads.map(lambda it: assembled(rf.compile(it)), graphs))
 
 
 def assembled(program: rf.Program) -> rf.Program:

@@ -8,11 +8,8 @@ Training is the forward pass and the gradients of the input and of all weights.
 from __future__ import annotations
 
 import argparse
-import json
 import sys
-from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +17,6 @@ import torch
 
 import peer
 import rockfuse as rf
-from rockfuse import settings
 from rockfuse.miopen import jobs, lines
 from rockfuse.miopen.rnn_problem import RnnProblem
 from rockfuse_runtime.program import resolve
@@ -128,15 +124,11 @@ def main() -> int:
         modes = ("inference", "training")[: 1 + (len(problem.directions) > 1)]
         cases += [(" ".join(line.arguments), problem, mode) for mode in modes]
 
-    def compiled(case: tuple[str, RnnProblem, str]) -> rf.Program:
-        graph = build(
-            case[1], args.dtype, case[2] == "training", args.open_steps, recompute=args.recompute
-        )
-        return peer.assembled(rf.compile(graph))
-
-    with ThreadPoolExecutor(settings.workers()) as threads:
-        programs = list(threads.map(compiled, cases))
-    rows, speeds = [], defaultdict(list)
+    programs = peer.compile_all(
+        build(problem, args.dtype, mode == "training", args.open_steps, recompute=args.recompute)
+        for _, problem, mode in cases
+    )
+    rows = []
     print(
         f"{'':9} {'rockfuse us':>11} {library + ' us':>10} {'speed':>6} "
         f"{'GB':>6} {'peer GB':>7}  problem"
@@ -147,15 +139,13 @@ def main() -> int:
         del model
         device.trim()
         rows.append({"problem": text, "mode": mode, **row})
-        speeds[mode].append(row["peer"] / row["rockfuse"])
+        speed = row["peer"] / row["rockfuse"]
         print(
             f"{mode:9} {row['rockfuse'] * 1e6:11.1f} {row['peer'] * 1e6:10.1f} "
-            f"{speeds[mode][-1]:6.2f} {row['bytes'] / 1e9:6.2f} {row['peer_bytes'] / 1e9:7.2f}"
+            f"{speed:6.2f} {row['bytes'] / 1e9:6.2f} {row['peer_bytes'] / 1e9:7.2f}"
             f"  {text}"
         )
-    peer.summarize(speeds, library)
-    if args.json:
-        args.json.write_text(json.dumps(rows, indent=1))
+    peer.summarize(rows, "mode", library, args.json)
     return 0
 
 
