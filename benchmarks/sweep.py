@@ -22,7 +22,7 @@ import rockfuse as rf
 from rockfuse import api, settings, verification
 from rockfuse.cli import subjects
 from rockfuse.options import Options
-from rockfuse.tuning.search import Candidates
+from rockfuse.tuning.search import Candidates, data_scale
 from rockfuse.workers.pool import POOL
 from rockfuse.workers.protocol import Choice, ListSites, Site
 from rockfuse_runtime.program import Port, resolve
@@ -38,8 +38,7 @@ def tensor_for(port: Port, program: rf.Program, spread: float) -> torch.Tensor:
 def times(site: Site, programs: Sequence[rf.Program]) -> Iterator[float]:
     """Each result is first checked against the first program's."""
     first, expected = programs[0], {}
-    # No sum overflows, and an rnn does not amplify its rounding.
-    spread = 0.5 * site.depth ** (-0.5 if site.key.problem.startswith("rnn") else -0.25)
+    spread = 0.5 * data_scale(site)
     inputs = {it.name: tensor_for(it, first, spread) for it in first.inputs}
     limit = verification.tolerance(it.element for it in (*first.inputs, *first.outputs))
     for program in programs:

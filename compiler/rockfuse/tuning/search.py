@@ -162,7 +162,10 @@ class _Judge:
         return {name: array.numpy() for name, array in outputs.items()}
 
 
-def _data(port: Port, sizes: dict[str, int], site: Site) -> Array:
+def data_scale(site: Site) -> float:
     """Small enough that no sum overflows, and that an rnn does not amplify its rounding."""
-    scale = site.depth ** (-0.5 if site.key.problem.startswith("rnn") else -0.25)
-    return sample_data.random_array(port, sizes, scale=scale)
+    return site.depth ** (-0.5 if site.key.problem.startswith("rnn") else -0.25)
+
+
+def _data(port: Port, sizes: dict[str, int], site: Site) -> Array:
+    return sample_data.random_array(port, sizes, scale=data_scale(site))
