@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -128,18 +127,14 @@ def _max_pool(n: Node) -> list[Tensor]:
 
 def _average_pool(n: Node) -> Tensor:
     x, (taps, geometry, pads) = n[0], _windows(n)
-    counts = []
-    for axis, count in enumerate(geometry.positions(x.shape[2:], taps)):
-        before, behind = pads[axis] if n.get("count_include_pad") else (0, 0)
-        # ONNX's tests count what ceil_mode adds as padding. PyTorch does not, and its exported
-        # models must keep their meaning; but it has no dilated windows.
-        if n.get("count_include_pad") and max(geometry.dilations) > 1:
-            behind = geometry.pads_after[axis]
-        places = np.arange(count)[:, None] * geometry.strides[axis] - pads[axis][0]
-        places = places + np.arange(taps[axis]) * geometry.dilations[axis]
-        counts.append(((places >= -before) & (places < bound(x.shape[2 + axis]) + behind)).sum(1))
+    # ONNX's tests count what ceil_mode adds as padding. PyTorch does not, and its exported
+    # models must keep their meaning; but it has no dilated windows.
+    if max(geometry.dilations) > 1:
+        pads = list(zip(geometry.pads_before, geometry.pads_after, strict=True))
+    margins = pads if n.get("count_include_pad") else [(0, 0)] * geometry.rank
+    counts = pooling.window_sizes(bounds(x.shape[2:]), taps, geometry, margins)
     with labelled("avg_pool"):
-        divisors = x.graph.constant(math.prod(np.ix_(*counts)), "float32")
+        divisors = x.graph.constant(counts, "float32")
         return convert(pooling.pool(widen(x), "sum", taps, geometry) / divisors, x.dtype)
 
 

@@ -60,7 +60,8 @@ def _avg_pool(rank: int) -> Any:
         divisor_override: int | None = None,
     ) -> Tensor:
         taps, geometry = geometry_of(input, rank, kernel_size, stride, padding, 1, ceil_mode)
-        counts = _window_sizes(_image(input, rank), taps, geometry, count_include_pad)
+        margins = [(it, it) if count_include_pad else (0, 0) for it in geometry.pads_before]
+        counts = window_sizes(_image(input, rank), taps, geometry, margins)
         divisor: Any = divisor_override or int(counts.max())
         if not divisor_override and counts.min() != counts.max():
             divisor = input.graph.constant(counts, "float32")
@@ -159,13 +160,17 @@ def winners(
     return place
 
 
-def _window_sizes(
-    image: tuple[int, ...], taps: tuple[int, ...], geometry: Geometry, with_padding: bool
+def window_sizes(
+    image: tuple[int, ...],
+    taps: tuple[int, ...],
+    geometry: Geometry,
+    margins: Sequence[tuple[int, int]],
 ) -> Any:
+    """How many taps of each window lie in the image, or in the `margins` around each axis."""
     lengths = []
     for axis, count in enumerate(geometry.positions(image, taps)):
-        margin = geometry.pads_before[axis] if with_padding else 0
+        before, behind = margins[axis]
         starts = np.arange(count) * geometry.strides[axis] - geometry.pads_before[axis]
-        stops = np.minimum(starts + taps[axis], image[axis] + margin)
-        lengths.append(stops - np.maximum(starts, -margin))
+        places = starts[:, None] + np.arange(taps[axis]) * geometry.dilations[axis]
+        lengths.append(((places >= -before) & (places < image[axis] + behind)).sum(1))
     return functools.reduce(np.multiply.outer, lengths)
