@@ -49,8 +49,8 @@ def command(
     for job, built in _build_ahead(distinct, target):
         try:
             if job.search is not None:
-                replay.tune(job, target, api.tuning_device(device, target))
-            pairs = _build(job, target) if job.search else built.result()
+                replay.tune(job, target, api.tuning_device(device, target), job.search)
+            pairs = _build(job, target) if built is None else built.result()
             results = [replay.replay(job, *pair, opened) for pair in pairs]
             report.add(job, target, opened, results)
             if output is not None:
@@ -88,11 +88,13 @@ def _build(job: Job, target: str) -> _Built:
     return [(task, replay.build(job, task.graph, target)) for task in job.problem.tasks()]
 
 
-def _build_ahead(found: list[Job], target: str) -> Iterator[tuple[Job, Future[_Built]]]:
-    """Later lines compile while this one runs."""
+def _build_ahead(found: list[Job], target: str) -> Iterator[tuple[Job, Future[_Built] | None]]:
+    """Later lines compile while this one runs, but for those that are to be tuned first."""
     threads = ThreadPoolExecutor(settings.workers())
     try:
-        queue = deque((job, threads.submit(_build, job, target)) for job in found)
+        queue = deque(
+            (job, None if job.search else threads.submit(_build, job, target)) for job in found
+        )
         while queue:
             yield queue.popleft()
     finally:

@@ -33,10 +33,10 @@ class Result:
     tflops: float | None = None
 
 
-def tune(job: Job, target: str, device: Device | None) -> None:
-    for task in job.problem.tasks() if job.search else ():
-        source, options = Source.of(task.graph), Options(target, **job.problem.options())
-        list(search.tune(source, options, device, job.database, job.search or search.Limits()))
+def tune(job: Job, target: str, device: Device | None, limits: search.Limits) -> None:
+    options = Options(target, **job.problem.options())
+    for task in job.problem.tasks():
+        list(search.tune(Source.of(task.graph), options, device, job.database, limits))
 
 
 def build(job: Job, graph: Graph, target: str) -> Program:
