@@ -33,12 +33,12 @@ def interpolate(
     if (size is None) == (scale_factor is None) or input.ndim < 3:
         raise Error("needs (batch, channels, ...), and one of size and scale_factor")
     image, x = np.array(bounds(input.shape[2:])), input
-    scales: Any = scale_factor if size is None else per_axis("size", size, len(image), 1) / image
-    counts = (
-        np.floor(image * scales).astype(int)
-        if size is None
-        else per_axis("size", size, len(image), 1)
-    )
+    scales: Any = scale_factor
+    if size is None:
+        counts = np.floor(image * scales).astype(int)
+    else:
+        counts = np.array(per_axis("size", size, len(image), 1))
+        scales = counts / image
     for axis, (length, count, scale) in enumerate(
         zip(image, counts, np.broadcast_to(scales, image.shape), strict=True), 2
     ):
