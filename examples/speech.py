@@ -50,10 +50,8 @@ def build(training: bool = False) -> rf.Graph:
         return g.parameter(name, rng.normal(0, np.prod(shape[1:]) ** -0.5, shape))
 
     batch = BATCH if training else rf.Dim("batch", max=BATCH)
-    x, frames = (
-        g.input("spectrogram", (batch, 1, FRAMES, BINS)),
-        g.input("frames", (batch,), "int32"),
-    )
+    x = g.input("spectrogram", (batch, 1, FRAMES, BINS))
+    frames = g.input("frames", (batch,), "int32")
     recurrent = {
         f"weight_{role}_l0{suffix}": weights(f"gru.{role}{suffix}", 3 * HIDDEN, width)
         for role, width in {"ih": FILTERS * BINS // 4, "hh": HIDDEN}.items()

@@ -29,10 +29,8 @@ def random_array(
 ) -> Array:
     shape, dtype = resolve(port.shape, sizes), dtypes.as_dtype(port.dtype)
     stored = port.layout.stored_shape(shape)
-    rng, count = (
-        np.random.default_rng(zlib.crc32(port.name.encode())),
-        min(math.prod(stored), _PERIOD),
-    )
+    rng = np.random.default_rng(zlib.crc32(port.name.encode()))
+    count = min(math.prod(stored), _PERIOD)
     values: Array
     if dtypes.is_float(dtype):
         values = (

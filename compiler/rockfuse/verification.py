@@ -31,10 +31,8 @@ def relative_error(actual: Array, expected: Array) -> float:
                 return math.inf
             ours, theirs = ours[finite], theirs[finite]
         ours -= theirs
-        distance, length = (
-            distance + np.einsum("i,i", ours, ours),
-            length + np.einsum("i,i", theirs, theirs),
-        )
+        distance = distance + np.einsum("i,i", ours, ours)
+        length = length + np.einsum("i,i", theirs, theirs)
     return math.sqrt(distance / (length or 1.0)) if math.isfinite(distance) else math.inf
 
 

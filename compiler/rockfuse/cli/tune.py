@@ -36,10 +36,8 @@ def command(
 ) -> None:
     """Try solvers and configs for each convolution, GEMM and RNN, and record the best."""
     options = Options(api.resolve_target(target, device), allow_tf32, solver=solver)
-    found, limits = (
-        subjects.read(subject, options, autocast, input_shape),
-        Limits(iterations, seconds),
-    )
+    found = subjects.read(subject, options, autocast, input_shape)
+    limits = Limits(iterations, seconds)
     store, opened, entries = Database(database), api.tuning_device(device, options.target), []
     for source, own in found:
         for outcome in search.tune(source, own, opened, store, limits, again=again):

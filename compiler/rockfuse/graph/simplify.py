@@ -45,10 +45,8 @@ class _Folder:
         self._known: dict[int, int] = {}
 
     def add(self, node: Node) -> int:
-        if node.kind in (
-            "detach",
-            "recall",
-        ):  # these differ from their last operand only in gradient
+        # These differ from their last operand only in gradient.
+        if node.kind in ("detach", "recall"):
             return node.operands[-1]
         node = self._fold(self._without_empty_operands(node))
         key = (node.kind, node.operands, node.shape, node.dtype, repr(node.settings))

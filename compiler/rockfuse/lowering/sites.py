@@ -101,11 +101,9 @@ def _isolated(key: Key, root: ir.OpView) -> Site:
 
     def imported(value: ir.Value) -> ir.Value:
         if value not in local:
-            kind, name, signature = (
-                rock.producer(value),
-                f"v{len(local)}",
-                (shape_of(value), element_of(value)),
-            )
+            kind = rock.producer(value)
+            name = f"v{len(local)}"
+            signature = (shape_of(value), element_of(value))
             if kind in ("rock.transform", "arith.constant"):
                 local[value] = rock.clone(
                     value.owner, list(map(imported, value.owner.operands))
@@ -140,9 +138,8 @@ def _size(op: ir.OpView) -> tuple[int, int]:
     if rock.name_of(op) == "rock.rnn":
         problem = Cell(Rnn.of(op)).problem
         weights = sum(it.gates * it.units * it.depth for it in problem.products)
-        return problem.steps * problem.batch * problem.directions * weights, problem.products[
-            0
-        ].depth
+        work = problem.steps * problem.batch * problem.directions * weights
+        return work, problem.products[0].depth
     if rock.name_of(op) == "rock.gemm":
         work = volume(shape_of(op.result)) * bound(shape_of(op.operands[0])[2])
     else:

@@ -42,10 +42,8 @@ def read(line: Line) -> Job:
         raise unknown("command", line.command, COMMANDS)
     dtype, reader = COMMANDS[line.command]
     values = Values(reader.FLAGS, line.arguments)
-    folder, cap = (
-        line.variables.get(_DATABASE_VARIABLE),
-        Flag("", _ITERATIONS_VARIABLE, 1, minimum=1),
-    )
+    folder = line.variables.get(_DATABASE_VARIABLE)
+    cap = Flag("", _ITERATIONS_VARIABLE, 1, minimum=1)
     limits = Limits(int(cap.read(line.variables.get(_ITERATIONS_VARIABLE, str(Limits.iterations)))))
     return Job(
         line,

@@ -151,11 +151,9 @@ class RnnProblem:
         ]
 
     def graph(self, only: str | None = None) -> Graph:
-        g, directions, count = (
-            Graph(seed=self.seed),
-            [only] if only else self.directions,
-            1 + self.bidirectional,
-        )
+        g = Graph(seed=self.seed)
+        directions = [only] if only else self.directions
+        count = 1 + self.bidirectional
         x = g.input("x", (*self.tokens, self.width), self.dtype)
         shape = (self.layers * count, self.batch, self.hidden)
         states = {

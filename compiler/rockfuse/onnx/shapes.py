@@ -35,10 +35,8 @@ def _unsqueeze(n: Node) -> Tensor:
 
 def _slice(n: Node) -> Tensor:
     x, starts, ends = n[0], n.numbers(1, "starts"), n.numbers(2, "ends")
-    axes, steps = (
-        n.numbers(3, "axes", range(len(starts))),
-        n.numbers(4, default=itertools.repeat(1)),
-    )
+    axes = n.numbers(3, "axes", range(len(starts)))
+    steps = n.numbers(4, default=itertools.repeat(1))
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=False):
         before, size = (slice(None),) * (axis % x.ndim), x.shape[axis]
         if (

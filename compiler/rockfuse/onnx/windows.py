@@ -64,11 +64,9 @@ def _conv_integer(n: Node) -> Tensor:
 
 def _conv_transpose(n: Node) -> Tensor:
     x, w, (strides, dilations) = n[0], n[1], _steps(n)
-    image, taps, extra = (
-        bounds(x.shape[2:]),
-        bounds(w.shape[2:]),
-        n.get("output_padding", [0] * len(strides)),
-    )
+    image = bounds(x.shape[2:])
+    taps = bounds(w.shape[2:])
+    extra = n.get("output_padding", [0] * len(strides))
     reach = [
         (i - 1) * s + (t - 1) * d + 1
         for i, s, t, d in zip(image, strides, taps, dilations, strict=True)

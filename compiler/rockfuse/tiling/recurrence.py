@@ -208,9 +208,7 @@ def residences(
     for share in shares:
         held = min(share.fragments, registers // share.fragment_registers)
         shared = min(share.fragments - held, lds // share.fragment_bytes)
-        registers, lds = (
-            registers - held * share.fragment_registers,
-            lds - shared * share.fragment_bytes,
-        )
+        registers = registers - held * share.fragment_registers
+        lds = lds - shared * share.fragment_bytes
         found.append(Residence(held, shared))
     return found

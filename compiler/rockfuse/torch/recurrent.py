@@ -108,10 +108,8 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(context: Any, *seeds: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        passes, tensors = (
-            context.passes,
-            dict(zip(context.names, context.saved_tensors, strict=True)),
-        )
+        passes = context.passes
+        tensors = dict(zip(context.names, context.saved_tensors, strict=True))
         tensors |= {f"d {name}": it for name, it in zip(passes.results, seeds, strict=True)}
         gradients = _run(passes.backward, tensors, context.steps)
         return None, *(gradients.get(f"d {name}") for name in passes.kind.names)

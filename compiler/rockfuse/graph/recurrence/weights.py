@@ -103,10 +103,8 @@ def operands(
         if "bias_hh" in layer:
             biases[-1], late = biases[-1][:, :2].pad((0, 0, 0, 1)), biases[-1][:, 2:]
         extra = [expand(late, x.shape[:2] + late.shape)]
-        matrix, biases = (
-            matrix if matrix is None else _new_gate_first(matrix),
-            list(map(_new_gate_first, biases)),
-        )
+        matrix = matrix if matrix is None else _new_gate_first(matrix)
+        biases = list(map(_new_gate_first, biases))
 
     if matrix is None:
         fed = x[:, :, None, None]

@@ -70,10 +70,8 @@ def _ordinal(x: ir.Value) -> ir.Value:
     """Adding zero makes -0.0 and 0.0 equal. Negative floats count downwards."""
     shape = shape_of(x)
     plain = elementwise("add", x, rock.splat(0, shape, "f32"))
-    bits, top = (
-        rock.create("arith.bitcast", [plain], shape, "i32"),
-        rock.splat(2**31 - 1, shape, "i32"),
-    )
+    bits = rock.create("arith.bitcast", [plain], shape, "i32")
+    top = rock.splat(2**31 - 1, shape, "i32")
     negative = elementwise("lt", bits, rock.splat(0, shape, "i32"))
     ordered = elementwise("where", negative, elementwise("xor", bits, top), bits)
     return elementwise("where", elementwise("ne", x, x), top, ordered)

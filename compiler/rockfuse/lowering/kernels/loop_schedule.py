@@ -171,10 +171,8 @@ class _Search:
         return sum(count * repeats[i >= self.inner_count] for i, count in enumerate(counts))
 
     def _fits(self, tile: tuple[int, ...]) -> bool:
-        results, terms = (
-            math.prod(tile[: self.split]) << self.restraint,
-            math.prod(tile) << self.restraint,
-        )
+        results = math.prod(tile[: self.split]) << self.restraint
+        terms = math.prod(tile) << self.restraint
         if results > (_MAX_TOTALS if self.totals else _MAX_RESULTS) or terms > _MAX_TERMS:
             return False
         if results * self.totals > _MAX_RESULTS:

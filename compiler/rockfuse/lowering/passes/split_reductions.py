@@ -37,11 +37,9 @@ def split_reductions(module: ir.Operation) -> None:
 
 
 def _split(op: ir.OpView, terms: int, ways: int) -> ir.Value:
-    kind, count, element = (
-        attributes.get(op, "kind"),
-        attributes.get(op, "axes"),
-        element_of(op.result),
-    )
+    kind = attributes.get(op, "kind")
+    count = attributes.get(op, "axes")
+    element = element_of(op.result)
     source, kept = op.operands[0], len(shape_of(op.result))
     fill = neutral(kind, BY_MLIR_NAME[element_of(source)])
     length = round_up(ceil_div(terms, ways), 32)

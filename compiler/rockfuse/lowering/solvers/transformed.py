@@ -143,11 +143,9 @@ class Transformed(Solver):
         lengths: Sequence[int],
     ) -> Named:
         """result[g, row, k, o] = sum(image[g, row, s, o + t] * filters[g, k, s, t] for s, t)"""
-        basis, tiles, pieces = (
-            self.basis(conv),
-            spatial("tile", conv.rank),
-            spatial("piece", conv.rank),
-        )
+        basis = self.basis(conv)
+        tiles = spatial("tile", conv.rank)
+        pieces = spatial("piece", conv.rank)
         for axis, length in enumerate(lengths):
             count = ceil_div(bound(filters.size(f"t{axis}")), basis.taps)
             parts = {pieces[axis]: count, f"t{axis}": basis.taps}

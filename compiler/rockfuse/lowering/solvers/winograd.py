@@ -43,10 +43,8 @@ class _Winograd(Transformed):
         )
 
     def basis(self, conv: Convolution) -> Basis:
-        points, interpolation = (
-            spatial("f", conv.rank),
-            np.linalg.inv(_evaluation(len(_POINTS) + 1)),
-        )
+        points = spatial("f", conv.rank)
+        interpolation = np.linalg.inv(_evaluation(len(_POINTS) + 1))
 
         def table(matrix: Array, makes: str, takes: str) -> list[Table]:
             return [

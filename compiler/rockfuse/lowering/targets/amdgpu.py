@@ -61,13 +61,10 @@ class AmdGpu(Backend):
             lane, wave = offset, index.ZERO
         # A mask for the whole wave empties the buffer instead, which leaves lanes nothing to do.
         own = [guard for guard in access.guards if kernel.variation(guard).per_lane]
-        valid, all_valid = (
-            kernel.test(own),
-            kernel.test([it for it in access.guards if it not in own]),
-        )
-        if (
-            valid is None and 0 <= wave.constant <= wave.low
-        ):  # then the lane's offset is worked out only once
+        valid = kernel.test(own)
+        all_valid = kernel.test([it for it in access.guards if it not in own])
+        if valid is None and 0 <= wave.constant <= wave.low:
+            # Then the lane's offset is worked out only once.
             lane, wave = lane + wave.constant, wave - wave.constant
         lane_offset, records = kernel.emit(lane, "i32"), constant(buffer.nbytes, "i64")
         if valid is not None:

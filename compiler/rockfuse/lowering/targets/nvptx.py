@@ -42,10 +42,8 @@ class NvPtx(Backend):
         word, constraint, count, suffix = _words(nbytes)
         operands = [valid.raw, address(kernel, buffer, access)]
         operands += [it.raw for it in value.bitcast(word).split(1)]
-        text, constraints = (
-            f"@$0 st.global{suffix} [$1], {_slots(2, count)};",
-            ["b", "l", *constraint * count],
-        )
+        text = f"@$0 st.global{suffix} [$1], {_slots(2, count)};"
+        constraints = ["b", "l", *constraint * count]
         llvm.InlineAsmOp(None, operands, text, ",".join(constraints), has_side_effects=True)
 
     def begin(self) -> None:
