@@ -29,8 +29,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Array]:
         tensors = files.parse_tensors(data)
     except Error as error:
         raise Error(f"{path} is damaged, or is no checkpoint: {error}") from None
-    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-    metadata = header.get("__metadata__") or {}
+    metadata = files.header_of(data)[0].get("__metadata__") or {}
     if (version := metadata.get(_VERSION_KEY, str(VERSION))) != str(VERSION):
         raise Error(
             f"{path} has format version {version}, and this rockfuse reads version {VERSION}: "

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
@@ -50,7 +51,20 @@ def read(path: str | os.PathLike[str]) -> bytes:
 
 def dump_tensors(tensors: Mapping[str, Array], metadata: dict[str, str] | None = None) -> bytes:
     dense = {name: np.asarray(array, order="C") for name, array in tensors.items()}
-    return safetensors.numpy.save(dense, metadata)
+    data = safetensors.numpy.save(dense, metadata)
+    if not metadata:
+        return data
+    # The library orders metadata at random, but equal tensors should give equal files.
+    header, start = header_of(data)
+    text = json.dumps(header | {"__metadata__": metadata}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text + memoryview(data)[start:]
+
+
+def header_of(data: bytes) -> tuple[dict[str, Any], int]:
+    """The header of valid safetensors, and where the tensors start."""
+    start = 8 + int.from_bytes(data[:8], "little")
+    return json.loads(data[8:start]), start
 
 
 def parse_tensors(data: bytes) -> dict[str, Array]:

@@ -55,3 +55,12 @@ def test_the_checkpoint_of_another_tool_is_read(model, tmp_path):
     safetensors.numpy.save_file({"total": np.ones(16, np.float32)}, tmp_path / "theirs")
     model.load_state_dict(tmp_path / "theirs")
     assert model.state_dict()["total"].all()
+
+
+def test_equal_states_give_equal_checkpoints_that_other_tools_read(model, tmp_path):
+    model(image=IMAGE)
+    paths = [tmp_path / str(number) for number in range(32)]
+    for path in paths:
+        model.save_state_dict(path)
+    assert len({path.read_bytes() for path in paths}) == 1
+    assert_close(safetensors.numpy.load_file(paths[0])["total"], Y.sum(0), 1e-3)
