@@ -2,6 +2,7 @@
 
 import re
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -73,3 +74,19 @@ def test_no_function_needs_a_device_library(target):
 
     (kernel,) = rf.compile(support.graph_of(function, SPECIAL[:1])[0], target).kernels
     assert not re.search(r"\bcall\b|s_swappc", kernel.assembly)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("name", ["sigmoid", "silu", "gelu"])
+def test_every_16_bit_activation_is_within_a_rounding(one_target, name, dtype):
+    x = np.arange(2**16, dtype=np.uint16).view(dtype)
+    graph, inputs = support.graph_of(lambda ops, x: getattr(ops, name)(x), x)
+    actual = support.run(rf.compile(graph, one_target), inputs)["y0"].astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        exact = getattr(support.TORCH, name)(support.to_torch(x)).numpy()
+    finite, kind = np.isfinite(exact), ml_dtypes.finfo(dtype)
+    np.testing.assert_array_equal(actual[~finite], exact[~finite])
+    # Under 1e-10, even PyTorch's gelu in float64 has few digits left.
+    unit = 2.0 ** (np.frexp(np.maximum(abs(exact[finite]), 1e-10))[1] - 1 - kind.nmant)
+    unit = np.maximum(unit, float(kind.smallest_subnormal))
+    assert (abs(actual[finite] - exact[finite]) / unit).max() <= 0.53

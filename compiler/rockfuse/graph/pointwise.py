@@ -29,6 +29,10 @@ def _erfinv(x: float) -> float:
     return math.copysign(statistics.NormalDist().inv_cdf((1 - abs(x)) / 2) / math.sqrt(2), x)
 
 
+def _normal_cdf(x: float) -> float:
+    return math.erfc(-x / math.sqrt(2)) / 2
+
+
 def _ordinal(x: Any) -> Any:
     """An int32 that sorts as the float32 `x` does, with NaN on top."""
     bits = np.where(np.isnan(x), np.nan, x + 0.0).astype(np.float32).view(np.int32)
@@ -69,6 +73,7 @@ FUNCTIONS = {
     "sigmoid": Function(lambda x: 1 / (1 + np.exp(-x)), "real"),
     "erf": Function(np.vectorize(math.erf, otypes=[float]), "real"),
     "erfinv": Function(np.vectorize(_erfinv, otypes=[float]), "real"),
+    "normal_cdf": Function(np.vectorize(_normal_cdf, otypes=[float]), "real"),
     "ordinal": Function(_ordinal, "real"),
     "quotient": Function(lambda a, b: (a - np.fmod(a, b)) // b, "bits"),
     "shift_left": Function(np.left_shift, "bits"),

@@ -91,6 +91,7 @@ _ELEMENTWISE: dict[str, Rule] = {
     "sigmoid": lambda g, y, x: [g * y * (1 - y)],
     "erf": lambda g, y, x: [g * exp(-x * x) * (2 / math.sqrt(math.pi))],
     "erfinv": lambda g, y, x: [g * exp(y * y) * (math.sqrt(math.pi) / 2)],
+    "normal_cdf": lambda g, y, x: [g * exp(widen(x) * x * -0.5) * (1 / math.sqrt(2 * math.pi))],
     "where": lambda g, y, chosen, a, b: [None, where(chosen, g, 0), where(chosen, 0, g)],
 }
 

@@ -7,7 +7,7 @@ import math
 from rockfuse.graph.operation import operation
 from rockfuse.graph.ops.arithmetic import clamp, where
 from rockfuse.graph.ops.convolution import per_channel
-from rockfuse.graph.ops.transcendental import erf, exp, expm1, log1p
+from rockfuse.graph.ops.transcendental import exp, expm1, log1p
 from rockfuse.graph.primitives import convert, elementwise, float_type, widen
 from rockfuse.graph.tensor import Tensor
 from rockfuse_runtime.errors import unknown
@@ -74,13 +74,12 @@ def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
 
 @operation
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
-    x = widen(input)
     if approximate == "none":
-        gate = (erf(x * math.sqrt(0.5)) + 1) * 0.5
-    elif approximate == "tanh":
-        gate = sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
-    else:
+        return input * elementwise("normal_cdf", input)
+    if approximate != "tanh":
         raise unknown("approximation", approximate, ["none", "tanh"])
+    x = widen(input)
+    gate = sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
     return convert(x * gate, float_type(input))
 
 

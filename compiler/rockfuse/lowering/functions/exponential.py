@@ -26,12 +26,6 @@ _EXP = (0.5, 0.16666667, 0.041666456, 0.008333297, 0.0013934535, 0.00019900431)
 # (log(1 + f) - f) / f^2 for 1 + f between sqrt(1/2) and sqrt(2)
 _LOG = (-0.5, 0.33333322, -0.24999993, 0.20001464, -0.16668524, 0.14232673, -0.12403708,
         0.117929794, -0.11651813, 0.06925306)
-# erf(x) / x - 1 in x^2, for |x| <= 1
-_ERF_NEAR = (0.12837917, -0.37612626, 0.11283597, -0.026854329, 0.005189312, -0.0008018855,
-             7.882497e-05)
-# log(erfc(x)) in x - 2.5, for x from 1 to 4
-_ERF_FAR = (-7.806815, -5.3526807, -0.9438936, -0.010858517, 0.0021651604, -0.00042014456,
-            7.739443e-05, -1.3309391e-05, 1.6140616e-06)
 # erfinv(x) / x, with w = -log(1 - x^2): in w - 2.5 up to w = 5, and then in sqrt(w) - 3
 _ERFINV_NEAR = (1.5014094, 0.24664074, -0.0041776686, -0.0012537282, 0.00021857188, -4.390094e-06,
                 -3.5211133e-06, 3.4311174e-07, 2.7912396e-08)
@@ -123,12 +117,6 @@ def sinh(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     grown = expm1(_limited(abs(x), 0.0, 10.0) * 2.0)
     return with_sign_of(x, grown / (grown + 2.0))
-
-
-def erf(x: Value) -> Value:
-    far = 1.0 - exp(polynomial(_limited(abs(x), 1.0, 4.0) - 2.5, _ERF_FAR))
-    near = fma(x, polynomial(x * x, _ERF_NEAR), x)
-    return where(abs(x) < 1.0, near, with_sign_of(x, far))
 
 
 def erfinv(x: Value) -> Value:

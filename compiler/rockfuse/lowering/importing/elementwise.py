@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from mlir import ir
 from mlir.dialects import arith
 
@@ -52,6 +54,9 @@ def elementwise(function: str, *operands: ir.Value) -> ir.Value:
         decay = elementwise("exp", elementwise("neg", elementwise("abs", x)))
         top = elementwise("where", elementwise("lt", x, number(0)), decay, number(1))
         return elementwise("div", top, elementwise("add", decay, number(1)))
+    if function == "normal_cdf":
+        centred = elementwise("erf", elementwise("mul", x, number(math.sqrt(0.5))))
+        return elementwise("mul", elementwise("add", centred, number(1)), number(0.5))
     if function == "ordinal":
         return _ordinal(x)
     if function == "neg" and category:
@@ -99,27 +104,3 @@ def convert(x: ir.Value, element: str, rounds: bool, unsigned: bool) -> ir.Value
             else "trunci"
         )
     return rock.create(f"arith.{name}", [x], shape, element)
-
-
-def approximate(function: str, x: ir.Value, coarse: bool) -> ir.Value:
-    """sigmoid or tanh, in the form that may use the chip's approximate instructions.
-
-    If `coarse`, it needs to be only as exact as a 16-bit float.
-    """
-
-    def marked(name: str, *operands: ir.Value) -> ir.Value:
-        value = elementwise(name, *operands)
-        value.owner.attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<afn>")
-        return value
-
-    if function == "tanh":
-        value = marked("tanh", x)
-        if coarse:
-            value.owner.attributes["coarse"] = ir.UnitAttr.get()
-        return value
-    if coarse:
-        half = rock.splat(0.5, shape_of(x), "f32")
-        turned = approximate("tanh", elementwise("mul", x, half), coarse)
-        return elementwise("add", elementwise("mul", turned, half), half)
-    one = rock.splat(1, shape_of(x), "f32")
-    return marked("div", one, elementwise("add", marked("exp", elementwise("neg", x)), one))

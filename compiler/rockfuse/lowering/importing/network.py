@@ -10,7 +10,8 @@ from mlir.dialects import func, gpu
 
 from rockfuse.graph.nodes import Network, Node, Terminal
 from rockfuse.graph.recurrence.primitive import Recurrence
-from rockfuse.lowering.importing.elementwise import approximate, convert, elementwise
+from rockfuse.lowering.importing import activations
+from rockfuse.lowering.importing.elementwise import convert, elementwise
 from rockfuse.lowering.rewriting import MAIN
 from rockfuse.lowering.solvers.named import Named
 from rockfuse_dialects import rock
@@ -102,6 +103,8 @@ def _node(node: Node, operands: Sequence[ir.Value]) -> ir.Value:
                 operands[0], element, settings["rounds"], settings.get("unsigned", False)
             )
         case "elementwise":
+            if settings["function"] in activations.QUICK_IN_16_BITS and element != "f32":
+                return activations.in_16_bits(settings["function"], operands[0])
             return elementwise(settings["function"], *operands)
         case "reduce":
             return rock.reduce(operands[0], settings["combine"], settings["axes"], element)
@@ -132,7 +135,7 @@ def _rnn(
         for position, node in enumerate(cell.nodes):
             inner = [values[operand] for operand in node.operands]
             if node.settings.get("function") in ("sigmoid", "tanh"):
-                values[position] = approximate(
+                values[position] = activations.gate(
                     node.settings["function"], inner[0], element_of(operands[0]) != "f32"
                 )
             elif node.kind != "input":

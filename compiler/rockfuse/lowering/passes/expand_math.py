@@ -24,7 +24,6 @@ EXPANSIONS: dict[str, Callable[..., Value]] = {
     "math.sinh": exponential.sinh,
     "math.cosh": exponential.cosh,
     "math.tanh": exponential.tanh,
-    "math.erf": exponential.erf,
     "rock.erfinv": exponential.erfinv,
     "math.sin": trigonometric.sin,
     "math.cos": trigonometric.cos,
@@ -38,6 +37,7 @@ EXPANSIONS: dict[str, Callable[..., Value]] = {
 _APPROXIMATIONS: dict[str, Callable[..., Value]] = {
     "math.exp": quick.exp,
     "math.tanh": quick.tanh,
+    "math.erfc": quick.erfc,
     "arith.divf": quick.divide,
 }
 # Upstream would turn these into calls to the device library, though every chip has them.
@@ -62,9 +62,10 @@ def expand_math(module: ir.Operation) -> None:
                     else _APPROXIMATIONS[rock.name_of(op)]
                 )
                 replace(op, expansion(backend, *map(Value.of, op.operands)).raw)
-    for op in find_all(module, EXPANSIONS.__contains__):
+    expansions = EXPANSIONS | {"math.erf": partial(quick.erf, backend)}
+    for op in find_all(module, expansions.__contains__):
         with before(op):
-            replace(op, EXPANSIONS[rock.name_of(op)](*map(Value.of, op.operands)).raw)
+            replace(op, expansions[rock.name_of(op)](*map(Value.of, op.operands)).raw)
     for op in find_all(module, _INTRINSICS.__contains__):
         with before(op):
             operands = list(map(Value.of, op.operands))
