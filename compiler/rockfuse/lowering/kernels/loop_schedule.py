@@ -1,8 +1,4 @@
-"""Chooses how threads share the work of a loop kernel, from its accesses alone.
-
-A thread's tile grows, one axis at a time, for as long as that saves memory instructions. That one
-rule finds 16-byte vectors, the register block of a transposition, and the reuse in a window.
-"""
+"""Chooses how threads share the work of a loop kernel, from its accesses alone."""
 
 from __future__ import annotations
 
@@ -10,24 +6,17 @@ import math
 from collections.abc import Sequence
 
 from rockfuse.chips import Chip
-from rockfuse.lowering.kernels import access
+from rockfuse.lowering.kernels import access, loop_tiles
 from rockfuse.lowering.kernels.access import Access
 from rockfuse.lowering.kernels.body import Body
 from rockfuse.lowering.kernels.loops import THREADS, LoopConfig
-from rockfuse_dialects import attributes
-from rockfuse_dialects.attributes import element_bytes
+from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.sizes import Shape, Symbol, bounds, ceil_div, volume
 from rockfuse_dialects.transforms import Transform, View, regroup
 
-_MAX_RESULTS = 64
-_MAX_TOTALS = 32
-_MAX_TERMS = 128
-_MAX_LOADED_BYTES = 384
-# A tile must save this share of the instructions to be worth its registers.
-_MIN_GAIN = 0.12
-# Threads per compute unit that keep its memory pipeline full.
-_BUSY_THREADS = 1024
+# A window's loop is unrolled, so each term must take only a few plain ops.
+_MAX_WINDOW_OPS = 6
 
 
 def schedule(body: Body, chip: Chip, restraint: int = 0) -> LoopConfig:
@@ -47,8 +36,12 @@ def schedule(body: Body, chip: Chip, restraint: int = 0) -> LoopConfig:
     lanes_reduce = volume(reduced.shape) >= 16 and any(
         it.stride(axes[-1]) == 1 and not (split and it.stride(axes[split - 1]) <= 1) for it in inner
     )
-    search = _Search(body, shape, split, axes, inner, accesses[len(inner) :], chip, restraint)
-    tile = search.run()
+    outer = accesses[len(inner) :]
+    nest = loop_tiles.Nest(shape, split, inner, outer, len(body.reductions), chip, restraint)
+    if _has_light_terms(body) and (tile := loop_tiles.for_windows(nest)):
+        lanes_reduce = False
+    else:
+        tile = loop_tiles.grown(nest)
 
     sizes = bounds(shape)
     owners = math.prod(map(ceil_div, sizes[:split], tile))
@@ -66,6 +59,17 @@ def _accesses(
     )
     inner = dict.fromkeys(read for source in sources for read in access.loads(*source))
     return [*inner, *body.epilogue_reads(kept), *body.writes(kept)]
+
+
+def _has_light_terms(body: Body) -> bool:
+    pending = [op.operands[0] for op in body.reductions]
+    names: list[str] = []
+    while pending and len(names) <= _MAX_WINDOW_OPS:
+        base = rock.split_view(pending.pop())[0]
+        if (name := rock.producer(base)) and name != "arith.constant":
+            names.append(name)
+            pending += base.owner.operands
+    return len(names) <= _MAX_WINDOW_OPS and all(it.startswith("arith.") for it in names)
 
 
 def _coalesce(shape: Shape, axes: Sequence[Index], accesses: list[Access]) -> list[Transform]:
@@ -95,94 +99,10 @@ def _reducers(owners: int, steps: int, lanes_reduce: bool, chip: Chip) -> int:
     reducers = 1
     most = THREADS if lanes_reduce else THREADS // min(8, 1 << (owners - 1).bit_length())
     while reducers < most and reducers * 2 <= steps:
-        starved = owners * reducers < chip.compute_units * _BUSY_THREADS // 2 and steps >= 8
+        starved = (
+            owners * reducers < chip.compute_units * loop_tiles.BUSY_THREADS // 2 and steps >= 8
+        )
         if not starved and not (lanes_reduce and reducers < chip.wave_size):
             break
         reducers *= 2
     return reducers
-
-
-class _Search:
-    def __init__(
-        self,
-        body: Body,
-        shape: Shape,
-        split: int,
-        axes: tuple[Index, ...],
-        inner: list[Access],
-        outer: list[Access],
-        chip: Chip,
-        restraint: int,
-    ) -> None:
-        self.shape, self.sizes, self.split, self.restraint = shape, bounds(shape), split, restraint
-        self.totals, self.chip, self.inner_count = len(body.reductions), chip, len(inner)
-        self.accesses = inner + outer
-        self.strides = [[it.stride(axis) for axis in axes] for it in self.accesses]
-        self.widths = [[it.width(axis) for axis in axes] for it in self.accesses]
-
-    def run(self) -> tuple[int, ...]:
-        tile = (1,) * len(self.sizes)
-        while True:
-            current = self._instructions(tile)
-            grown = [it for it in self._grown(tile) if self._fits(it)]
-            # Later axes win a tie: they are the contiguous ones.
-            best = min(reversed(grown), key=self._instructions, default=tile)
-            if self._instructions(best) > current * (1 - _MIN_GAIN):
-                return self._unrolled(tile)
-            tile = best
-
-    def _grown(self, tile: tuple[int, ...]) -> list[tuple[int, ...]]:
-        grown = []
-        for axis, (size, own) in enumerate(zip(self.sizes, tile, strict=True)):
-            symbol = self.shape[axis]
-            whole = symbol.scale if isinstance(symbol, Symbol) else size
-            for extent in sorted({2 * own, 4 * own, 8 * own, *([size] if own < size <= 7 else [])}):
-                if whole % extent == 0 or (whole >= 6 * extent and not isinstance(symbol, Symbol)):
-                    grown.append((*tile[:axis], extent, *tile[axis + 1 :]))
-        return grown
-
-    def _unrolled(self, tile: tuple[int, ...]) -> tuple[int, ...]:
-        """Takes more of the reduced axes in each step, so that several loads are in flight."""
-        for axis in reversed(range(self.split, len(tile))):
-            for factor in (self.sizes[axis] // tile[axis], 4, 2):
-                wider = (*tile[:axis], tile[axis] * factor, *tile[axis + 1 :])
-                loads = (
-                    sum(self._touched(i, wider)[1] for i in range(self.inner_count))
-                    if 1 < factor <= 9
-                    else 99
-                )
-                if loads <= 9 and self.sizes[axis] % wider[axis] == 0 and self._fits(wider):
-                    tile = wider
-                    break
-        return tile
-
-    def _touched(self, number: int, tile: tuple[int, ...]) -> tuple[int, float]:
-        """The bytes of a tile that an access touches, and the instructions that this takes."""
-        offsets = {0}
-        for stride, extent in zip(self.strides[number], tile, strict=True):
-            offsets = {offset + stride * step for offset in offsets for step in range(extent)}
-        width = max(map(math.gcd, self.widths[number], tile), default=1)
-        return len(offsets) * element_bytes(self.accesses[number].element), len(offsets) / width
-
-    def _instructions(self, tile: tuple[int, ...]) -> float:
-        tiles = list(map(ceil_div, self.sizes, tile))
-        repeats = [math.prod(tiles), math.prod(tiles[: self.split])]
-        counts = (self._touched(i, tile)[1] for i in range(len(self.accesses)))
-        return sum(count * repeats[i >= self.inner_count] for i, count in enumerate(counts))
-
-    def _fits(self, tile: tuple[int, ...]) -> bool:
-        results = math.prod(tile[: self.split]) << self.restraint
-        terms = math.prod(tile) << self.restraint
-        if results > (_MAX_TOTALS if self.totals else _MAX_RESULTS) or terms > _MAX_TERMS:
-            return False
-        if results * self.totals > _MAX_RESULTS:
-            return False
-        loaded = [self._touched(i, tile)[0] << self.restraint for i in range(len(self.accesses))]
-        if (
-            max(sum(loaded[: self.inner_count]), sum(loaded[self.inner_count :]))
-            > _MAX_LOADED_BYTES
-        ):
-            return False
-        # Beyond one vector, a larger tile must leave enough threads.
-        spare = volume(self.shape) // math.prod(tile) >= self.chip.compute_units * _BUSY_THREADS
-        return spare or math.prod(tile[: self.split]) <= 8
