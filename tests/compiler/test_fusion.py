@@ -92,3 +92,36 @@ def test_one_program_serves_every_batch_up_to_its_bound(target):
             support.assert_close(actual, rf.reference(g, inputs)[name])
     with pytest.raises(rf.Error, match=r"batch = 12.* 1 to 11"):
         support.load(program)(x=random((12, 3, 10, 10)))
+
+
+def test_two_biases_are_added_once_when_they_are_spread_widely():
+    def launches(rows):
+        g = rf.Graph()
+        x, first, second = g.input("x", (rows, 128)), g.input("a", (128,)), g.input("b", (128,))
+        g.output("y", x + (first + second))
+        return len(rf.compile(g, "gfx942").launches)
+
+    assert (launches(1000), launches(1_000_000)) == (1, 2)
+
+
+def test_an_open_batch_loads_its_bias_no_more_often():
+    def loads(rows):
+        g, w = rf.Graph(), random((256, 64), "float16")
+        g.output("y", rf.linear(g.input("x", (rows, 64), "float16"), w, w[:, 0]))
+        (kernel,) = rf.compile(g, "gfx942").kernels
+        return kernel.assembly.count("buffer_load")
+
+    assert loads(rf.Dim("rows", max=1 << 16)) == loads(1 << 16)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda ops, x, w: ops.conv2d(x, w, padding=2, groups=16),
+        lambda ops, x, w: ops.max_pool2d(x, 3, 1, 1),
+    ],
+)
+def test_a_thread_takes_several_overlapping_windows(function):
+    arrays = random((3, 16, 59, 61), "float16"), random((16, 1, 5, 5), "float16", 1)
+    kernel = check(function, *arrays, target="gfx1151", layout="nhwc").kernels[-1]
+    assert kernel.config["tile"] > 8  # more than one vector of channels

@@ -28,6 +28,8 @@ _MAX_COUNTED_READERS = 4
 _STORING_MARGIN = 1.05
 # A broadcast or a window repeats the work under it; more ops than this are stored first.
 _MAX_REPEATED_OPS = 2
+# Spread over this many elements, even a sum of two biases is worth a launch of its own.
+_WIDELY_SPREAD, _MIN_SPREAD_FACTOR = 1 << 26, 64
 
 
 @dataclass(eq=False)
@@ -68,6 +70,11 @@ def is_root(op: ir.OpView) -> bool:
 
 def computes(op: ir.OpView) -> bool:
     return is_root(op) or rock.is_elementwise(op) or rock.name_of(op) == "rock.gather"
+
+
+def _too_dear_to_repeat(value: ir.Value, recipe: _Recipe, elements: int) -> bool:
+    wide = elements >= max(_WIDELY_SPREAD, _MIN_SPREAD_FACTOR * volume(shape_of(value)))
+    return len(recipe.steps) > _MAX_REPEATED_OPS or (wide and len(recipe.buffers) > 1)
 
 
 class _Fusion:
@@ -133,11 +140,11 @@ class _Fusion:
                 homes.add(replace(home, frame=home.frame.then(*view.chain)))
         return homes.pop() if len(homes) == 1 else None
 
-    def _find_sharing(self) -> tuple[dict[ir.Value, int], set[ir.Value]]:
-        """How many other places read each shared value, and the values that a view repeats."""
+    def _find_sharing(self) -> tuple[dict[ir.Value, int], dict[ir.Value, int]]:
+        """How many other places read each shared value, and to what size a view repeats one."""
         readers: defaultdict[ir.Value, set[object]] = defaultdict(set)
         shared: dict[ir.Value, int] = {}
-        repeated = set()
+        repeated: dict[ir.Value, int] = {}
         for value in reversed(self._values):
             op, home = value.owner, self._homes.get(value)
             own = readers.pop(value, set())
@@ -153,10 +160,10 @@ class _Fusion:
                 epilogue = source and home and source.group is home.group
                 readers[base].add((place, view.chain) if view.chain and not epilogue else place)
                 if volume(view.shape) > 1.5 * volume(view.source):
-                    repeated.add(base)
+                    repeated[base] = max(repeated.get(base, 0), volume(view.shape))
         return shared, repeated
 
-    def _choose_stores(self, shared: dict[ir.Value, int], repeated: set[ir.Value]) -> None:
+    def _choose_stores(self, shared: dict[ir.Value, int], repeated: dict[ir.Value, int]) -> None:
         recipes: dict[ir.Value, _Recipe] = {}
         for value in self._values:
             recipe = _Recipe(rooted=True) if is_root(value.owner) else self._recipe(value, recipes)
@@ -170,7 +177,7 @@ class _Fusion:
             if (
                 value in self._demanded
                 or (value in shared and (recipe.rooted or costly))
-                or (value in repeated and len(recipe.steps) > _MAX_REPEATED_OPS)
+                or (value in repeated and _too_dear_to_repeat(value, recipe, repeated[value]))
                 or (large and (value in shared or value not in self._homes))
             ):
                 if value not in self._homes:

@@ -126,6 +126,13 @@ def inside(coordinates: Coordinates, shape: Shape) -> Guards:
     return tuple(index.simplify_guard(guard) for guard in guards if guard.low < 0)
 
 
+def needed(guards: Guards, coordinates: Coordinates, shape: Shape) -> Guards:
+    """Those that keep a read inside its tensor. Without the others, rows share one bias load."""
+    own = inside(coordinates, shape)
+    enough = set(own) <= set(guards) and all(at.low >= 0 for at in coordinates)
+    return own if enough else guards
+
+
 def locate(view: View, coordinates: Coordinates, guards: Guards) -> tuple[Coordinates, Guards]:
     """The coordinates under a view, with the guards of its paddings added."""
     coordinates, paddings = view.locate(coordinates)

@@ -78,6 +78,8 @@ class Tensors:
             return self._computed[base]
         coordinates, passed = view.locate(coordinates)
         paddings = paddings + passed
+        if base in self.buffers:
+            guards = access.needed(guards, coordinates, shape_of(base))
         guards += tuple(guard for padding in paddings for guard in padding.guards)
         if (base, coordinates, guards) not in self._known:
             self._known[base, coordinates, guards] = self._evaluate(base, coordinates, guards)
