@@ -65,7 +65,9 @@ def _avg_pool(rank: int) -> Any:
         divisor: Any = divisor_override or int(counts.max())
         if not divisor_override and counts.min() != counts.max():
             divisor = input.graph.constant(counts, "float32")
-        return convert(pool(widen(input), "sum", taps, geometry) / divisor, float_type(input))
+        sums, dtype = pool(widen(input), "sum", taps, geometry), float_type(input)
+        # Rounding to 16 bits hides the reciprocal's error, and the gradient divides at every tap.
+        return convert(sums * (1 / divisor) if dtype.itemsize == 2 else sums / divisor, dtype)
 
     return _named(avg_pool, f"avg_pool{rank}d")
 
