@@ -164,16 +164,18 @@ def for_windows(nest: Nest) -> Tile | None:
         isinstance(it, Symbol) for it in nest.shape[nest.split :]
     ):
         return None
-    sliding = {axis for axis in kept if _slides(nest, axis)}
-    if not sliding:
+    slides = [(it, axis) for it in nest.footprints[0] for axis in kept if _slides(nest, it, axis)]
+    if not slides:
         return None
+    windowed, sliding = zip(*slides, strict=True)
 
     def extents(axis: int) -> list[int]:
         if axis in sliding:
             fixed = not isinstance(nest.shape[axis], Symbol)
             return [it for it in range(1, 9) if fixed or nest.suits(axis, it)][: nest.sizes[axis]]
         widest = max(it.widths[axis] for group in nest.footprints for it in group)
-        return [it for it in (1, 2, 4, 8) if it <= widest and nest.suits(axis, it)]
+        shared = not any(it.strides[axis] for it in windowed)  # as a group's filters share pixels
+        return [it for it in (1, 2, 4, 8) if (shared or it <= widest) and nest.suits(axis, it)]
 
     rows = [(1,) * first + window[first:] for first in range(len(window))]
     tiles = (it + taps for it in itertools.product(*map(extents, kept)) for taps in rows)
@@ -181,12 +183,12 @@ def for_windows(nest: Nest) -> Tile | None:
     return min(fitting, key=lambda it: _window_instructions(nest, it), default=None)
 
 
-def _slides(nest: Nest, axis: int) -> bool:
+def _slides(nest: Nest, footprint: Footprint, axis: int) -> bool:
     for taps in range(nest.split, len(nest.sizes)):
         extents = {axis: min(nest.sizes[axis], 8), taps: nest.sizes[taps]}
         tile = tuple(extents.get(it, 1) for it in range(len(nest.sizes)))
-        moving = (it for it in nest.footprints[0] if it.strides[axis] and it.strides[taps])
-        if any(it.elements(tile) < math.prod(tile) for it in moving):
+        moves = footprint.strides[axis] and footprint.strides[taps]
+        if moves and footprint.elements(tile) < math.prod(tile):
             return True
     return False
 
@@ -197,7 +199,7 @@ def _window_instructions(nest: Nest, tile: Tile) -> float:
     def moving(footprint: Footprint) -> float:
         # Where a thread's run takes several accesses, each of a wave's spans more cache lines.
         pairs = zip(tile[: nest.split], footprint.strides, strict=False)
-        run = max((extent for extent, stride in pairs if stride == 1), default=1)
+        run = max((extent * stride for extent, stride in pairs if stride in (1, 2)), default=1)
         spread = ceil_div(run, footprint.width(tile))
         conversions = footprint.elements(tile) * (footprint.element_bytes < 4)
         return footprint.instructions(tile) * spread * _ACCESS_INSTRUCTIONS + conversions
