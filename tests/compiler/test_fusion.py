@@ -125,3 +125,16 @@ def test_a_thread_takes_several_overlapping_windows(function):
     arrays = random((3, 16, 59, 61), "float16"), random((16, 1, 5, 5), "float16", 1)
     kernel = check(function, *arrays, target="gfx1151", layout="nhwc").kernels[-1]
     assert kernel.config["tile"] > 8  # more than one vector of channels
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize("batch", [2, rf.Dim("batch", max=3)], ids=["fixed", "open"])
+def test_a_depthwise_weight_gradient_is_summed_in_parts(batch, layout):
+    g = rf.Graph()
+    x, w = g.input("x", (batch, 8, 45, 81), layout=layout), g.input("w", (8, 1, 3, 3))
+    y = rf.conv2d(x, w, stride=2, padding=1, groups=8)
+    g.output("dw", rf.grad([y], [w], [g.input("dy", y.shape, layout=layout)])[0])
+    program = rf.compile(g, "gfx1100")
+    inputs = {"x": random((2, 8, 45, 81)), "w": random(w.shape), "dy": random((2, 8, 23, 41))}
+    assert len(program.launches) == 2
+    support.assert_close(support.run(program, inputs)["dw"], rf.reference(g, inputs)["dw"])

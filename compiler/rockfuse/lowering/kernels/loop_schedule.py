@@ -17,6 +17,8 @@ from rockfuse_dialects.transforms import Transform, View, regroup
 
 # A window's loop is unrolled, so each term must take only a few plain ops.
 _MAX_WINDOW_OPS = 6
+# Fewer results than this in a row, as a filter's taps are, cannot keep lanes side by side.
+_MIN_ROW = 8
 
 
 def schedule(body: Body, chip: Chip, restraint: int = 0) -> LoopConfig:
@@ -33,8 +35,10 @@ def schedule(body: Body, chip: Chip, restraint: int = 0) -> LoopConfig:
     axes = access.axes(shape)
     accesses = _accesses(body, kept.locate(axes[:split])[0], reduced.locate(axes[split:])[0])
     inner = accesses[: len(accesses) - len(_accesses(body, kept.locate(axes[:split])[0], None))]
+    has_row = split > 0 and bounds(shape)[split - 1] >= _MIN_ROW
     lanes_reduce = volume(reduced.shape) >= 16 and any(
-        it.stride(axes[-1]) == 1 and not (split and it.stride(axes[split - 1]) <= 1) for it in inner
+        it.stride(axes[-1]) == 1 and not (has_row and it.stride(axes[split - 1]) <= 1)
+        for it in inner
     )
     outer = accesses[len(inner) :]
     nest = loop_tiles.Nest(shape, split, inner, outer, len(body.reductions), chip, restraint)
@@ -69,7 +73,8 @@ def _has_light_terms(body: Body) -> bool:
         if (name := rock.producer(base)) and name != "arith.constant":
             names.append(name)
             pending += base.owner.operands
-    return len(names) <= _MAX_WINDOW_OPS and all(it.startswith("arith.") for it in names)
+    plain = all(it.startswith("arith.") and it != "arith.divf" for it in names)
+    return plain and len(names) <= _MAX_WINDOW_OPS
 
 
 def _coalesce(shape: Shape, axes: Sequence[Index], accesses: list[Access]) -> list[Transform]:

@@ -8,10 +8,16 @@ from rockfuse.lowering.solvers import operands, phases
 from rockfuse.lowering.solvers.named import Named, contract, spatial
 from rockfuse.lowering.solvers.problem import Convolution, Solver
 from rockfuse.tiling import cost
+from rockfuse_dialects import rock
+from rockfuse_dialects.attributes import accumulator_of
+from rockfuse_dialects.sizes import Symbol, bound, ceil_div, volume
 
 # Multiply-adds per clock and compute unit, with the loads and conversions around them.
 _RATE = 24
 _MAX_NARROW = 8
+# Partial sums that fill a compute unit: where lanes share each, and where each is one thread's.
+_SHARED_SUMS, _OWN_SUMS = 1024, 8192
+_MIN_TERMS = 128
 
 
 class Direct(Solver):
@@ -54,10 +60,20 @@ class Direct(Solver):
         image, taps = operands.input_of(conv, x), spatial("t", conv.rank)
         kept = [*taps, "g", "k", "c"] if _has_channels_last(image) else ["g", "k", "c", *taps]
         windows = image.windows(spatial("i", conv.rank), conv.taps, conv.geometry)
-        summed = ["n", *spatial("o", conv.rank)]
-        return operands.as_weights(
-            conv, self._contract(conv, windows, operands.output_of(conv, dy), kept, summed)
-        )
+        gradient, summed = operands.output_of(conv, dy), ["n", *spatial("o", conv.rank)]
+        ways = 1 if self.untiled else _ways(conv, image)
+        parts = []
+        for name in summed:
+            if ways > 1:
+                parts.append(part := f"{name}_part")
+                windows, gradient = (_cut(it, name, part, ways) for it in (windows, gradient))
+                ways //= bound(gradient.size(part))
+        if not parts:
+            return operands.as_weights(conv, self._contract(conv, windows, gradient, kept, summed))
+        element, wide = conv.result_element, accumulator_of(conv.result_element)
+        sums = contract(windows, gradient, parts + kept, summed, wide, solver=self.name)
+        total = rock.reduce(sums.order(*kept, *parts).value, "sum", len(parts), element)
+        return operands.as_weights(conv, Named.of(total, kept))
 
     def _contract(
         self, conv: Convolution, a: Named, b: Named, kept: list[str], summed: list[str]
@@ -74,6 +90,24 @@ class Naive(Direct):
 
     def drawback(self, convolution: Convolution) -> str:
         return "is there to compare with"
+
+
+def _ways(conv: Convolution, image: Named) -> int:
+    """In how many parts to sum a weight's gradient: the weights are too few to fill a chip."""
+    per_unit = _OWN_SUMS if _has_channels_last(image) else _SHARED_SUMS
+    filling = conv.options.chip.compute_units * per_unit // volume(conv.w)
+    terms = volume(conv.y) // bound(conv.y[1])
+    return min(filling, terms // _MIN_TERMS) if conv.options.helper_kernels else 1
+
+
+def _cut(value: Named, name: str, part: str, ways: int) -> Named:
+    """Runs of whole samples or rows keep the reuse between taps, as a flat cut would not."""
+    size = value.size(name)
+    if isinstance(size, Symbol) or size <= ways:
+        return value.split(name, **{part: size, name: 1})
+    count = next((it for it in range(ways, 4 * ways) if size % it == 0), ways)
+    length = ceil_div(size, count)
+    return value.fit(name, count * length).split(name, **{part: count, name: length})
 
 
 def _has_channels_last(image: Named) -> bool:
