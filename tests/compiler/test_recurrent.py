@@ -43,16 +43,9 @@ def footprint(program):
     return program.workspace_bytes + sum(4 * math.prod(port.shape) for port in ports)
 
 
-@pytest.mark.parametrize(
-    ("cell", "target"),
-    [
-        pytest.param(
-            cell, target, marks=[pytest.mark.slow] * ((cell, target) != ("lstm", "gfx942"))
-        )
-        for cell in ("tanh", "gru", "lstm")
-        for target in ("gfx942", "gfx1100")
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
+@pytest.mark.parametrize("cell", ["tanh", "gru", "lstm"])
 def test_the_large_case_is_persistent_and_lean_and_does_not_spill(cell, target):
     inference, training = (rf.compile(large(cell, it), target) for it in (False, True))
     assert inference.workspace_bytes <= 4e9 and footprint(training) <= 0.7 * 25.2e9

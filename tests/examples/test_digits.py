@@ -9,6 +9,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:no GPU")
 pytest.importorskip("sklearn")
 
 
+@pytest.mark.slow
 def test_reaches_95_percent(tmp_path):
     assert digits.main(["--plot", str(plot := tmp_path / "loss.png")]) > 0.95
     assert plot.read_bytes().startswith(b"\x89PNG")

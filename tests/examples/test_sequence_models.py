@@ -13,5 +13,6 @@ def test_the_character_model_learns_and_writes(capsys):
     assert len(capsys.readouterr().out.splitlines()[-1]) == 12 + 40
 
 
+@pytest.mark.slow
 def test_the_speech_model_learns_to_transcribe():
     assert speech.main(["--steps", "50"]) > 0.9
