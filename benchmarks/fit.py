@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
-from rockfuse import chips
+from rockfuse.hardware import chips
 from rockfuse.tiling import cost
 from rockfuse.tiling.configs import GemmConfig, GemmProblem
 

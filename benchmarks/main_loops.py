@@ -6,10 +6,11 @@ import argparse
 from dataclasses import dataclass
 
 import rockfuse as rf
-from rockfuse import chips, machine_code
+from rockfuse.hardware import chips
 from rockfuse.miopen import jobs, lines
 from rockfuse.miopen.conv_problem import DIRECTIONS
 from rockfuse.simulator.device import Simulator
+from rockfuse.toolchain import machine_code
 from rockfuse_runtime.program import Kernel
 
 # Filter, channels, filters and side; at batch 128, f16, NHWC. Then IREE 3.14's other instructions

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 import rockfuse as rf
-from rockfuse import settings
+from rockfuse.build import settings
 from rockfuse_runtime.program import Kernel
 
 REPEATS = 10

@@ -19,12 +19,14 @@ import torch
 
 import peer
 import rockfuse as rf
-from rockfuse import api, settings, verification
+from rockfuse import api
+from rockfuse.build import settings
+from rockfuse.build.options import Options
+from rockfuse.build.workers.pool import POOL
+from rockfuse.build.workers.protocol import Choice, ListSites, Site
 from rockfuse.cli import subjects
-from rockfuse.options import Options
 from rockfuse.tuning.search import Candidates, data_scale
-from rockfuse.workers.pool import POOL
-from rockfuse.workers.protocol import Choice, ListSites, Site
+from rockfuse.verification import accuracy
 from rockfuse_runtime.program import Port, resolve
 
 
@@ -40,7 +42,7 @@ def times(site: Site, programs: Sequence[rf.Program]) -> Iterator[float]:
     first, expected = programs[0], {}
     spread = 0.5 * data_scale(site)
     inputs = {it.name: tensor_for(it, first, spread) for it in first.inputs}
-    limit = verification.tolerance(it.element for it in (*first.inputs, *first.outputs))
+    limit = accuracy.tolerance(it.element for it in (*first.inputs, *first.outputs))
     for program in programs:
         model, out = rf.load(program), {it.name: tensor_for(it, first, 9) for it in first.outputs}
         expected = expected or out

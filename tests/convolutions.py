@@ -10,10 +10,10 @@ import torch.nn.functional as F
 
 import rockfuse as rf
 import support
-from rockfuse import chips
-from rockfuse.options import Options
+from rockfuse.build.options import Options
+from rockfuse.hardware import chips
 from rockfuse.tiling.configs import GemmProblem, candidates
-from rockfuse.verification import product_error
+from rockfuse.verification.accuracy import product_error
 
 DIRECTIONS = ("forward", "backward_data", "backward_weight", "transposed")
 

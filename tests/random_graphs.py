@@ -13,9 +13,10 @@ import numpy as np
 
 import rockfuse as rf
 import support
-from rockfuse import api, settings
+from rockfuse import api
+from rockfuse.build import settings
 from rockfuse.graph.graph import symbolic_first
-from rockfuse.verification import relative_error
+from rockfuse.verification.accuracy import relative_error
 from rockfuse_dialects.sizes import bound, volume
 
 SIZES = [1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 32]

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 import rockfuse as rf
-from rockfuse.compilation import Source
-from rockfuse.options import Options
+from rockfuse.build.compilation import Source
+from rockfuse.build.options import Options
+from rockfuse.build.tuning_database import Database
 from rockfuse.tuning import search
-from rockfuse.tuning.database import Database
 
 SAMPLES = Path(__file__).parent / "data" / "version 1"
 IMAGE = np.cos(np.arange(2 * 8 * 5 * 5)).reshape(2, 8, 5, 5).astype(np.float16)

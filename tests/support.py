@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional
 
 import rockfuse as rf
-from rockfuse import compilation
-from rockfuse.options import Options
-from rockfuse.verification import relative_error
+from rockfuse.build import compilation
+from rockfuse.build.options import Options
+from rockfuse.verification.accuracy import relative_error
 from rockfuse_runtime import dtypes, loader
 from rockfuse_runtime.errors import NoDeviceError
 from rockfuse_runtime.program import resolve

@@ -8,13 +8,14 @@ from functools import cache
 from typing import Any
 
 import rockfuse_runtime
-from rockfuse import chips, compilation
+from rockfuse.build import compilation
+from rockfuse.build.options import Options
+from rockfuse.build.tuning_database import Database
+from rockfuse.build.workers.pool import POOL
+from rockfuse.build.workers.protocol import ListSolvers, Offer
 from rockfuse.graph.graph import Graph
-from rockfuse.options import Options
+from rockfuse.hardware import chips
 from rockfuse.tuning import search
-from rockfuse.tuning.database import Database
-from rockfuse.workers.pool import POOL
-from rockfuse.workers.protocol import ListSolvers, Offer
 from rockfuse_dialects.sizes import Size
 from rockfuse_runtime import Device, Error, Model, Program, loader
 from rockfuse_runtime.errors import NoDeviceError

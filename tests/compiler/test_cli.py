@@ -10,8 +10,8 @@ import demo
 import rockfuse as rf
 import support
 from command import rockfuse
-from rockfuse import code_objects
-from rockfuse.workers.protocol import KERNEL_STAGES, PROGRAM_STAGES
+from rockfuse.build.workers.protocol import KERNEL_STAGES, PROGRAM_STAGES
+from rockfuse.toolchain import code_objects
 
 DEMO = Path(demo.__file__)
 IMAGE = support.random((2, 3, 32, 32), "float16")

@@ -10,9 +10,9 @@ import pytest
 
 import rockfuse as rf
 from processes import finish, start, wait_until, workers_of
-from rockfuse import cache
-from rockfuse.tuning.database import Database, Result
-from rockfuse.workers.protocol import Choice, Key
+from rockfuse.build import cache
+from rockfuse.build.tuning_database import Database, Result
+from rockfuse.build.workers.protocol import Choice, Key
 from support import graph_of, random
 
 # A limit on the size of files fails a write as a full disk does; by default it kills the process.
@@ -45,7 +45,7 @@ def test_a_tuning_run_that_is_cut_short_keeps_earlier_results(fault, tmp_path):
     database, key = Database(tmp_path / "tuning.db"), Key("an earlier problem", "", "")
     database.record("gfx942", key, result := Result(Choice("direct", {}), 1e-5, 3))
     script = """
-    from rockfuse.tuning.database import Choice, Database, Key, Result
+    from rockfuse.build.tuning_database import Choice, Database, Key, Result
     limit_files(os.path.getsize(sys.argv[1]) + 5000)
     def fill():
         for number in range(1000):
@@ -61,7 +61,7 @@ def test_a_tuning_run_that_is_cut_short_keeps_earlier_results(fault, tmp_path):
 
 def test_a_compile_on_a_full_disk_says_so_and_spoils_nothing(tmp_path):
     script = """
-    from rockfuse.workers.pool import POOL
+    from rockfuse.build.workers.pool import POOL
     limit_files(300)
     message = refusal(lambda: rf.compile(graph(), "gfx942"))
     assert "too large" in message and "Traceback" not in message, message

@@ -5,7 +5,7 @@ import pytest
 
 import rockfuse as rf
 import support
-from rockfuse import chips
+from rockfuse.hardware import chips
 from support import check, random
 
 INSTRUCTIONS = {"mfma": "v_mfma_", "wmma": "v_wmma_", "wgmma": "wgmma.mma_async", "dot": "v_dot2"}

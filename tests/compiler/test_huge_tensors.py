@@ -16,7 +16,7 @@ import rockfuse as rf
 import support
 from convolutions import Case
 from rockfuse.simulator.device import Simulator
-from rockfuse.verification import product_error
+from rockfuse.verification.accuracy import product_error
 
 NHWC, UNPADDED = ("nhwc",) * 3, ((0, 0), (0, 0))
 MANY = Case(batch=8200, channels=64, filters=64, image=(64, 64), layouts=NHWC)

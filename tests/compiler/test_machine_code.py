@@ -6,7 +6,7 @@ import main_loops
 import recurrences
 import rockfuse as rf
 from command import rockfuse
-from rockfuse import machine_code
+from rockfuse.toolchain import machine_code
 
 
 def wide_loads_only(loop):

@@ -6,7 +6,7 @@ from processes import finish, start
 
 CHAIN = """
 import json, resource
-from rockfuse.workers.pool import POOL
+from rockfuse.build.workers.pool import POOL
 
 def chain(ops, x, count):
     steps = [lambda x: x * 1.25, ops.tanh, lambda x: x - 0.1, lambda x: x.T, lambda x: x + x.T]

@@ -9,8 +9,8 @@ import rockfuse as rf
 import support
 from command import rockfuse
 from convolutions import Case
-from rockfuse import solver_names
-from rockfuse.verification import relative_error
+from rockfuse.build import solver_names
+from rockfuse.verification.accuracy import relative_error
 
 SHAPE = "-n 2 -c 8 -H 9 -W 11 -k 16 -p 1 -q 1"
 FLOATS, DATA, WEIGHTS = ["conv", "convfp16", "convbfp16"], [1, 2], [4]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from networks import Cnn, UNet, seeded
-from rockfuse import compilation
+from rockfuse.build import compilation
 from support import assert_close, random
 
 pytestmark = pytest.mark.filterwarnings("error:rockfuse leaves", "ignore:no GPU was found")

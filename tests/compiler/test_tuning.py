@@ -9,10 +9,10 @@ import recurrences
 import rockfuse as rf
 import support
 from command import rockfuse
-from rockfuse import compilation
+from rockfuse.build import compilation
+from rockfuse.build.tuning_database import Database, Result
+from rockfuse.build.workers.protocol import Choice, Key
 from rockfuse.tuning import search
-from rockfuse.tuning.database import Database, Result
-from rockfuse.workers.protocol import Choice, Key
 
 pytestmark = pytest.mark.filterwarnings("ignore:there is no gfx")
 LINE = "convfp16 -n 2 -c 16 -H 12 -W 12 -k 32 -F 1"

@@ -3,8 +3,8 @@
 import pytest
 
 import rockfuse as rf
-from rockfuse import compilation
-from rockfuse.options import Options
+from rockfuse.build import compilation
+from rockfuse.build.options import Options
 
 GEOMETRY = (
     "{geometry = {strides = [1], dilations = [1], pads_before = [0], pads_after = [0], groups = 1}}"

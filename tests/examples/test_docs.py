@@ -8,7 +8,7 @@ import pytest
 
 import onnx_cases
 from command import rockfuse
-from rockfuse import chips
+from rockfuse.hardware import chips
 from rockfuse.onnx.importer import CONVERTERS
 
 ROOT = Path(__file__).parents[2]

@@ -8,7 +8,7 @@ import demo
 import resnet
 import rockfuse as rf
 import support
-from rockfuse.verification import relative_error
+from rockfuse.verification.accuracy import relative_error
 
 IMAGE = support.random((1, 3, 224, 224), "float16")
 slow = pytest.mark.slow

@@ -11,8 +11,8 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
-from rockfuse import code_objects, zig
 from rockfuse.simulator.device import Simulator
+from rockfuse.toolchain import code_objects, zig
 from rockfuse_runtime.device import Dispatch
 
 OUT_OF_MEMORY, INVALID_VALUE, NO_DEVICE = 2, 1, 100

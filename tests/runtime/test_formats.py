@@ -7,10 +7,10 @@ import torch
 
 import rockfuse as rf
 import samples
-from rockfuse.compilation import Source
-from rockfuse.options import Options
+from rockfuse.build.compilation import Source
+from rockfuse.build.options import Options
+from rockfuse.build.tuning_database import Database
 from rockfuse.tuning import search
-from rockfuse.tuning.database import Database
 from samples import FILTERS, IMAGE, SAMPLES
 from support import assert_close, to_torch
 

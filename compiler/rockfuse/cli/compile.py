@@ -8,11 +8,13 @@ from typing import Annotated
 
 import typer
 
-from rockfuse import api, chips, compilation
+from rockfuse import api
+from rockfuse.build import compilation
+from rockfuse.build.compilation import Source
+from rockfuse.build.options import Options
+from rockfuse.build.workers.protocol import KERNEL_STAGES, PROGRAM_STAGES
 from rockfuse.cli import models
-from rockfuse.compilation import Source
-from rockfuse.options import Options
-from rockfuse.workers.protocol import KERNEL_STAGES, PROGRAM_STAGES
+from rockfuse.hardware import chips
 from rockfuse_runtime import Error, Program, archive, files
 from rockfuse_runtime.errors import unknown
 

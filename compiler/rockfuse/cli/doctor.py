@@ -9,10 +9,12 @@ import numpy as np
 import typer
 
 import rockfuse as rf
-from rockfuse import api, cache, chips, settings
+from rockfuse import api
+from rockfuse.build import cache, settings
+from rockfuse.build.tuning_database import Database
 from rockfuse.cli.output import FAILED, print_table
+from rockfuse.hardware import chips
 from rockfuse.inspection.facts import size
-from rockfuse.tuning.database import Database
 from rockfuse_runtime import Error, loader
 
 

@@ -12,7 +12,8 @@ from typing import Annotated, Any
 
 import typer
 
-from rockfuse import api, settings
+from rockfuse import api
+from rockfuse.build import settings
 from rockfuse.cli import models
 from rockfuse.cli.output import BAD_INPUT, FAILED, complain, print_json, status_of
 from rockfuse.miopen import jobs, lines, replay

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from rockfuse import api
-from rockfuse.compilation import Source
+from rockfuse.build.compilation import Source
 from rockfuse.graph.autocast import autocast
 from rockfuse.graph.graph import Dim, Graph
 from rockfuse_dialects.sizes import Size

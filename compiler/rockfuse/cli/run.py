@@ -9,12 +9,14 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from rockfuse import api, compilation, sample_data, verification
+from rockfuse import api
+from rockfuse.build import compilation
+from rockfuse.build.options import Options
 from rockfuse.cli import models
 from rockfuse.cli.output import FAILED, complain, print_table
 from rockfuse.graph.graph import Graph
 from rockfuse.graph.reference import reference
-from rockfuse.options import Options
+from rockfuse.verification import accuracy, sample_data
 from rockfuse_runtime import Error, Model, dtypes, files, loader
 from rockfuse_runtime.dtypes import Array
 
@@ -116,9 +118,9 @@ def _print_times(model: Model, arrays: dict[str, Array]) -> None:
 
 
 def _verify(graph: Graph, arrays: dict[str, Array], results: dict[str, Array], tf32: bool) -> bool:
-    limit = verification.tolerance((node.dtype for node in graph.nodes), allow_tf32=tf32)
+    limit = accuracy.tolerance((node.dtype for node in graph.nodes), allow_tf32=tf32)
     errors = {
-        name: verification.relative_error(results[name], expected)
+        name: accuracy.relative_error(results[name], expected)
         for name, expected in reference(graph, arrays).items()
     }
     for name, error in errors.items():

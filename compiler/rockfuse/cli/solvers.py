@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import asdict
 
 from rockfuse import api
+from rockfuse.build.options import Options
+from rockfuse.build.workers.pool import POOL
+from rockfuse.build.workers.protocol import ListSolvers, Offer
 from rockfuse.cli import models, subjects
 from rockfuse.cli.output import print_json, print_table
-from rockfuse.options import Options
-from rockfuse.workers.pool import POOL
-from rockfuse.workers.protocol import ListSolvers, Offer
 
 
 def command(

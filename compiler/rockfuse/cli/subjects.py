@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
+from rockfuse.build.compilation import Source
+from rockfuse.build.options import Options
 from rockfuse.cli import models
-from rockfuse.compilation import Source
 from rockfuse.miopen import jobs, lines
-from rockfuse.options import Options
 from rockfuse_runtime import Error, files
 
 Subject = Annotated[

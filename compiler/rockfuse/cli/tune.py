@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from rockfuse import api
+from rockfuse.build.options import Options
+from rockfuse.build.tuning_database import Database
 from rockfuse.cli import models, subjects
 from rockfuse.cli.output import complain, print_json
-from rockfuse.options import Options
 from rockfuse.tuning import search
-from rockfuse.tuning.database import Database
 from rockfuse.tuning.search import Limits, Outcome
 
 

@@ -6,7 +6,8 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from rockfuse import chips, machine_code
+from rockfuse.hardware import chips
+from rockfuse.toolchain import machine_code
 from rockfuse_runtime import Error, Program
 
 

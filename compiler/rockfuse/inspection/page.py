@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
-from rockfuse import compilation
+from rockfuse.build import compilation
 from rockfuse.inspection import drawings, facts
 from rockfuse.inspection.markup import tag
 from rockfuse_runtime import Error, Program

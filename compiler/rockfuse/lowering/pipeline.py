@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from mlir import ir
 from mlir.passmanager import PassManager
 
-from rockfuse.lowering import sites
+from rockfuse.build.workers.protocol import Choice, Key
+from rockfuse.lowering.passes import apply_choices as tuned
 from rockfuse.lowering.passes.add_alt_kernels import add_alt_kernels
 from rockfuse.lowering.passes.apply_solvers import apply_solvers
 from rockfuse.lowering.passes.choose_layouts import choose_layouts
@@ -23,7 +24,6 @@ from rockfuse.lowering.passes.schedule import schedule
 from rockfuse.lowering.passes.split_k import split_k
 from rockfuse.lowering.passes.split_reductions import split_reductions
 from rockfuse.lowering.targets.backend import Backend
-from rockfuse.workers.protocol import Choice, Key
 from rockfuse_dialects.verifier import verify
 
 # A Python function, or upstream passes in MLIR's pipeline syntax.
@@ -33,7 +33,7 @@ Stages = dict[str, list[Pass]]
 
 def program_stages(choices: Mapping[Key, Choice]) -> Stages:
     def apply_choices(module: ir.Operation) -> None:
-        sites.apply_choices(module, choices)
+        tuned.apply_choices(module, choices)
 
     return {
         "rock": [],

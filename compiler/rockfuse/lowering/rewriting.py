@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from mlir import ir
 
-from rockfuse.options import Options
+from rockfuse.build.options import Options
 from rockfuse_dialects import attributes, rock
 
 MAIN = "main"

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rockfuse import solver_names
+from rockfuse.build import solver_names
 from rockfuse.graph.graph import Graph
 from rockfuse.graph.numpy_convolutions import convolve
 from rockfuse.graph.operation import labelled
@@ -18,7 +18,7 @@ from rockfuse.graph.tensor import Tensor
 from rockfuse.miopen import sampling
 from rockfuse.miopen.arrangement import Arrangement
 from rockfuse.miopen.tasks import Arrays, Task, Verdict, is_written
-from rockfuse.verification import product_error, relative_error, spread_over_tiles
+from rockfuse.verification.accuracy import product_error, relative_error, spread_over_tiles
 from rockfuse_dialects.convolution import Geometry
 from rockfuse_runtime import dtypes
 from rockfuse_runtime.dtypes import Array, DType

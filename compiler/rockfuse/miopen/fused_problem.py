@@ -19,7 +19,7 @@ from rockfuse.miopen.conv_problem import ConvProblem, spread, verdict
 from rockfuse.miopen.flags import Flag, Values
 from rockfuse.miopen.lines import Line
 from rockfuse.miopen.tasks import Arrays, Task, Verdict
-from rockfuse.verification import relative_error, tolerance
+from rockfuse.verification.accuracy import relative_error, tolerance
 from rockfuse_runtime.dtypes import Array, DType
 
 # The steps of each -F: c convolution, b bias, n batch norm, a activation.

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from rockfuse.build.tuning_database import Database
 from rockfuse.miopen import conv_flags, fused_problem, rnn_problem
 from rockfuse.miopen.flags import Flag, Values
 from rockfuse.miopen.lines import Line
 from rockfuse.miopen.tasks import Problem
-from rockfuse.tuning.database import Database
 from rockfuse.tuning.search import Limits
 from rockfuse_runtime import dtypes
 from rockfuse_runtime.errors import unknown

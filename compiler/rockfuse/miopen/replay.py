@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rockfuse import compilation, sample_data
-from rockfuse.compilation import Source
+from rockfuse.build import compilation
+from rockfuse.build.compilation import Source
+from rockfuse.build.options import Options
 from rockfuse.graph.graph import Graph
 from rockfuse.miopen.jobs import Job
 from rockfuse.miopen.tasks import Task
-from rockfuse.options import Options
 from rockfuse.tuning import search
+from rockfuse.verification import sample_data
 from rockfuse_runtime import Device, Model, Program, dtypes
 from rockfuse_runtime.dtypes import Array
 

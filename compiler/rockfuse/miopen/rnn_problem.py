@@ -18,7 +18,7 @@ from rockfuse.miopen import flags
 from rockfuse.miopen.flags import Flag, Values
 from rockfuse.miopen.lines import Line
 from rockfuse.miopen.tasks import Arrays, Task, Verdict, is_written
-from rockfuse.verification import relative_error, tolerance
+from rockfuse.verification.accuracy import relative_error, tolerance
 from rockfuse_runtime import Error
 from rockfuse_runtime.dtypes import Array, DType
 

@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from rockfuse import chips, settings
+from rockfuse.build import settings
+from rockfuse.hardware import chips
 from rockfuse.simulator import abi, machine
 from rockfuse_runtime import Error, Program, dlpack
 from rockfuse_runtime.device import Device, Dispatch, Event, OutOfMemoryError, Stream

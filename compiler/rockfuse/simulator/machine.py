@@ -16,10 +16,10 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 import numpy as np
 
-from rockfuse import cache as disk_cache
-from rockfuse import zig
-from rockfuse.chips import Chip
+from rockfuse.build import cache as disk_cache
+from rockfuse.hardware.chips import Chip
 from rockfuse.simulator import abi
+from rockfuse.toolchain import zig
 from rockfuse_runtime.device import Dispatch
 from rockfuse_runtime.errors import RunError
 from rockfuse_runtime.program import Kernel

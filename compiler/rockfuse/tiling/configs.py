@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
-from rockfuse.chips import ON_VECTOR_UNIT, Chip, Instruction
+from rockfuse.hardware.chips import ON_VECTOR_UNIT, Chip, Instruction
 
 PRECISION_BYTES = {"f32": 4, "tf32": 4, "f16": 2, "bf16": 2, "i8": 1}
 PRECISION_BYTES |= {key + ON_VECTOR_UNIT: size for key, size in PRECISION_BYTES.items()}

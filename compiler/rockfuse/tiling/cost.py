@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from rockfuse.chips import Chip
+from rockfuse.hardware.chips import Chip
 from rockfuse.tiling.configs import (
     ACCESS_BYTES,
     PRECISION_BYTES,

@@ -11,7 +11,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from rockfuse.chips import Chip, Instruction
+from rockfuse.hardware.chips import Chip, Instruction
 from rockfuse.tiling.configs import ACCESS_BYTES, MAX_REGISTERS, PRECISION_BYTES, GemmConfig
 from rockfuse_dialects.sizes import ceil_div, round_up
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import astuple
 from functools import lru_cache
 
-from rockfuse.chips import Chip
+from rockfuse.hardware.chips import Chip
 from rockfuse.tiling import cost
 from rockfuse.tiling.configs import PRECISION_BYTES, GemmConfig, GemmProblem, candidates
 from rockfuse.tiling.recurrence import (

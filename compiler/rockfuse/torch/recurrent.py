@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import rockfuse as rf
-from rockfuse.compilation import Source
+from rockfuse.build.compilation import Source
 from rockfuse.graph.cutting import cut
 from rockfuse.graph.nodes import Network
 from rockfuse.graph.simplify import simplify

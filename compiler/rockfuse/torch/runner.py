@@ -9,8 +9,8 @@ from dataclasses import dataclass, fields
 import torch
 
 from rockfuse import api
-from rockfuse.compilation import Source
-from rockfuse.options import Options
+from rockfuse.build.compilation import Source
+from rockfuse.build.options import Options
 from rockfuse_runtime import DeviceArray, Error, binding
 from rockfuse_runtime.arrays import ALIGNMENT
 from rockfuse_runtime.errors import unknown

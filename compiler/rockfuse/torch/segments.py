@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from rockfuse.compilation import Source
+from rockfuse.build.compilation import Source
 from rockfuse.graph.graph import Dim, Graph, symbolic_first
 from rockfuse.graph.tensor import Tensor
 from rockfuse.torch import conversion, fakes

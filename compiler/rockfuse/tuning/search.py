@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from rockfuse import compilation, sample_data, settings, verification
-from rockfuse.compilation import Source
-from rockfuse.options import Options
-from rockfuse.progress import progress_bar
-from rockfuse.tuning.database import Database, Result
-from rockfuse.workers.pool import POOL
-from rockfuse.workers.protocol import Choice, ListCandidates, ListSites, Site
+from rockfuse.build import compilation, settings
+from rockfuse.build.compilation import Source
+from rockfuse.build.options import Options
+from rockfuse.build.progress import progress_bar
+from rockfuse.build.tuning_database import Database, Result
+from rockfuse.build.workers.pool import POOL
+from rockfuse.build.workers.protocol import Choice, ListCandidates, ListSites, Site
+from rockfuse.verification import accuracy, sample_data
 from rockfuse_runtime import Device, Error, Model, Program, dtypes
 from rockfuse_runtime.dtypes import Array
 from rockfuse_runtime.layout import Layout
@@ -142,13 +143,13 @@ class _Judge:
             for port in untuned.inputs
         }
         types = [dtypes.as_dtype(port.dtype) for port in ports]
-        self._limit = verification.tolerance(types, allow_tf32=options.allow_tf32)
+        self._limit = accuracy.tolerance(types, allow_tf32=options.allow_tf32)
         self._expected = self._run(Model(untuned, device))
 
     def trial(self, choice: Choice, program: Program) -> Trial:
         model = Model(program, self._device)
         for name, actual in self._run(model).items():
-            if (error := verification.relative_error(actual, self._expected[name])) > self._limit:
+            if (error := accuracy.relative_error(actual, self._expected[name])) > self._limit:
                 return Trial(choice, fault=f"its result is wrong, by {error:.1e}")
         if self._device.kind == "sim":
             return Trial(choice)

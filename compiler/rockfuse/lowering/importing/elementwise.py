@@ -7,7 +7,7 @@ import math
 from mlir import ir
 from mlir.dialects import arith
 
-from rockfuse.lowering.kernels.tensors import contract
+from rockfuse.lowering.emit.tensors import contract
 from rockfuse_dialects import rock
 from rockfuse_dialects.attributes import element_bytes, element_of, is_float, shape_of, tensor_type
 

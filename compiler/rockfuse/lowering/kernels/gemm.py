@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from rockfuse.chips import Instruction
-from rockfuse.lowering.kernels import access
-from rockfuse.lowering.kernels.access import Guards, Patch
-from rockfuse.lowering.kernels.body import Body
-from rockfuse.lowering.kernels.builder import Buffer, KernelBuilder
-from rockfuse.lowering.kernels.tensors import Tensors
-from rockfuse.lowering.kernels.values import Value
+from rockfuse.hardware.chips import Instruction
+from rockfuse.lowering.analysis import access
+from rockfuse.lowering.analysis.access import Guards, Patch
+from rockfuse.lowering.analysis.body import Body
+from rockfuse.lowering.emit.builder import Buffer, KernelBuilder
+from rockfuse.lowering.emit.tensors import Tensors
+from rockfuse.lowering.emit.values import Value
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse_dialects import attributes, index
 from rockfuse_dialects.attributes import shape_of

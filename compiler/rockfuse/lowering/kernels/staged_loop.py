@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from rockfuse.lowering.emit.values import Value
 from rockfuse.lowering.kernels.gemm import BlockProduct, Sums
 from rockfuse.lowering.kernels.tiles import RegisterCopy, Swizzled
-from rockfuse.lowering.kernels.values import Value
 from rockfuse.lowering.kernels.waves import WaveTile
 from rockfuse.tiling.configs import PRECISION_BYTES
 from rockfuse_dialects import index

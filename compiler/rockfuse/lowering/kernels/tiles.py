@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rockfuse.chips import Lanes
-from rockfuse.lowering.kernels.access import Patch
+from rockfuse.hardware.chips import Lanes
+from rockfuse.lowering.analysis.access import Patch
+from rockfuse.lowering.emit.values import Value
 from rockfuse.lowering.kernels.gemm import Operand, grain
-from rockfuse.lowering.kernels.values import Value
 from rockfuse.tiling.configs import ACCESS_BYTES, SWIZZLE_BYTES
 from rockfuse_dialects import index
 from rockfuse_dialects.index import Index

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 
-from rockfuse.chips import ON_VECTOR_UNIT
-from rockfuse.lowering.kernels.access import Patch
-from rockfuse.lowering.kernels.builder import KernelBuilder
+from rockfuse.hardware.chips import ON_VECTOR_UNIT
+from rockfuse.lowering.analysis.access import Patch
+from rockfuse.lowering.emit.builder import KernelBuilder
+from rockfuse.lowering.emit.values import Value, concat, constant
 from rockfuse.lowering.kernels.gemm import Sums
 from rockfuse.lowering.kernels.tiles import ColumnOrder
-from rockfuse.lowering.kernels.values import Value, concat, constant
 from rockfuse.tiling.configs import ACCESS_BYTES, PRECISION_BYTES, GemmConfig
 from rockfuse_dialects import index
 from rockfuse_dialects.attributes import accumulator_of

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from mlir import ir
 
-from rockfuse.lowering.kernels.body import Body
+from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.rewriting import main_of, ops_named, options_of, top_level
 from rockfuse_dialects import attributes
 

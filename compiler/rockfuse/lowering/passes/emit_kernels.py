@@ -10,10 +10,9 @@ from functools import partial
 from mlir import ir
 from mlir.dialects import gpu, llvm
 
-from rockfuse.chips import Chip
-from rockfuse.lowering.kernels import gemm, loops
-from rockfuse.lowering.kernels.body import ALIASED, Body, mark_aliased
-from rockfuse.lowering.kernels.builder import (
+from rockfuse.hardware.chips import Chip
+from rockfuse.lowering.analysis.body import ALIASED, Body, mark_aliased
+from rockfuse.lowering.emit.builder import (
     GLOBAL,
     LDS,
     LDS_SYMBOL,
@@ -21,8 +20,10 @@ from rockfuse.lowering.kernels.builder import (
     KernelBuilder,
     pointer_type,
 )
-from rockfuse.lowering.kernels.recurrent import kernel as recurrent
-from rockfuse.lowering.kernels.values import Value, type_of
+from rockfuse.lowering.emit.values import Value, type_of
+from rockfuse.lowering.kernels import gemm
+from rockfuse.lowering.kernels.reduce import kernel as loops
+from rockfuse.lowering.kernels.rnn import kernel as recurrent
 from rockfuse.lowering.rewriting import body_of, ops_named, options_of, top_level
 from rockfuse.lowering.targets import backend_for
 from rockfuse.lowering.targets.backend import Backend

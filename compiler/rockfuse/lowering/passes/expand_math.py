@@ -7,8 +7,8 @@ from functools import partial
 
 from mlir import ir
 
-from rockfuse.lowering.functions import exponential, quick, trigonometric
-from rockfuse.lowering.kernels.values import Value, apply, intrinsic
+from rockfuse.lowering.emit.functions import exponential, quick, trigonometric
+from rockfuse.lowering.emit.values import Value, apply, intrinsic
 from rockfuse.lowering.rewriting import before, find_all, options_of, replace
 from rockfuse.lowering.targets import backend_for
 from rockfuse_dialects import rock

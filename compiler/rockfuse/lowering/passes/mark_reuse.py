@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from mlir import ir
 
-from rockfuse.lowering.kernels import access
-from rockfuse.lowering.kernels.body import Body, mark_aliased
+from rockfuse.lowering.analysis import access
+from rockfuse.lowering.analysis.body import Body, mark_aliased
 from rockfuse.lowering.rewriting import ops_named, top_level
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import nbytes_of, shape_of

@@ -12,7 +12,7 @@ import networkx
 from mlir import ir
 from mlir.dialects import func
 
-from rockfuse.lowering.kernels.body import Body, mark_aliased
+from rockfuse.lowering.analysis.body import Body, mark_aliased
 from rockfuse.lowering.rewriting import body_of, main_of, ops_named, top_level
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import nbytes_of

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from mlir import ir
 from mlir.dialects import func
 
-from rockfuse.lowering import fusion
-from rockfuse.lowering.fusion import Group
+from rockfuse.lowering.analysis import fusion
+from rockfuse.lowering.analysis.fusion import Group
 from rockfuse.lowering.rewriting import label_of, main_of, ops_named, top_level
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from mlir import ir
 
-from rockfuse.lowering.kernels.recurrent.cell import Cell
+from rockfuse.build.options import Options
+from rockfuse.lowering.kernels.rnn.cell import Cell
 from rockfuse.lowering.rewriting import before, main_of, ops_named, options_of, tidy
 from rockfuse.lowering.solvers.named import Named
-from rockfuse.options import Options
 from rockfuse.tiling import recurrence_cost
 from rockfuse.tiling.configs import ACCESS_BYTES
 from rockfuse.tiling.recurrence import COUNTER_STRIDE, RnnConfig, RnnProblem, Share

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from mlir import ir
 
-from rockfuse.lowering.gemm_problems import chosen_config, problem_of
-from rockfuse.lowering.kernels import access, gemm, loop_schedule
-from rockfuse.lowering.kernels.body import Body
-from rockfuse.lowering.kernels.recurrent.cell import Cell
+from rockfuse.build.options import Options
+from rockfuse.lowering.analysis import access
+from rockfuse.lowering.analysis.body import Body
+from rockfuse.lowering.analysis.gemm_problems import chosen_config, problem_of
+from rockfuse.lowering.kernels import gemm
+from rockfuse.lowering.kernels.reduce import schedule as loop_schedule
+from rockfuse.lowering.kernels.rnn.cell import Cell
 from rockfuse.lowering.rewriting import ops_named, options_of, top_level
-from rockfuse.options import Options
 from rockfuse.tiling import cost
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse.tiling.recurrence import RnnConfig, residences

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from mlir import ir
 
-from rockfuse.lowering.gemm_problems import chosen_config, problem_of
+from rockfuse.build.options import Options
+from rockfuse.lowering.analysis.gemm_problems import chosen_config, problem_of
 from rockfuse.lowering.rewriting import before, main_of, ops_named, options_of, replace, tidy
-from rockfuse.options import Options
 from rockfuse.tiling import cost
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse_dialects import attributes, rock

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rockfuse import solver_names
+from rockfuse.build import solver_names
 from rockfuse.lowering.solvers.direct import Direct, Naive
 from rockfuse.lowering.solvers.fft import Fft
 from rockfuse.lowering.solvers.implicit_gemm import ImplicitGemm, ImplicitGemmFma

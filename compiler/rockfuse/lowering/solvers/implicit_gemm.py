@@ -7,7 +7,7 @@ import math
 
 from mlir import ir
 
-from rockfuse.chips import ON_VECTOR_UNIT
+from rockfuse.hardware.chips import ON_VECTOR_UNIT
 from rockfuse.lowering.solvers import operands, phases, repacking
 from rockfuse.lowering.solvers.named import Named, spatial
 from rockfuse.lowering.solvers.problem import Convolution, Solver

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlir import ir
 
-from rockfuse.lowering.kernels import access
+from rockfuse.lowering.analysis import access
 from rockfuse_dialects import rock, transforms
 from rockfuse_dialects.attributes import accumulator_of, element_of, is_float, shape_of
 from rockfuse_dialects.convolution import Geometry

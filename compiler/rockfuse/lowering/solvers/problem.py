@@ -9,7 +9,7 @@ from typing import Any
 
 from mlir import ir
 
-from rockfuse.options import Options
+from rockfuse.build.options import Options
 from rockfuse.tiling.configs import ACCESS_BYTES, GemmProblem
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_bytes, element_of, shape_of

@@ -1,6 +1,6 @@
 """The back ends: what differs between vendors, and the simulator's rewrite of AMD kernels."""
 
-from rockfuse.chips import Chip
+from rockfuse.hardware.chips import Chip
 from rockfuse.lowering.targets.amdgpu import AmdGpu
 from rockfuse.lowering.targets.backend import Backend
 from rockfuse.lowering.targets.nvptx import NvPtx

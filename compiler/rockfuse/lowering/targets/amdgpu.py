@@ -8,12 +8,12 @@ from pathlib import Path
 from mlir import ir
 from mlir.dialects import amdgpu, llvm, rocdl
 
-from rockfuse import code_objects, zig
-from rockfuse.lowering.kernels.access import Access
-from rockfuse.lowering.kernels.builder import Buffer, KernelBuilder, pointer_type
-from rockfuse.lowering.kernels.values import Value, concat, constant, intrinsic, type_of, where
+from rockfuse.lowering.analysis.access import Access
+from rockfuse.lowering.emit.builder import Buffer, KernelBuilder, pointer_type
+from rockfuse.lowering.emit.values import Value, concat, constant, intrinsic, type_of, where
 from rockfuse.lowering.targets import codegen
 from rockfuse.lowering.targets.backend import TO_LLVM, Backend, MachineCode
+from rockfuse.toolchain import code_objects, zig
 from rockfuse_dialects import index
 from rockfuse_dialects.attributes import element_bytes
 

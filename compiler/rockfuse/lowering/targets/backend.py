@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from mlir import ir
 from mlir.dialects import gpu
 
-from rockfuse.chips import Chip
-from rockfuse.lowering.kernels import builder, staged_loop
-from rockfuse.lowering.kernels.access import Access
-from rockfuse.lowering.kernels.builder import Buffer, KernelBuilder
+from rockfuse.hardware.chips import Chip
+from rockfuse.lowering.analysis.access import Access
+from rockfuse.lowering.emit import builder
+from rockfuse.lowering.emit.builder import Buffer, KernelBuilder
+from rockfuse.lowering.emit.values import Value, fma, where
+from rockfuse.lowering.kernels import staged_loop
 from rockfuse.lowering.kernels.gemm import BlockProduct, Sums
-from rockfuse.lowering.kernels.values import Value, fma, where
 from rockfuse_dialects.attributes import element_bytes
 from rockfuse_runtime.program import Resources
 

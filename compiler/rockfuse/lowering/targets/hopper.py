@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
-from rockfuse.lowering.kernels import access
-from rockfuse.lowering.kernels.access import Patch
-from rockfuse.lowering.kernels.builder import KernelBuilder
+from rockfuse.lowering.analysis import access
+from rockfuse.lowering.analysis.access import Patch
+from rockfuse.lowering.emit.builder import KernelBuilder
+from rockfuse.lowering.emit.values import Value, concat, constant, type_of, where
 from rockfuse.lowering.kernels.gemm import BlockProduct, Operand, Sums, grain
 from rockfuse.lowering.kernels.tiles import ColumnOrder, RegisterCopy, Swizzled
-from rockfuse.lowering.kernels.values import Value, concat, constant, type_of, where
 from rockfuse.lowering.targets.backend import address
 from rockfuse.tiling.configs import ACCESS_BYTES, PRECISION_BYTES, SWIZZLE_BYTES
 from rockfuse_dialects import index, rock

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from mlir import ir
 from mlir.dialects import llvm
 
-from rockfuse.lowering.kernels.access import Access
-from rockfuse.lowering.kernels.builder import Buffer, KernelBuilder
+from rockfuse.lowering.analysis.access import Access
+from rockfuse.lowering.emit.builder import Buffer, KernelBuilder
+from rockfuse.lowering.emit.values import Value, concat, type_of
 from rockfuse.lowering.kernels.gemm import BlockProduct, Sums
-from rockfuse.lowering.kernels.values import Value, concat, type_of
 from rockfuse.lowering.targets import codegen, hopper
 from rockfuse.lowering.targets.backend import TO_LLVM, Backend, MachineCode, address
 from rockfuse_dialects.attributes import element_bytes

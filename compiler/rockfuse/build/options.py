@@ -1,0 +1,33 @@
+"""The choices about how to compute. They travel in the IR, as an attribute of the module."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rockfuse.build import solver_names
+from rockfuse.hardware import chips
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str
+    allow_tf32: bool = False
+    deterministic: bool = True
+    # The solvers that a convolution may take; empty leaves it to the cost model.
+    solver: str = ""
+    # The fields of a GemmConfig for every GEMM; empty leaves it to the cost model.
+    gemm_config: tuple[int, ...] = ()
+    # Whether a product may get kernels that repack its operands or add up its split sums.
+    helper_kernels: bool = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "solver", ",".join(solver_names.parse(self.solver)))
+
+    @property
+    def chip(self) -> chips.Chip:
+        return chips.CHIPS[self.target]
+
+    def precision(self, element: str) -> str:
+        """The key of the instruction that multiplies operands of this type."""
+        relaxed = element == "f32" and self.allow_tf32 and "tf32" in self.chip.instructions
+        return "tf32" if relaxed else element

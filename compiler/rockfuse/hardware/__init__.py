@@ -1,0 +1,1 @@
+"""What a chip is, as data: its instructions, register layouts, LDS and element types."""

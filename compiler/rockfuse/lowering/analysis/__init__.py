@@ -1,0 +1,1 @@
+"""What passes and kernels both ask of the IR: accesses, contiguity and fusion."""

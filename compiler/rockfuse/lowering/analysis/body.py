@@ -1,0 +1,83 @@
+"""The parts of an outlined kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from mlir import ir
+
+from rockfuse.lowering.analysis import access
+from rockfuse.lowering.analysis.access import Access
+from rockfuse_dialects import attributes, rock
+from rockfuse_dialects.attributes import element_of, shape_of
+from rockfuse_dialects.sizes import Shape
+from rockfuse_dialects.transforms import Coordinates, linearize
+
+# The attribute of a kernel that lists the arguments whose memory may change in other ways.
+ALIASED = "aliased"
+
+
+@dataclass(frozen=True)
+class Body:
+    """One GEMM, one rnn, or any number of reductions of one shape, and the stores that follow."""
+
+    function: ir.OpView
+    gemm: ir.OpView | None
+    rnn: ir.OpView | None
+    reductions: list[ir.OpView]
+    stores: list[ir.OpView]
+
+    @staticmethod
+    def of(function: ir.OpView) -> Body:
+        def named(name: str) -> list[ir.OpView]:
+            return [op for op in function.regions[0].blocks[0] if rock.name_of(op) == name]
+
+        gemm, rnn = (next(iter(named(name)), None) for name in ("rock.gemm", "rock.rnn"))
+        return Body(function, gemm, rnn, named("rock.reduce"), named("rock.store"))
+
+    @property
+    def multiplier(self) -> ir.OpView | None:
+        """The op that uses the chip's multiply instruction, and has a `precision`."""
+        return self.rnn if self.gemm is None else self.gemm
+
+    @property
+    def space(self) -> Shape:
+        """The shape of the results that the kernel iterates over."""
+        return rock.space_of(self.stores[0]).shape
+
+    @property
+    def reduced(self) -> Shape:
+        return (
+            shape_of(self.reductions[0].operands[0])[len(self.space) :] if self.reductions else ()
+        )
+
+    def writes(self, at: Coordinates) -> list[Access]:
+        writes = []
+        for store in self.stores:
+            space = rock.space_of(store)
+            lower, guards = access.locate(space, at, ())
+            writes.append(
+                Access(linearize(lower, space.source), guards, element_of(store.operands[0]))
+            )
+        return writes
+
+    def epilogue_reads(self, at: Coordinates, only: ir.Value | None = None) -> list[Access]:
+        pairs = ((store.operands[0], rock.space_of(store).locate(at)[0]) for store in self.stores)
+        return list(dict.fromkeys(read for pair in pairs for read in access.loads(*pair, only)))
+
+    def reads_only_where_it_writes(self, source: ir.Value, destination: ir.Value) -> bool:
+        if self.rnn is not None:
+            return False
+        for root in filter(None, [self.gemm, *self.reductions]):
+            if any(access.loads(it, access.axes(shape_of(it)), source) for it in root.operands):
+                return False
+        at = access.axes(self.space)
+        write = self.writes(at)[[store.operands[1] for store in self.stores].index(destination)]
+        return not write.guards and all(
+            read.offset == write.offset for read in self.epilogue_reads(at, source)
+        )
+
+
+def mark_aliased(function: ir.OpView, places: Iterable[int]) -> None:
+    attributes.put(function, **{ALIASED: sorted({*attributes.get(function, ALIASED, ()), *places})})

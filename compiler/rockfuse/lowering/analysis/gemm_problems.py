@@ -1,0 +1,49 @@
+"""A `rock.gemm` as the cost model sees it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from mlir import ir
+
+from rockfuse.build.options import Options
+from rockfuse.lowering.kernels.gemm import grain
+from rockfuse.tiling.configs import GemmConfig, GemmProblem, fitting
+from rockfuse_dialects import attributes, rock
+from rockfuse_dialects.attributes import element_bytes, element_of, shape_of
+from rockfuse_dialects.sizes import bounds, ceil_div, volume
+
+
+def problem_of(op: ir.OpView, *, swapped: bool = False) -> GemmProblem:
+    a, b = list(op.operands)[:: -1 if swapped else 1]
+    (batches, m, k), n = bounds(shape_of(a)), bounds(shape_of(b))[1]
+    depths = attributes.get(op, "depths")
+    return GemmProblem(
+        batches,
+        m,
+        n,
+        max(ceil_div(sum(depths), batches), 1) if depths else k,
+        attributes.get(op, "precision"),
+        result_bytes=element_bytes(element_of(op.result)),
+        operand_bytes=bytes_read(a) + bytes_read(b),
+        a_across=grain(a).across,
+        b_across=grain(b).across,
+    )
+
+
+def chosen_config(op: ir.OpView, options: Options) -> GemmConfig | None:
+    """What tuning found, if this chip and this compiler still have room for it."""
+    if options.gemm_config:
+        return GemmConfig(*options.gemm_config)
+    fields = attributes.get(op, "tiles")
+    if fields is None or set(fields) != set(GemmConfig.__match_args__):
+        return None
+    config = GemmConfig(**fields)
+    known = replace(config, split_k=1) in fitting(options.chip, attributes.get(op, "precision"))
+    return config if known and isinstance(config.split_k, int) else None
+
+
+def bytes_read(value: ir.Value) -> int:
+    """The memory that a view covers: no more than it shows, and no more than lies under it."""
+    elements = min(volume(shape_of(it)) for it in (value, rock.split_view(value)[0]))
+    return elements * element_bytes(element_of(value))

@@ -1,0 +1,1 @@
+"""What thread-level code is written with: values, control flow, LDS, tiles and intrinsics."""

@@ -1,0 +1,249 @@
+"""The state of a kernel that is being emitted: its indices, its control flow and its LDS."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from mlir import ir
+from mlir.dialects import llvm, scf
+
+from rockfuse.lowering.emit.values import Value, constant, type_of, where
+from rockfuse_dialects import index
+from rockfuse_dialects.attributes import element_bytes
+from rockfuse_dialects.index import Atom, Index, Lookup, Quotient, Remainder, Variable, Xor
+from rockfuse_dialects.sizes import round_up
+
+if TYPE_CHECKING:
+    from rockfuse.lowering.targets.backend import Backend
+
+GLOBAL, LDS = 1, 3
+LDS_SYMBOL = "lds"
+_DYNAMIC_INDEX = -(1 << 31)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A kernel argument. `element` is its type in memory, where an i1 is an i8."""
+
+    pointer: ir.Value
+    element: str
+    nbytes: int
+
+
+@dataclass(frozen=True, order=True)
+class Variation:
+    """Where a value changes: in how deep a loop, and whether from lane to lane."""
+
+    depth: int = 0
+    per_lane: bool = False
+
+
+@dataclass
+class Loop:
+    """Set `carried` to the next iteration's values. After the loop, it holds the results."""
+
+    step: Index
+    carried: list[Value]
+
+
+class KernelBuilder:
+    thread: Index
+    workgroup: Index
+    # The number of the launch, for a kernel that is launched once for each step.
+    round: Index
+
+    def __init__(self, backend: Backend, threads: int) -> None:
+        self.backend, self.chip, self.threads = backend, backend.chip, threads
+        self.lds_bytes = 0
+        self._emitted: ChainMap[object, Value] = ChainMap()
+        self._variations: dict[Variable, Variation] = {}
+        self._names = itertools.count()
+
+    def bind(self, unknown: Index, value: Value, *, per_lane: bool = False) -> Index:
+        """Gives the variable in `unknown` its run-time value."""
+        for variable in unknown.variables:
+            self._emitted[variable] = value
+            self._variations[variable] = Variation(len(self._emitted.maps) - 1, per_lane)
+        return unknown
+
+    def as_index(self, value: Value, extent: int, *, per_lane: bool = False) -> Index:
+        """A run-time integer in `range(extent)`, for use in index expressions."""
+        return self.bind(index.variable(f"v{next(self._names)}", extent), value, per_lane=per_lane)
+
+    def variation(self, atom: Atom | Index) -> Variation:
+        found = [self._variations[variable] for variable in atom.variables] or [Variation()]
+        return Variation(max(it.depth for it in found), any(it.per_lane for it in found))
+
+    def emit(self, expression: Index, element: str | None = None) -> Value:
+        """Computes an index in 32 bits where its range proves that it fits.
+
+        Terms are added from the least to the most variable, so that LLVM hoists the first out of
+        loops and keeps uniform ones in scalar registers. The constant comes last, for an
+        instruction's immediate field.
+        """
+        element = element or _narrowest(expression)
+        if (expression, element) not in self._emitted:
+            self._emitted[expression, element] = self._sum(expression, element)
+        return self._emitted[expression, element]
+
+    def test(self, guards: Sequence[Index]) -> Value | None:
+        """Whether every guard is non-negative; None if that is certain."""
+        pending = sorted({guard for guard in guards if guard.low < 0}, key=self._guard_order)
+        key, tests = tuple(pending), []
+        if not pending or key in self._emitted:
+            return self._emitted.get(key)
+        while pending:
+            guard = pending.pop(0)
+            # Both ends of a range take one unsigned comparison.
+            other = next((it for it in pending if not (it + guard).terms), None)
+            if other is None or (guard + other).constant < 0:
+                tests.append(self.emit(guard) >= 0)
+                continue
+            pending.remove(other)
+            rising = max(guard, other, key=lambda it: sum(it.terms.values()))
+            tests.append(self.emit(rising).at_most_unsigned((guard + other).constant))
+        self._emitted[key] = functools.reduce(operator.and_, tests)
+        return self._emitted[key]
+
+    @contextmanager
+    def loop(self, count: Index | int, carried: Sequence[Value] = ()) -> Iterator[Loop]:
+        count = count if isinstance(count, Index) else index.constant(count)
+        if not count.terms and count.constant == 1:
+            yield Loop(index.ZERO, list(carried))
+            return
+        end = self.emit(count)
+        op = scf.ForOp(end.like(0).raw, end.raw, end.like(1).raw, [it.raw for it in carried])
+        with self._scope(op.body):
+            step = self.as_index(Value.of(op.induction_variable), max(count.high, 1))
+            loop = Loop(step, [Value.of(raw) for raw in op.inner_iter_args])
+            yield loop
+            scf.yield_([value.raw for value in loop.carried])
+        loop.carried = [Value.of(raw) for raw in op.results]
+
+    @contextmanager
+    def when(self, condition: Value | None) -> Iterator[None]:
+        if condition is None:
+            yield
+            return
+        with self._scope(scf.IfOp(condition.raw).then_block):
+            yield
+            scf.yield_([])
+
+    def choose(self, condition: Value, compute: Callable[[], Value], otherwise: Value) -> Value:
+        """Unlike `where`, this skips the computation where the condition fails."""
+        op = scf.IfOp(condition.raw, [otherwise.raw.type], has_else=True)
+        with self._scope(op.then_block):
+            scf.yield_([compute().raw])
+        with self._scope(op.else_block):
+            scf.yield_([otherwise.raw])
+        return Value.of(op.results[0])
+
+    def barrier(self, *, lds_only: bool = True) -> None:
+        """Orders the workgroup's accesses."""
+        self.backend.barrier(lds_only)
+
+    def allocate_lds(self, nbytes: int) -> int:
+        """The byte offset of a new block of LDS."""
+        start = round_up(self.lds_bytes, 16)
+        self.lds_bytes = start + nbytes
+        return start
+
+    def lds_pointer(self, byte_offset: Index) -> ir.Value:
+        base = llvm.AddressOfOp(pointer_type(LDS), LDS_SYMBOL).result
+        return advance(base, self.emit(byte_offset, "i32"))
+
+    def lds_load(self, byte_offset: Index, element: str, width: int) -> Value:
+        return load(self.lds_pointer(byte_offset), element, width)
+
+    def lds_store(self, value: Value, byte_offset: Index) -> None:
+        store(value, self.lds_pointer(byte_offset))
+
+    @contextmanager
+    def _scope(self, block: ir.Block) -> Iterator[None]:
+        self._emitted = self._emitted.new_child()
+        with ir.InsertionPoint(block):
+            yield
+        self._emitted = self._emitted.parents
+
+    def _guard_order(self, guard: Index) -> tuple[Variation, str]:
+        return self.variation(guard), guard.key
+
+    def _sum(self, expression: Index, element: str) -> Value:
+        if not expression.terms:
+            return constant(expression.constant, element)
+        if expression.constant:
+            return self.emit(expression - expression.constant, element) + expression.constant
+        last = max(map(self.variation, expression.terms))
+        top, rest = expression.partition(lambda atom, _: self.variation(atom) == last)
+        if rest.terms:
+            return self.emit(rest, element) + self.emit(top, element)
+        terms = [(self._atom(atom).astype(element), weight) for atom, weight in top.terms.items()]
+        return functools.reduce(operator.add, (v if w == 1 else v * w for v, w in terms))
+
+    def _atom(self, atom: Atom) -> Value:
+        if atom not in self._emitted:
+            self._emitted[atom] = self._compute(atom)
+        return self._emitted[atom]
+
+    def _compute(self, atom: Atom) -> Value:
+        match atom:
+            case Quotient(operand=operand, divisor=divisor):
+                lift = max(-(operand.low // divisor), 0)  # unsigned division is the cheaper one
+                quotient = self.emit(operand + lift * divisor).divide_unsigned(divisor)
+                return quotient - lift if lift else quotient
+            case Remainder(operand=operand, divisor=divisor):
+                value = self.emit(operand)
+                if divisor.bit_count() == 1:
+                    return value & (divisor - 1)
+                return value - self.emit(operand // divisor, value.element) * divisor
+            case Xor():
+                return self.emit(atom.left, "i32") ^ self.emit(atom.right, "i32")
+            case Lookup():
+                return self._look_up(atom)
+        raise AssertionError(f"{atom} has no value here")
+
+    def _look_up(self, atom: Lookup) -> Value:
+        """Packs the table into 64-bit literals, so that it needs no memory."""
+        bits = 1 << ((atom.high - atom.low).bit_length() - 1).bit_length()
+        entries, per_word = [entry - atom.low for entry in atom.table], 64 // bits
+        words = [
+            sum(entry << (bits * place) for place, entry in enumerate(entries[start:][:per_word]))
+            for start in range(0, len(entries), per_word)
+        ]
+        word = constant(words[0], "i64")
+        for number, literal in enumerate(words[1:], 1):
+            word = where(self.emit(atom.operand) >= number * per_word, literal, word)
+        shifted = word.shift_right_unsigned(self.emit(atom.operand % per_word * bits, "i64"))
+        return (shifted & ((1 << bits) - 1)).astype(_narrowest(atom)) + atom.low
+
+
+def _narrowest(expression: Index | Atom) -> str:
+    return "i32" if max(-expression.low, expression.high) < 1 << 31 else "i64"
+
+
+def pointer_type(space: int = 0) -> ir.Type:
+    return llvm.PointerType.get(space)
+
+
+def advance(pointer: ir.Value, byte_offset: Value) -> ir.Value:
+    offsets, in_bounds = [byte_offset.raw], None
+    return llvm.GEPOp(
+        pointer.type, pointer, offsets, [_DYNAMIC_INDEX], type_of("i8"), in_bounds
+    ).result
+
+
+def load(pointer: ir.Value, element: str, width: int) -> Value:
+    """From an address that is a multiple of the size loaded."""
+    nbytes = width * element_bytes(element)
+    return Value(llvm.load(type_of(element, width), pointer, alignment=nbytes), element, width)
+
+
+def store(value: Value, pointer: ir.Value) -> None:
+    llvm.store(value.raw, pointer, alignment=value.width * element_bytes(value.element))

@@ -1,0 +1,207 @@
+"""Reads and writes a kernel's tensors by coordinates. This is where fusion becomes code.
+
+Reading a value evaluates whatever defines it: a view moves the coordinates, an elementwise op
+reads its operands, and an argument is loaded. Floats are computed in f32, whatever their type.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Mapping, Sequence
+
+from mlir import ir
+
+from rockfuse.lowering.analysis import access
+from rockfuse.lowering.analysis.access import Access, Guards, Patch
+from rockfuse.lowering.emit.builder import Buffer, KernelBuilder
+from rockfuse.lowering.emit.values import Value, apply, concat, constant, where
+from rockfuse_dialects import attributes, index, rock
+from rockfuse_dialects.attributes import element_of, is_float, shape_of
+from rockfuse_dialects.index import Index, Variable
+from rockfuse_dialects.sizes import bound
+from rockfuse_dialects.transforms import Coordinates, Padding, linearize, size_index
+
+_LEAST_WARMED_BYTES = 1 << 20
+_CONTRACTIBLE = ("arith.addf", "arith.subf", "arith.mulf")
+
+
+class Tensors:
+    """The tensors of a kernel, as seen by one thread for one patch.
+
+    `computed` gives the patch of each product or sum. Fusion has made sure that an epilogue reads
+    those only at its own place.
+    """
+
+    def __init__(
+        self,
+        kernel: KernelBuilder,
+        buffers: Mapping[ir.Value, Buffer],
+        patch: Patch,
+        computed: Mapping[ir.Value, Value] | None = None,
+    ) -> None:
+        self.kernel, self.buffers, self.patch = kernel, buffers, patch
+        self._computed = computed or {}
+        self._known: dict[tuple[ir.Value, Coordinates, Guards], Value] = {}
+
+    def read(
+        self, value: ir.Value, at: Coordinates, fill: float, outside: Guards, unused: Guards = ()
+    ) -> Value:
+        """The patch at `at`: `fill` where a guard in `outside` fails, any value where `unused`."""
+        return self._through_views(value, at, unused, [Padding(outside, fill)] if outside else [])
+
+    def any_chosen(self, selection: ir.Value, at: Coordinates, unused: Guards) -> Value:
+        """Whether the condition of an `arith.select` holds anywhere in the patch."""
+        base, view = rock.split_view(selection)
+        lower, guards = access.locate(view, at, unused)
+        holds = self._through_views(base.owner.operands[0], lower, guards, [])
+        return functools.reduce(operator.or_, holds.split(1))
+
+    def results(self, stores: Sequence[ir.OpView], at: Coordinates, guards: Guards) -> list[Write]:
+        """Evaluates an epilogue at coordinates of the kernel's space. Nothing is written yet."""
+        writes = []
+        for store in stores:
+            (value, destination), space = store.operands, rock.space_of(store)
+            coordinates, masks = access.locate(space, at, guards)
+            buffer = self.buffers[destination]
+            result = self._through_views(value, coordinates, masks, []).astype(buffer.element)
+            target = Access(linearize(coordinates, space.source), masks, buffer.element)
+            writes.append(Write(self.kernel, buffer, target, self.patch, result))
+        return writes
+
+    def _through_views(
+        self, value: ir.Value, coordinates: Coordinates, guards: Guards, paddings: list[Padding]
+    ) -> Value:
+        base, view = rock.split_view(value)
+        if base in self._computed:
+            return self._computed[base]
+        coordinates, passed = view.locate(coordinates)
+        paddings = paddings + passed
+        if base in self.buffers:
+            guards = access.needed(guards, coordinates, shape_of(base))
+        guards += tuple(guard for padding in paddings for guard in padding.guards)
+        if (base, coordinates, guards) not in self._known:
+            self._known[base, coordinates, guards] = self._evaluate(base, coordinates, guards)
+        result = self._known[base, coordinates, guards]
+        # A masked load gives zeros already. A prologue's f(0) need not be zero.
+        zeroed = base in self.buffers
+        for padding in reversed(paddings):
+            zeroed &= padding.fill == 0 and math.copysign(1, padding.fill) > 0
+            if not zeroed:
+                result = where(self._mask(padding.guards), result, padding.fill)
+        return result
+
+    def _evaluate(self, value: ir.Value, coordinates: Coordinates, guards: Guards) -> Value:
+        if value in self.buffers:
+            buffer = self.buffers[value]
+            offset = linearize(coordinates, shape_of(value))
+            loaded = self._load(buffer, Access(offset, guards, buffer.element))
+            return loaded.differs(0) if element_of(value) == "i1" else loaded
+        op = value.owner
+        if rock.name_of(op) == "arith.constant":
+            number = op.attributes["value"].get_splat_value().value
+            return constant(number, working_type(element_of(value)), self.patch.size)
+        if rock.name_of(op) == "rock.iota":
+            return self._numbers(coordinates[0], element_of(value))
+        if rock.name_of(op) == "rock.gather":
+            return self._gather(op, coordinates, guards)
+        operands = [self._through_views(it, coordinates, guards, []) for it in op.operands]
+        return evaluate(op, operands)
+
+    def _numbers(self, number: Index, element: str) -> Value:
+        points = (self.patch.at(point) for point in self.patch.points())
+        return concat([self.kernel.emit(number.substitute(it)).astype(element) for it in points])
+
+    def _gather(self, op: ir.OpView, coordinates: Coordinates, guards: Guards) -> Value:
+        """Reads the patch one row of the source at a time."""
+        (source, rows), (batch, number, column) = op.operands, coordinates
+        indices, count = self._through_views(rows, (batch, number), guards, []), shape_of(source)[1]
+        picking = batch.variables | number.variables
+        row_patch = Patch(
+            tuple(1 if it.variables & picking else it.high + 1 for it in self.patch.offsets)
+        )
+        members: dict[tuple[tuple[Variable, Index], ...], list[int]] = {}
+        for position, point in enumerate(self.patch.points()):
+            fixed = tuple(pair for pair in self.patch.at(point).items() if pair[0] in picking)
+            members.setdefault(fixed, []).append(position)
+        parts = []
+        for fixed, positions in members.items():
+            row, limit = indices[positions[0]], self.kernel.emit(size_index(count) - 1)
+            inside = row.at_most_unsigned(limit.astype(row.element))
+            narrow = where(inside, row, 0).astype(limit.element)
+            at = (batch, self.kernel.as_index(narrow, bound(count), per_lane=True), column)
+            values = Tensors(self.kernel, self.buffers, row_patch)._through_views(
+                source,
+                tuple(it.substitute(dict(fixed)) for it in at),
+                tuple(it.substitute(dict(fixed)) for it in guards),
+                [],
+            )
+            parts.append(where(inside, values, attributes.get(op, "fill")))
+        order = [position for positions in members.values() for position in positions]
+        return concat(parts)[sorted(range(len(order)), key=order.__getitem__)]
+
+    def _load(self, buffer: Buffer, whole: Access) -> Value:
+        runs, width, places = access.runs(whole, self.patch)
+        parts = [
+            constant(0, buffer.element, width)
+            if any(guard.high < 0 for guard in run.guards)
+            else self.kernel.backend.load(self.kernel, buffer, run, width)
+            for run in runs
+        ]
+        return concat(parts)[places]
+
+    def _mask(self, guards: Guards) -> Value:
+        runs, _, places = access.runs(Access(index.ZERO, guards, "i8"), self.patch)
+        return concat([self.kernel.test(run.guards) or constant(1, "i1") for run in runs])[places]
+
+
+class Warming(Tensors):
+    """Reading only brings the memory into the cache, and gives values that mean nothing."""
+
+    def _load(self, buffer: Buffer, whole: Access) -> Value:
+        # A small buffer is there already, and all threads asking for one line would queue up.
+        if buffer.nbytes >= _LEAST_WARMED_BYTES:
+            self.kernel.backend.warm(self.kernel, buffer, access.runs(whole, self.patch)[0][0])
+        return constant(0, buffer.element, self.patch.size)
+
+
+class Write:
+    """A patch of results on its way to memory."""
+
+    def __init__(
+        self, kernel: KernelBuilder, buffer: Buffer, target: Access, patch: Patch, values: Value
+    ) -> None:
+        self._kernel, self._buffer, self._values = kernel, buffer, values
+        self._runs, self._width, self._places = access.runs(target, patch)
+
+    def commit(self) -> None:
+        sources = {place: position for position, place in enumerate(self._places)}
+        for number, run in enumerate(self._runs):
+            if all(guard.high >= 0 for guard in run.guards):
+                picks = [sources[number * self._width + lane] for lane in range(self._width)]
+                self._kernel.backend.store(self._kernel, self._buffer, run, self._values[picks])
+
+
+def working_type(element: str) -> str:
+    return "f32" if is_float(element) else element
+
+
+def evaluate(op: ir.OpView, operands: list[Value]) -> Value:
+    """An elementwise op on tensors, applied to a thread's vectors."""
+    name, element = rock.name_of(op), element_of(op.result)
+    settings = {key: op.attributes[key] for key in op.attributes}
+    if name in ("rock.copy", "arith.extf"):
+        return operands[0]
+    operands = [operand.astype(working_type(operand.element)) for operand in operands]
+    if name == "arith.truncf":
+        may_keep_precision = "contract" in str(settings.get("fastmath"))
+        return operands[0] if may_keep_precision else operands[0].astype(element)
+    if name in _CONTRACTIBLE:
+        settings["fastmath"] = contract()
+    return apply(name, *operands, element=working_type(element), **settings)
+
+
+def contract() -> ir.Attribute:
+    """Lets a multiplication and an addition become one instruction."""
+    return ir.Attribute.parse("#arith.fastmath<contract>")

@@ -1,0 +1,1 @@
+"""The kernel for all that is no GEMM or rnn: reductions, pooling and elementwise work."""

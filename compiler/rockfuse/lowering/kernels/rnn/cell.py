@@ -1,0 +1,124 @@
+"""An rnn's cell, cut at its products into segments, and its values as one thread holds them."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from mlir import ir
+
+from rockfuse.lowering.emit.tensors import evaluate
+from rockfuse.lowering.emit.values import Value, constant
+from rockfuse.tiling.recurrence import Product, RnnConfig, RnnProblem
+from rockfuse_dialects import attributes, index, rock
+from rockfuse_dialects.attributes import element_bytes, element_of, shape_of
+from rockfuse_dialects.rnn import Rnn
+from rockfuse_dialects.sizes import bound, bounds
+
+# For each tensor of the cell, a vector for each of its gates, over the thread's units.
+Known = dict[ir.Value, list[Value]]
+
+_INSTRUCTIONS = {"math.exp": 6, "math.tanh": 16, "arith.divf": 4}
+
+
+def gates_of(value: ir.Value) -> int:
+    return bound(shape_of(value)[-2])
+
+
+def width_of(value: ir.Value) -> int:
+    return bound(shape_of(value)[-1])
+
+
+class Cell:
+    """Segment `k` lies between products `k - 1` and `k`. A sequence is read where first needed."""
+
+    def __init__(self, rnn: Rnn) -> None:
+        self.rnn, self.products = rnn, rnn.products
+        arguments, count = list(rnn.cell.arguments), len(rnn.states)
+        self.states, self.sequences = arguments[:count], arguments[count:]
+        self.next_states, self.outputs = rnn.yielded[:count], rnn.yielded[count:]
+        self.segments: list[list[ir.OpView]] = [[]]
+        self._born: dict[ir.Value, int] = dict.fromkeys(self.states, 0)
+        self._last_read: dict[ir.Value, int] = {}
+        for op in rnn.cell:
+            is_product = rock.name_of(op) == "rock.product"
+            if is_product or rock.is_elementwise(op):
+                self._note_reads(op.operands)
+                self.segments.append([]) if is_product else self.segments[-1].append(op)
+                self._born[op.result] = len(self.segments) - 1
+        self._note_reads(self.next_states)
+
+    def _note_reads(self, values: list[ir.Value]) -> None:
+        for base in (rock.split_view(value)[0] for value in values):
+            if rock.producer(base) != "arith.constant":
+                self._born.setdefault(base, len(self.segments) - 1)
+                self._last_read[base] = len(self.segments) - 1
+
+    def segment_of(self, value: ir.Value) -> int:
+        return self._born.get(rock.split_view(value)[0], 0)
+
+    def waiting(self, product: int) -> list[ir.Value]:
+        """The values from before a product that are needed after it."""
+        return [
+            it for it, born in self._born.items() if born <= product < self._last_read.get(it, 0)
+        ]
+
+    def held_floats(self, config: RnnConfig) -> int:
+        """The most that a thread holds while it waits for a product."""
+        return max(
+            sum(gates_of(it) * config.per_thread(width_of(it)) for it in self.waiting(product))
+            for product in range(len(self.products))
+        )
+
+    @cached_property
+    def problem(self) -> RnnProblem:
+        steps, batch, directions = bounds(shape_of(self.rnn.sequences[0]))[:3]
+        ops = [op for segment in self.segments for op in segment]
+        moved = sum(map(gates_of, [*self.sequences, *self.outputs]))
+        loaded = sum(gates_of(it) * element_bytes(element_of(it)) for it in self.rnn.sequences)
+        return RnnProblem(
+            directions,
+            batch,
+            steps,
+            tuple(
+                Product(*bounds(shape_of(op.result) + shape_of(op.operands[0])))
+                for op in self.products
+            ),
+            attributes.get(self.rnn.op, "precision", element_of(self.rnn.weights[0])),
+            sum(gates_of(op.result) * _INSTRUCTIONS.get(rock.name_of(op), 1) for op in ops)
+            + 2 * moved,
+            loaded + 4 * sum(map(gates_of, self.waiting(0))),
+        )
+
+    def run(self, segment: int, known: Known, config: RnnConfig) -> None:
+        for op in self.segments[segment]:
+            width, results = config.per_thread(width_of(op.result)), []
+            for gate in range(gates_of(op.result)):
+                parts = [_gate(operand, gate, known) for operand in op.operands]
+                if rock.name_of(op) == "arith.addf":  # gates are put side by side by adding padding
+                    parts = [it for it in parts if isinstance(it, Value) or it] or parts
+                operands = [_as_value(it, width) for it in parts]
+                results.append(
+                    evaluate(op, operands) if len(parts) == len(op.operands) else operands[0]
+                )
+            known[op.result] = results
+
+    def gates(self, value: ir.Value, known: Known, config: RnnConfig) -> list[Value]:
+        width = config.per_thread(width_of(value))
+        return [_as_value(_gate(value, gate, known), width) for gate in range(gates_of(value))]
+
+
+def _gate(value: ir.Value, gate: int, known: Known) -> Value | float:
+    """Within a cell, a view only picks or pads gates."""
+    base, view = rock.split_view(value)
+    lower, paddings = view.locate((index.constant(gate), index.ZERO))
+    if paddings:
+        return paddings[0].fill
+    if rock.producer(base) == "arith.constant":
+        return base.owner.attributes["value"].get_splat_value().value
+    return known[base][lower[0].constant]
+
+
+def _as_value(part: Value | float, width: int) -> Value:
+    if not isinstance(part, Value):
+        return constant(part, "f32", width)
+    return part if part.element == "i1" else part.astype("f32")

@@ -1,0 +1,208 @@
+"""The order of a recurrent kernel's work, for all cells and strategies.
+
+A phase waits for a product's vector, multiplies, runs the cell up to its next product (which may
+belong to the next step), and publishes that one's vector. A persistent kernel loops over the
+phases. The "step" strategy has a launch for each, and parks what waits in memory.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from mlir import ir
+
+from rockfuse.lowering.analysis.access import Access
+from rockfuse.lowering.analysis.body import Body
+from rockfuse.lowering.emit.builder import Buffer, KernelBuilder, advance
+from rockfuse.lowering.emit.grid_barrier import GridBarrier
+from rockfuse.lowering.emit.tensors import Warming, Write
+from rockfuse.lowering.emit.values import Value, concat, where
+from rockfuse.lowering.kernels.rnn.cell import Cell, Known, gates_of, width_of
+from rockfuse.lowering.kernels.rnn.products import Resident, Streamed, read_sums
+from rockfuse.lowering.kernels.rnn.sequences import Sequences
+from rockfuse.lowering.kernels.rnn.units import Workgroup
+from rockfuse.lowering.kernels.rnn.vectors import InLds, InMemory
+from rockfuse.tiling.recurrence import COUNTER_STRIDE, Residence, RnnConfig, Share, prefetches
+from rockfuse_dialects import attributes, index
+from rockfuse_dialects.attributes import element_of, shape_of
+from rockfuse_dialects.index import Index
+from rockfuse_dialects.rnn import Rnn
+from rockfuse_dialects.transforms import linearize
+
+# Even a whole step is shorter than the way from memory.
+_WARMED_STEPS = 4
+
+
+def emit(kernel: KernelBuilder, body: Body, buffers: Mapping[ir.Value, Buffer]) -> None:
+    recurrence = _Recurrence(kernel, body, buffers)
+    if recurrence.config.strategy == "step":
+        recurrence.one_round()
+    else:
+        recurrence.all_steps()
+
+
+class _Recurrence:
+    def __init__(
+        self, kernel: KernelBuilder, body: Body, buffers: Mapping[ir.Value, Buffer]
+    ) -> None:
+        self.kernel, self.buffers, self.rnn = kernel, buffers, Rnn.of(body.rnn)
+        rnn, self.cell = self.rnn, Cell(self.rnn)
+        self.config = config = RnnConfig(**attributes.get(rnn.op, "config"))
+        self.group = group = Workgroup(kernel, self.cell.problem, config)
+        self.sequences = Sequences(group, rnn, buffers, body.stores)
+        self.shares = Share.all_of(group.problem, config, kernel.chip)
+        kernel.allocate_lds(max(share.sum_bytes for share in self.shares))
+
+        self.vectors: list[InLds | InMemory] = []
+        self.products: list[Resident | Streamed] = []
+        for number, share in enumerate(self.shares):
+            weights = rnn.weights_of(self.cell.products[number])
+            vector: InLds | InMemory
+            if config.strategy == "batch":
+                vector = InLds(group, share, element_of(weights))
+            else:
+                vector = InMemory(group, share, rnn.scratch[number], buffers[rnn.scratch[number]])
+            self.vectors.append(vector)
+            if isinstance(vector, InMemory) and config.strategy == "step":
+                self.products.append(Streamed(group, share, buffers, weights, vector))
+            else:
+                residence = Residence(**attributes.get(body.function, "residences")[number])
+                self.products.append(Resident(group, share, buffers, weights, vector, residence))
+
+        self.barrier = None
+        if config.strategy == "grid":
+            offset = kernel.emit(kernel.workgroup // config.slices * (8 * COUNTER_STRIDE))
+            self.barrier = GridBarrier(
+                kernel, advance(buffers[rnn.scratch[-1]].pointer, offset), config.slices
+            )
+
+    def all_steps(self) -> None:
+        waiting = self._start()
+        early = self._fetch(0, index.ZERO) if prefetches(self.group.problem, self.config) else {}
+        with self.kernel.loop(self.sequences.steps, _flattened(waiting, early)) as loop:
+            waiting, early = _unflattened(loop.carried, waiting, early)
+            for sequence in self.rnn.sequences if early else ():
+                self.sequences.read(sequence, loop.step + _WARMED_STEPS, Warming)
+            for number in range(len(self.products)):
+                loaded = early or self._fetch(number, loop.step)
+                early = early and self._fetch(number, loop.step + 1)
+                waiting = self._phase(number, loop.step, waiting | loaded)
+            loop.carried = _flattened(waiting, early)
+
+    def one_round(self) -> None:
+        kernel, count = self.kernel, len(self.products)
+        with kernel.when(kernel.emit(kernel.round).equals(0)):
+            self._park(self._start())
+        with kernel.when(kernel.emit(kernel.round).differs(0)):
+            phase = kernel.as_index(kernel.emit(kernel.round - 1), kernel.round.high)
+            for number in range(count):
+                with kernel.when(kernel.emit(phase % count).equals(number)):
+                    step = phase // count
+                    known = self._parked(number) | self._fetch(number, step)
+                    self._park(self._phase(number, step, known))
+
+    def _start(self) -> Known:
+        pairs = zip(self.cell.states, self.rnn.states, strict=True)
+        known = {
+            inner: [it.astype("f32") for it in self.sequences.read(outer, None)]
+            for inner, outer in pairs
+        }
+        known |= self._read_sequences(0, index.ZERO)
+        return self._publish(0, index.ZERO, known, self._run(0, index.ZERO, known))
+
+    def _phase(self, number: int, step: Index, known: Known) -> Known:
+        kernel, cell, count = self.kernel, self.cell, len(self.products)
+        failed = None if self.barrier is None else self.barrier.wait(step * count + number + 1)
+        self.products[number].multiply(step)
+        kernel.barrier()
+        sums = read_sums(self.group, self.shares[number])
+        if failed is not None:  # whoever takes the results without asking the runtime sees it too
+            sums[0] = where(failed, math.nan, sums[0])
+        known[cell.products[number].result] = sums
+        writes = self._run(number + 1, step, known)
+        if number + 1 < count:
+            return self._publish(number + 1, step, known, writes)
+
+        states = [cell.gates(it, known, self.config) for it in cell.next_states]
+        with kernel.when(kernel.test([step + 1 - self.sequences.steps])):
+            for final, gates in zip(self.rnn.finals, states, strict=True):
+                for write in self.sequences.writes(final, None, gates):
+                    write.commit()
+        known |= dict(zip(cell.states, states, strict=True))
+        return self._publish(0, step + 1, known, writes + self._run(0, step + 1, known))
+
+    def _run(self, segment: int, step: Index, known: Known) -> list[Write]:
+        self.cell.run(segment, known, self.config)
+        return [
+            write
+            for inner, outer in zip(self.cell.outputs, self.rnn.outputs, strict=True)
+            if self.cell.segment_of(inner) == segment
+            for write in self.sequences.writes(
+                outer, step, self.cell.gates(inner, known, self.config)
+            )
+        ]
+
+    def _publish(self, number: int, step: Index, known: Known, writes: list[Write]) -> Known:
+        """Others wait for the vector, so it goes ahead of the outputs."""
+        vector = self.cell.products[number].operands[0]
+        self.vectors[number].publish(step, self.cell.gates(vector, known, self.config))
+        if self.barrier is not None:
+            self.barrier.arrive()
+        elif self.config.strategy == "batch":
+            self.kernel.barrier()
+        for write in writes:
+            write.commit()
+        return {it: self.cell.gates(it, known, self.config) for it in self.cell.waiting(number)}
+
+    def _fetch(self, number: int, step: Index) -> Known:
+        """What the phase of a product reads of the sequences."""
+        following = self._read_sequences(0, step + 1) if number + 1 == len(self.products) else {}
+        return self._read_sequences(number + 1, step) | following
+
+    def _read_sequences(self, segment: int, step: Index) -> Known:
+        pairs = zip(self.cell.sequences, self.rnn.sequences, strict=True)
+        return {
+            inner: self.sequences.read(outer, step)
+            for inner, outer in pairs
+            if self.cell.segment_of(inner) == segment
+        }
+
+    def _slots(self) -> Iterator[Access]:
+        kernel, shape = self.kernel, shape_of(self.rnn.scratch[-1])
+        for slot in itertools.count():
+            yield Access(
+                linearize((kernel.workgroup, index.constant(slot), kernel.thread), shape), (), "f32"
+            )
+
+    def _park(self, waiting: Known) -> None:
+        buffer, slots = self.buffers[self.rnn.scratch[-1]], self._slots()
+        for element in (it for gate in _flattened(waiting) for it in gate.astype("f32").split(1)):
+            self.kernel.backend.store(self.kernel, buffer, next(slots), element)
+
+    def _parked(self, number: int) -> Known:
+        buffer, slots = self.buffers[self.rnn.scratch[-1]], self._slots()
+
+        def gate(value: ir.Value) -> Value:
+            count = self.config.per_thread(width_of(value))
+            loaded = concat(
+                [
+                    self.kernel.backend.load(self.kernel, buffer, next(slots), 1)
+                    for _ in range(count)
+                ]
+            )
+            return loaded.differs(0.0) if element_of(value) == "i1" else loaded
+
+        return {it: [gate(it) for _ in range(gates_of(it))] for it in self.cell.waiting(number)}
+
+
+def _flattened(*groups: Known) -> list[Value]:
+    return [gate for known in groups for gates in known.values() for gate in gates]
+
+
+def _unflattened(values: Sequence[Value], *groups: Known) -> list[Known]:
+    remaining = iter(values)
+    return [
+        {key: [next(remaining) for _ in gates] for key, gates in known.items()} for known in groups
+    ]

@@ -1,0 +1,99 @@
+"""A thread's reads and writes of an rnn's states and sequences."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from mlir import ir
+
+from rockfuse.lowering.analysis import access
+from rockfuse.lowering.analysis.access import Guards
+from rockfuse.lowering.emit.builder import Buffer
+from rockfuse.lowering.emit.tensors import Tensors, Write
+from rockfuse.lowering.emit.values import Value, concat, where
+from rockfuse.lowering.kernels.rnn.cell import gates_of, width_of
+from rockfuse.lowering.kernels.rnn.units import Run, Workgroup
+from rockfuse_dialects import attributes, index, rock
+from rockfuse_dialects.attributes import shape_of
+from rockfuse_dialects.index import Index
+from rockfuse_dialects.rnn import Rnn
+from rockfuse_dialects.transforms import Coordinates, size_index
+
+
+class Sequences:
+    """A `step` of None means a state, which has no axis of time."""
+
+    def __init__(
+        self,
+        group: Workgroup,
+        rnn: Rnn,
+        buffers: Mapping[ir.Value, Buffer],
+        stores: Sequence[ir.OpView],
+    ) -> None:
+        self._group, self._buffers = group, buffers
+        self._reverse = attributes.get(rnn.op, "reverse")
+        self.steps = size_index(shape_of(rnn.sequences[0])[0])
+        self._stores: defaultdict[ir.Value, list[ir.OpView]] = defaultdict(list)
+        for store in stores:
+            self._stores[_result_under(store.operands[0])].append(store)
+
+    def read(
+        self, tensor: ir.Value, step: Index | None, reader: type[Tensors] = Tensors
+    ) -> list[Value]:
+        """A vector for each gate. Past the last step, it reads that one again."""
+        front, kernel = self._time(step), self._group.kernel
+        return [
+            concat(
+                [
+                    reader(kernel, self._buffers, run.patch).read(tensor, at, 0.0, (), guards)
+                    for run, at, guards in self._places(tensor, front, gate)
+                ]
+            )
+            for gate in range(gates_of(tensor))
+        ]
+
+    def writes(self, result: ir.Value, step: Index | None, gates: list[Value]) -> list[Write]:
+        """The result's epilogues. Past the last step, they write nothing."""
+        front, kernel, found = self._time(step), self._group.kernel, []
+        running = () if step is None else access.inside((step,), shape_of(result)[:1])
+        for number, gate in enumerate(gates):
+            parts = gate.split(self._group.config.run(width_of(result)))
+            for (run, at, guards), part in zip(
+                self._places(result, front, number), parts, strict=True
+            ):
+                tensors = Tensors(kernel, self._buffers, run.patch, {result: part})
+                found += tensors.results(self._stores[result], at, guards + run.owned + running)
+        return found
+
+    def _time(self, step: Index | None) -> Coordinates:
+        if step is None:
+            return ()
+        kernel = self._group.kernel
+        last = kernel.emit(self.steps - 1)
+        forward = kernel.emit(step).minimum(last)
+        reverse = index.lookup([int(it) for it in self._reverse], self._group.direction)
+        return (
+            kernel.as_index(
+                where(kernel.emit(reverse).differs(0), last - forward, forward), self.steps.high
+            ),
+        )
+
+    def _places(
+        self, tensor: ir.Value, front: Coordinates, gate: int
+    ) -> Iterator[tuple[Run, Coordinates, Guards]]:
+        group, width = self._group, width_of(tensor)
+        for run in group.runs(width):
+            unit = group.first_unit(width) + run.unit + run.patch.offsets[0]
+            at = (group.first_sample + run.sample, group.direction, index.constant(gate), unit)
+            yield run, front + at, access.inside(at, shape_of(tensor)[-4:])
+
+
+def _result_under(value: ir.Value) -> ir.Value:
+    """The result of the rnn that an epilogue starts from."""
+    pending, seen = [value], {value}
+    while rock.producer(value := pending.pop()) != "rock.rnn":
+        if rock.producer(value):
+            pending += (operands := set(value.owner.operands) - seen)
+            seen |= operands
+    return value

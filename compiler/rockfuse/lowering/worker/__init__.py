@@ -1,0 +1,1 @@
+"""The process that holds MLIR, and what it answers to each request."""

@@ -1,0 +1,100 @@
+"""Reads a program's launch list and its kernels' descriptions off the IR."""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from rockfuse.build.workers.protocol import Packing, Plan
+from rockfuse.graph.ports import extent_of
+from rockfuse.lowering.rewriting import MAIN, OPTIONS, main_of, ops_named, top_level
+from rockfuse.simulator import abi
+from rockfuse_dialects import attributes
+from rockfuse_dialects.attributes import element_of, nbytes_of, shape_of
+from rockfuse_dialects.sizes import Symbol, bounds
+from rockfuse_runtime.dtypes import BY_MLIR_NAME, UINT8
+from rockfuse_runtime.layout import Layout
+from rockfuse_runtime.program import Argument, Launch, Port, Program
+
+
+def plan_of(module: ir.Operation) -> Plan:
+    main = main_of(module)
+    functions = {
+        attributes.get(op, "sym_name"): op for op in ops_named(top_level(module), "func.func")
+    }
+    del functions[MAIN]
+    numbers = {name: number for number, name in enumerate(functions)}
+    inputs, outputs = ops_named(main, "rock.input"), ops_named(main, "rock.output")
+
+    places: dict[ir.Value, tuple[str, str]] = {}
+    places |= {op.result: ("input", attributes.get(op, "name")) for op in inputs}
+    places |= {op.operands[0]: ("output", attributes.get(op, "name")) for op in outputs}
+    parameters = ops_named(main, "rock.parameter")
+    places |= {op.result: ("parameter", attributes.get(op, "name")) for op in parameters}
+    for number, op in enumerate(ops_named(main, "rock.alloc")):
+        space = "signals" if attributes.get(op, "signals") else "workspace"
+        places.setdefault(op.result, (space, f"t{number}"))
+    packings = {f"p{number}": _packing(op, "start") for number, op in enumerate(parameters)}
+    for number, op in enumerate(ops_named(main, "rock.constant")):
+        places[op.result] = ("constant", f"w{number}")
+        packings[f"w{number}"] = _packing(op, "name")
+
+    def argument(buffer: ir.Value) -> Argument:
+        space, name = places[buffer]
+        offset = attributes.get(buffer.owner, "offset", 0)
+        return Argument(space, name, offset, nbytes_of(buffer))  # type: ignore[arg-type]
+
+    launches = tuple(
+        Launch(
+            numbers[attributes.get(call, "callee")],
+            tuple(map(argument, call.operands)),
+            numbers.get(attributes.get(call, "alt_kernel")),
+            attributes.get(call, "alt", False),
+        )
+        for call in ops_named(main, "func.call")
+    )
+    sizes = (size for op in inputs for size in attributes.get(op, "interface")["shape"])
+    skeleton = Program(
+        target=attributes.get(module, OPTIONS)["target"],
+        symbols={size.name: size.max for size in sizes if isinstance(size, Symbol)},
+        inputs=tuple(_port(op, op.result) for op in inputs),
+        outputs=tuple(_port(op, op.operands[0]) for op in outputs),
+        parameters=tuple(_port(op, op.result) for op in parameters),
+        kernels=(),
+        launches=launches,
+        workspace_bytes=attributes.get(module, "rock.workspace_bytes"),
+        signal_bytes=attributes.get(module, "rock.signal_bytes"),
+        simulator_abi=abi.VERSION,
+        weights={},
+    )
+    return Plan(
+        skeleton, tuple(_alone(function, module) for function in functions.values()), packings
+    )
+
+
+def _packing(op: ir.OpView, source: str) -> Packing:
+    shape, dtype = bounds(shape_of(op.result)), BY_MLIR_NAME[element_of(op.result)]
+    return Packing(
+        attributes.get(op, source),
+        attributes.get(op, "packing"),
+        shape,
+        dtype,
+        attributes.get(op, "values"),
+    )
+
+
+def _port(op: ir.OpView, value: ir.Value) -> Port:
+    interface, dtype = attributes.get(op, "interface"), BY_MLIR_NAME[element_of(value)]
+    dtype = UINT8 if attributes.get(op, "unsigned") else dtype
+    shape = tuple(map(extent_of, interface["shape"]))
+    largest = extent_of(interface["largest"]) if "largest" in interface else None
+    return Port(
+        attributes.get(op, "name"), dtype.name, shape, Layout(**interface["layout"]), largest
+    )
+
+
+def _alone(function: ir.OpView, program: ir.Operation) -> str:
+    """A module with this one kernel: all that compiling it depends on."""
+    module = ir.Module.create()
+    module.operation.attributes[OPTIONS] = program.attributes[OPTIONS]
+    function.operation.clone(ir.InsertionPoint(module.body))
+    return str(module)

@@ -1,0 +1,130 @@
+"""Carries out the requests that a worker is sent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from mlir import ir
+from mlir.dialects import llvm
+
+from rockfuse.build.workers.protocol import (
+    BuildKernel,
+    ListCandidates,
+    ListSites,
+    ListSolvers,
+    ProgramRequest,
+    Request,
+    ShowKernel,
+    ShowProgram,
+)
+from rockfuse.graph.ports import extent_of
+from rockfuse.lowering import pipeline
+from rockfuse.lowering.importing.network import import_network
+from rockfuse.lowering.passes.emit_kernels import LAUNCH
+from rockfuse.lowering.passes.schedule import RESTRAINT
+from rockfuse.lowering.rewriting import MAIN, OPTIONS, main_of, ops_named, options_of, top_level
+from rockfuse.lowering.targets import backend_for, codegen
+from rockfuse.lowering.targets.backend import Backend
+from rockfuse.lowering.targets.simulator import simulate
+from rockfuse.lowering.worker import candidates, manifest, sites
+from rockfuse_dialects import attributes, rock
+from rockfuse_dialects.verifier import VerificationError, verify
+from rockfuse_runtime import Error
+from rockfuse_runtime.program import Kernel
+
+_MAX_RESTRAINT = 7
+_LISTINGS: dict[type, Callable[[ir.Operation], object]] = {
+    ListSolvers: candidates.offers,
+    ListSites: sites.sites_of,
+    ListCandidates: candidates.candidates,
+}
+
+
+def serve(request: Request) -> object:
+    if isinstance(request, BuildKernel):
+        return _build(request.source)[0]
+    if isinstance(request, ShowKernel):
+        return _show(request)
+    module = _program(request)
+    for stage in pipeline.run_stages(module.operation, pipeline.program_stages(request.choices)):
+        if isinstance(request, ShowProgram) and stage == request.stage:
+            return module.operation.get_asm(enable_debug_info=True, use_local_scope=True)
+        if stage == "arranged" and type(request) in _LISTINGS:
+            return _LISTINGS[type(request)](module.operation)
+    return manifest.plan_of(module.operation)
+
+
+def _program(request: ProgramRequest) -> ir.Module:
+    if isinstance(request.source, str):
+        module = _parse_program(request.source)
+    else:
+        module = import_network(request.source)
+    attributes.put(module.operation, **{OPTIONS: request.options})
+    return module
+
+
+def _parse_program(text: str) -> ir.Module:
+    try:
+        module = ir.Module.parse(text)
+        verify(module.operation)
+    except (ir.MLIRError, VerificationError) as error:
+        raise Error(f"the IR is not valid: {error}") from None
+    names = [attributes.get(op, "sym_name") for op in module.body]
+    if names != [MAIN] or not ops_named(main_of(module.operation), *rock.SINKS):
+        raise Error("the IR must be of the `rock` stage: one function, @main, with a rock.output")
+    return module
+
+
+def _kernel_module(source: str, restraint: int) -> tuple[ir.Module, Backend]:
+    module = ir.Module.parse(source)
+    attributes.put(module.operation, **{RESTRAINT: restraint})
+    return module, backend_for(options_of(module.operation).chip)
+
+
+def _build(source: str) -> tuple[Kernel, int]:
+    """The kernel, and the restraint at which it first did not spill."""
+    for restraint in range(_MAX_RESTRAINT + 1):
+        module, backend = _kernel_module(source, restraint)
+        list(pipeline.run_stages(module.operation, pipeline.kernel_stages(backend)))
+        launch = attributes.get(_container(module), LAUNCH)
+        code = backend.machine_code(_llvm_ir(module), launch["lds_bytes"])
+        if not code.resources.spilled_registers:
+            break
+    bitcode = b""
+    if backend.chip.simulated:
+        pipeline.run(module.operation, [simulate])
+        bitcode = codegen.bitcode(_llvm_ir(module))
+    kernel = Kernel(
+        name=launch["name"],
+        threads=launch["threads"],
+        workgroups=tuple(extent_of(size, divisor) for size, divisor in launch["grid"]),
+        cooperative=launch["cooperative"],
+        rounds=extent_of(launch["rounds"]),
+        symbols=launch["symbols"],
+        dynamic_lds_bytes=launch["lds_bytes"] if backend.dynamic_lds else 0,
+        resources=code.resources,
+        fused=launch["fused"],
+        solver=launch["solver"],
+        config=launch["config"],
+        source=source,
+        code_object=code.code_object,
+        assembly=code.assembly,
+        simulator_bitcode=bitcode,
+    )
+    return kernel, restraint
+
+
+def _show(request: ShowKernel) -> dict[str, str]:
+    kernel, restraint = _build(request.source)
+    module, backend = _kernel_module(request.source, restraint)
+    stages = pipeline.run_stages(module.operation, pipeline.kernel_stages(backend))
+    texts = {stage: str(module) for stage in stages}
+    return texts | {"llvm-ir": _llvm_ir(module), "asm": kernel.assembly}
+
+
+def _container(module: ir.Module) -> ir.OpView:
+    return ops_named(top_level(module.operation), "gpu.module")[0]
+
+
+def _llvm_ir(module: ir.Module) -> str:
+    return llvm.translate_module_to_llvmir(_container(module).operation)

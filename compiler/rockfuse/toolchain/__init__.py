@@ -1,0 +1,1 @@
+"""The assembler and the linker, and reading what they make."""
