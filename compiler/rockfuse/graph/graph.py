@@ -10,16 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from rockfuse.graph.limits import check_node_count, check_shape
 from rockfuse.graph.nodes import Network, Node, Terminal
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Shape, Size, Symbol, bound, volume
+from rockfuse_dialects.sizes import Shape, Size, Symbol, bound
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.binding import check_counts
 from rockfuse_runtime.dtypes import Array
 from rockfuse_runtime.layout import Layout
-from rockfuse_runtime.soundness import MAX_ELEMENTS, MAX_RANK
-
-MAX_NODES = 1_000_000
 
 
 class Dim(Symbol):
@@ -147,12 +145,8 @@ class Graph:
         self._outputs[name] = Terminal(name, tensor.position, order)
 
     def add(self, node: Node) -> Tensor:
-        if len(node.shape) > MAX_RANK:
-            raise Error(f"a tensor has {len(node.shape)} axes, past the limit of {MAX_RANK}")
-        if volume(it for it in node.shape if it) > MAX_ELEMENTS:
-            raise Error(f"the shape {node.shape} is past the limit of {MAX_ELEMENTS:,} elements")
-        if len(self.nodes) == MAX_NODES:
-            raise Error(f"the graph is past the limit of {MAX_NODES:,} primitive operations")
+        check_shape(node.shape)
+        check_node_count(len(self.nodes) + 1)
         self.nodes.append(node)
         return Tensor(self, len(self.nodes) - 1)
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import ShapeError
+from rockfuse_dialects.sizes import ShapeError, Size, Symbol
 from rockfuse_runtime import Error
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -100,6 +100,13 @@ def tensor(name: str, value: Any) -> Tensor:
 
 def is_integer(value: object) -> bool:
     return isinstance(value, Integral)
+
+
+def fixed(size: Size, what: str) -> int:
+    """`size` as a number, for an op whose values or shape depend on it. A bound would not do."""
+    if isinstance(size, Symbol):
+        raise Error(f"{what} must have a fixed size, but {size} is open: give it a number")
+    return size
 
 
 def axis_of(dim: Any, rank: int) -> int:

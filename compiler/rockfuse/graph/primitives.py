@@ -14,7 +14,8 @@ from rockfuse.graph.nodes import Node
 from rockfuse.graph.operation import current_label, map_tensors, tensor
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects import transforms
-from rockfuse_dialects.sizes import Shape, Size, product, volume
+from rockfuse_dialects.convolution import Geometry
+from rockfuse_dialects.sizes import Shape, Size, bound, product, volume
 from rockfuse_dialects.transforms import Transform, View
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.dtypes import DType
@@ -40,6 +41,8 @@ def splat(beside: Tensor, number: float, shape: Shape, dtype: DType) -> Tensor:
 
 def iota(beside: Tensor, size: Size, dtype: DType = dtypes.INT32) -> Tensor:
     """0, 1, 2, ... in the graph of `beside`."""
+    if dtype == dtypes.INT32 and bound(size) > 2**31:
+        dtype = dtypes.INT64
     return beside.graph.add(Node("iota", (), (size,), dtype))
 
 
@@ -136,16 +139,16 @@ def elementwise(name: str, *operands: Operand) -> Tensor:
     return convert(emit("elementwise", prepared, shape, working, function=name), dtype)
 
 
-def reduce(x: Tensor, kind: str, axes: Sequence[int], *, shares_ties: bool = True) -> Tensor:
+def reduce(x: Tensor, kind: str, axes: Sequence[int], *, pooling: Geometry | None = None) -> Tensor:
     """Drops `axes`. Sums and products of floats are formed in float32.
 
-    Unless it `shares_ties`, the first of equal maxima gets the whole gradient.
+    Equal maxima share the gradient, except in the windows of a `pooling`: the first gets it all.
     """
     if not axes:
         return x
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     moved = view(x, transforms.Permute((*kept, *axes)))
-    settings = {"combine": kind, "axes": len(axes), "shares_ties": shares_ties}
+    settings = {"combine": kind, "axes": len(axes), "pooling": pooling}
     return emit("reduce", [moved], moved.shape[: len(kept)], x.dtype, **settings)
 
 
@@ -162,12 +165,16 @@ def first_maximum(x: Tensor, axes: int) -> Tensor:
     """The flat position of the first largest element within the last `axes` axes, as int64."""
     trailing, reduced = x.shape[x.ndim - axes :], range(x.ndim - axes, x.ndim)
     flat = view(iota(x, product(trailing), dtypes.INT64), transforms.Unmerge(0, trailing))
-    if not dtypes.is_float(x.dtype):
-        peak = view(reduce(x, "max", reduced), *(transforms.Merge(it, 0) for it in reduced))
-        return reduce(elementwise("where", x == peak, flat, volume(trailing)), "min", reduced)
+    rank = (
+        emit("elementwise", [widen(x)], x.shape, dtypes.INT32, function="ordinal")
+        if is_real(x)
+        else x
+    )
+    if not is_real(x) or volume(trailing) > _LOW_WORD:
+        peak = view(reduce(rank, "max", reduced), *(transforms.Merge(it, 0) for it in reduced))
+        return reduce(elementwise("where", rank == peak, flat, volume(trailing)), "min", reduced)
     # One pass over value and position together. Comparing with a maximum found earlier would
     # fail where a kernel computes x again, and rounds it differently.
-    rank = emit("elementwise", [widen(x)], x.shape, dtypes.INT32, function="ordinal")
     keys = elementwise("shift_left", convert(rank, dtypes.INT64), 32) | (flat ^ _LOW_WORD)
     return (reduce(keys, "max", reduced) & _LOW_WORD) ^ _LOW_WORD
 

@@ -12,6 +12,7 @@ from typing import Any
 from rockfuse.graph.autodiff.views import transpose_view
 from rockfuse.graph.ops.arithmetic import sign, where
 from rockfuse.graph.ops.convolution import direction
+from rockfuse.graph.ops.pooling import winning_taps
 from rockfuse.graph.ops.products import gemm
 from rockfuse.graph.ops.transcendental import cos, cosh, exp, log, rsqrt, sin, sinh
 from rockfuse.graph.primitives import (
@@ -113,10 +114,11 @@ def _reduce(g: Tensor, y: Tensor, x: Tensor) -> Gradients:
         return [where(zeros_elsewhere, 0, spread(g * reduce(others, "prod", axes)) / others)]
     window = x.shape[y.ndim :]
     narrow = dtypes.INT8 if volume(window) <= 127 else dtypes.INT64
-    winner = convert(first_maximum(x if settings["combine"] == "max" else -x, len(axes)), narrow)
-    chosen = spread(winner) == view(iota(x, product(window), narrow), Unmerge(0, window))
-    if not settings["shares_ties"]:
-        return [where(chosen, spread(g), 0)]
+    taps = view(iota(x, product(window), narrow), Unmerge(0, window))
+    if geometry := settings["pooling"]:
+        return [where(spread(convert(winning_taps(x, geometry), narrow)) == taps, spread(g), 0)]
+    winner = first_maximum(x if settings["combine"] == "max" else -x, len(axes))
+    chosen = spread(convert(winner, narrow)) == taps
     chosen |= x == spread(y)
     return [where(chosen, spread(g / count(chosen)), 0)]
 

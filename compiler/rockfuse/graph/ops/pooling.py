@@ -10,23 +10,34 @@ from typing import Any
 import numpy as np
 
 from rockfuse.graph import pointwise
+from rockfuse.graph.limits import check_shape
 from rockfuse.graph.operation import Ints, operation, per_axis
-from rockfuse.graph.ops.arithmetic import div
+from rockfuse.graph.ops.arithmetic import div, maximum, where
+from rockfuse.graph.ops.indexing import index_select
 from rockfuse.graph.ops.reductions import mean
 from rockfuse.graph.ops.shapes import cat, narrow
 from rockfuse.graph.primitives import (
+    Operand,
     convert,
+    elementwise,
     first_maximum,
     float_type,
+    iota,
     positions,
     reduce,
+    size_of,
+    splat,
     view,
     widen,
 )
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.convolution import Geometry
 from rockfuse_dialects.sizes import Symbol, bound, bounds, ceil_div
-from rockfuse_runtime import Error
+from rockfuse_dialects.transforms import Merge, Unmerge
+from rockfuse_runtime import Error, dtypes
+
+# Up to so many bins are slices, which fuse. More are gathered, so that the graph stays small.
+_FEW_BINS = 16
 
 
 def _named(function: Any, name: str) -> Any:
@@ -42,9 +53,13 @@ def _max_pool(rank: int) -> Any:
         padding: Ints = 0,
         dilation: Ints = 1,
         ceil_mode: bool = False,
-    ) -> Tensor:
+        return_indices: bool = False,
+    ) -> Any:
         taps, geometry = geometry_of(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
-        return pool(input, "max", taps, geometry)
+        maxima = pool(input, "max", taps, geometry)
+        if not return_indices:
+            return maxima
+        return maxima, winners(input, taps, geometry, range(rank)[::-1], across_images=False)
 
     return _named(max_pool, f"max_pool{rank}d")
 
@@ -65,6 +80,10 @@ def _avg_pool(rank: int) -> Any:
         divisor: Any = divisor_override or int(counts.max())
         if not divisor_override and counts.min() != counts.max():
             divisor = input.graph.constant(counts, "float32")
+        if input.dtype == dtypes.INT64:
+            totals = pool(input, "sum", taps, geometry)
+            whole = convert(divisor, input.dtype) if isinstance(divisor, Tensor) else divisor
+            return div(totals, whole, rounding_mode="trunc")
         sums, dtype = pool(widen(input), "sum", taps, geometry), float_type(input)
         # Rounding to 16 bits hides the reciprocal's error, and the gradient divides at every tap.
         return convert(sums * (1 / divisor) if dtype.itemsize == 2 else sums / divisor, dtype)
@@ -79,15 +98,7 @@ def _adaptive_avg_pool(rank: int) -> Any:
             pairs = zip(image, output_size, strict=True)
             output_size = [size if wanted is None else wanted for size, wanted in pairs]
         counts = per_axis("output_size", output_size, rank, 1)
-        if all(size % count == 0 for size, count in zip(image, counts, strict=True)):
-            taps = [size // count for size, count in zip(image, counts, strict=True)]
-            return (avg_pool1d, avg_pool2d, avg_pool3d)[rank - 1](input, taps)
-        x = widen(input)
-        for axis, size, count in zip(range(-rank, 0), image, counts, strict=True):
-            spans = [(i * size // count, ceil_div((i + 1) * size, count)) for i in range(count)]
-            bins = [narrow(x, axis, start, stop - start) for start, stop in spans]
-            x = cat([mean(part, axis, keepdim=True) for part in bins], axis)
-        return convert(x, float_type(input))
+        return adaptive_average(input, counts)
 
     return _named(adaptive_avg_pool, f"adaptive_avg_pool{rank}d")
 
@@ -95,6 +106,39 @@ def _adaptive_avg_pool(rank: int) -> Any:
 max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (1, 2, 3))
 avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, (1, 2, 3))
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = map(_adaptive_avg_pool, (1, 2, 3))
+
+
+def adaptive_average(x: Tensor, counts: Sequence[int]) -> Tensor:
+    """Averages the last axes of `x` in `counts` bins, which overlap where they do not divide."""
+    rank = len(counts)
+    image = _image(x, rank)
+    check_shape((*x.shape[:-rank], *counts))
+    if rank <= 3 and all(size % count == 0 for size, count in zip(image, counts, strict=True)):
+        taps = [size // count for size, count in zip(image, counts, strict=True)]
+        return (avg_pool1d, avg_pool2d, avg_pool3d)[rank - 1](x, taps)
+    y = widen(x)
+    for axis, size, count in zip(range(x.ndim - rank, x.ndim), image, counts, strict=True):
+        y = _bin_means(y, axis, size, count)
+    return convert(y, float_type(x))
+
+
+def _bin_means(x: Tensor, axis: int, size: int, count: int) -> Tensor:
+    if size % count == 0:
+        return mean(view(x, Unmerge(axis, (count, size // count))), axis + 1)
+    if count <= _FEW_BINS:
+        spans = [(i * size // count, ceil_div((i + 1) * size, count)) for i in range(count)]
+        bins = [narrow(x, axis, start, stop - start) for start, stop in spans]
+        return cat([mean(part, axis, keepdim=True) for part in bins], axis)
+    if size * count >= 2**63:
+        raise Error(f"{count} bins over {size} elements are past the range of 64-bit positions")
+    numbers = iota(x, count, dtypes.INT64)[:, None]
+    starts = elementwise("quotient", numbers * size, count)
+    stops = elementwise("quotient", numbers * size + (size + count - 1), count)
+    places = starts + iota(x, ceil_div(size, count) + 1, dtypes.INT64)
+    taken = view(index_select(x, axis, places.flatten()), Unmerge(axis, places.shape))
+    trailing = [Merge(2, 0)] * (x.ndim - axis - 1)
+    sums = where(view(places < stops, *trailing), taken, 0).sum(axis + 1)
+    return sums / view(stops - starts, *trailing)[:, 0]
 
 
 def _image(x: Tensor, rank: int) -> tuple[int, ...]:
@@ -128,7 +172,26 @@ def pool(x: Tensor, combine: str, taps: tuple[int, ...], geometry: Geometry) -> 
     first = x.ndim - geometry.rank
     fill = pointwise.neutral(combine, x.dtype)
     windows = view(x, *geometry.windows(first, x.shape[first:], taps, fill))
-    return reduce(windows, combine, range(first + 1, windows.ndim, 2), shares_ties=False)
+    return reduce(windows, combine, range(first + 1, windows.ndim, 2), pooling=geometry)
+
+
+def winning_taps(windows: Tensor, geometry: Geometry) -> Tensor:
+    """The first maximum of each window, whose taps are the last axes. It is never padding.
+
+    Padding ties only with a window that holds nothing but the least value. There the first real
+    tap wins, and anywhere else the winner lies at or behind that tap.
+    """
+    winner, taps = first_maximum(windows, geometry.rank), windows.shape[-geometry.rank :]
+    if not any(geometry.pads_before):
+        return winner
+    first_real = splat(winner, 0, (), winner.dtype)
+    for axis, (stride, gap) in enumerate(zip(geometry.strides, geometry.dilations, strict=True)):
+        start = positions(winner, axis - geometry.rank, winner.dtype) * stride
+        skipped = maximum(geometry.pads_before[axis] - start, 0)
+        if gap > 1:
+            skipped = elementwise("quotient", skipped + (gap - 1), gap)
+        first_real = first_real * bound(taps[axis]) + skipped
+    return maximum(winner, first_real)
 
 
 def winners(
@@ -140,13 +203,14 @@ def winners(
     across_images: bool,
 ) -> Tensor:
     """Where each window's first maximum lies. `order` lists the spatial axes, the fastest first."""
-    first, rank = x.ndim - geometry.rank, geometry.rank
+    first = x.ndim - geometry.rank
     windows = view(
         x, *geometry.windows(first, x.shape[first:], taps, pointwise.neutral("max", x.dtype))
     )
     axes = [*range(first), *range(first, windows.ndim, 2), *range(first + 1, windows.ndim, 2)]
-    tap = first_maximum(windows.permute(axes), rank)
-    place, stride = tap * 0, 1
+    tap = winning_taps(windows.permute(axes), geometry)
+    place = tap * 0
+    stride: Operand = 1
     for axis in order:
         own = div(tap, math.prod(taps[axis + 1 :]), rounding_mode="trunc")
         own -= div(own, taps[axis], rounding_mode="trunc") * taps[axis]
@@ -155,10 +219,10 @@ def winners(
             - geometry.pads_before[axis]
         )
         place += (start + own * geometry.dilations[axis]) * stride
-        stride *= bound(x.shape[first + axis])
+        stride *= size_of(x, x.shape[first + axis])
     for axis in reversed(range(first)) if across_images else ():
         place += positions(tap, axis, tap.dtype) * stride
-        stride *= bound(x.shape[axis])
+        stride *= size_of(x, x.shape[axis])
     return place
 
 

@@ -1,0 +1,21 @@
+"""The stated limits of a graph. An op checks them before any work that grows with a size."""
+
+from __future__ import annotations
+
+from rockfuse_dialects.sizes import Shape, volume
+from rockfuse_runtime import Error
+from rockfuse_runtime.soundness import MAX_ELEMENTS, MAX_RANK
+
+MAX_NODES = 1_000_000
+
+
+def check_shape(shape: Shape) -> None:
+    if len(shape) > MAX_RANK:
+        raise Error(f"a tensor has {len(shape)} axes, past the limit of {MAX_RANK}")
+    if volume(size for size in shape if size) > MAX_ELEMENTS:
+        raise Error(f"the shape {shape} is past the limit of {MAX_ELEMENTS:,} elements")
+
+
+def check_node_count(count: int) -> None:
+    if count > MAX_NODES:
+        raise Error(f"the graph is past the limit of {MAX_NODES:,} primitive operations")
