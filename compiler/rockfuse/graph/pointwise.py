@@ -44,6 +44,7 @@ FUNCTIONS = {
     "sub": Function(np.subtract, "number"),
     "mul": Function(np.multiply),
     "div": Function(np.divide, "real"),
+    "fma": Function(lambda a, b, c: a * b + c, "real"),
     "neg": Function(np.negative, "number"),
     "abs": Function(np.abs, "number"),
     "maximum": Function(np.maximum),

@@ -8,7 +8,7 @@ from rockfuse.graph.operation import operation
 from rockfuse.graph.ops.arithmetic import clamp, where
 from rockfuse.graph.ops.convolution import per_channel
 from rockfuse.graph.ops.transcendental import exp, expm1, log1p
-from rockfuse.graph.primitives import convert, elementwise, float_type, widen
+from rockfuse.graph.primitives import convert, elementwise, float_type, is_real, widen
 from rockfuse.graph.tensor import Tensor
 from rockfuse_runtime.errors import unknown
 
@@ -27,6 +27,8 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 def hardtanh(
     input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
+    if not is_real(input) and isinstance(min_val, float | int) and isinstance(max_val, float | int):
+        min_val, max_val = int(min_val), int(max_val)  # as in PyTorch, integers stay integers
     return where(input <= min_val, min_val, where(input >= max_val, max_val, input))
 
 

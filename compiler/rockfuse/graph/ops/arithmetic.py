@@ -46,12 +46,10 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
         return elementwise("div", input, other)
     if rounding_mode not in ("trunc", "floor"):
         raise unknown("rounding_mode", rounding_mode, ["trunc", "floor"])
-    if dtypes.is_float(result_type(input, other)):
-        ratio = elementwise("div", input, other)
-        return (
-            floor(ratio)
-            if rounding_mode == "floor"
-            else where(ratio < 0, ceil(ratio), floor(ratio))
+    if dtypes.is_float(dtype := result_type(input, other)):
+        a, b = (widen(it) if isinstance(it, Tensor) else it for it in (input, other))
+        return convert(
+            _floor_divide(a, b) if rounding_mode == "floor" else _truncate(div(a, b)), dtype
         )
     divisor = add(mul(input, other) * 0, other)  # a tensor, in the result's type and shape
     plain = (divisor > 0) | (divisor < -1)  # the others could overflow or trap
@@ -59,6 +57,19 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
     if rounding_mode == "trunc":
         return whole
     return where((input - whole * divisor) * sign(divisor) < 0, whole - 1, whole)
+
+
+def _truncate(x: Tensor) -> Tensor:
+    return where(x < 0, ceil(x), floor(x))
+
+
+def _floor_divide(a: Operand, b: Operand) -> Tensor:
+    """1 / 0.1 rounds up to 10, but its floor is 9. The remainder's sign, which is exact, tells."""
+    whole = floor(div(a, b))
+    remainder = where(whole == 0, a, elementwise("fma", -whole, b, a))
+    too_large = ((remainder < 0) & (b > 0)) | ((remainder > 0) & (b < 0))
+    undefined = ~isfinite(where(isfinite(whole), 0.0, a)) & (b != 0)  # an infinity has no remainder
+    return where(undefined, math.nan, where(too_large & isfinite(whole), whole - 1, whole))
 
 
 @operation
@@ -119,11 +130,13 @@ def _to_whole(function: str, x: Tensor) -> Tensor:
 
 @operation
 def square(input: Tensor) -> Tensor:
-    return input * input
+    return input * (convert(input, dtypes.INT64) if input.dtype == dtypes.BOOL else input)
 
 
 @operation
 def sign(input: Tensor) -> Tensor:
+    if input.dtype == dtypes.BOOL:
+        return input
     return convert(input > 0, input.dtype) - convert(input < 0, input.dtype)
 
 

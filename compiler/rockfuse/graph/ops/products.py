@@ -105,7 +105,8 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     if input.ndim != 1 or input.shape != tensor.shape:
         raise Error(f"needs two vectors of one length, not {input.shape} and {tensor.shape}")
-    return (input * tensor).sum()
+    products = input * tensor
+    return convert(products.sum(), products.dtype)
 
 
 @operation

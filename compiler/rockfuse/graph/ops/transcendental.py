@@ -1,10 +1,13 @@
-"""Roots, powers, logarithms and trigonometry. Integers become float32."""
+"""Roots, powers, logarithms and trigonometry. Integers become float32, except in a power."""
 
 from __future__ import annotations
 
-from rockfuse.graph.operation import operation
-from rockfuse.graph.primitives import Operand, convert, elementwise, float_type, is_real, widen
+import functools
+
+from rockfuse.graph.operation import operation, tensor
+from rockfuse.graph.primitives import Operand, convert, elementwise, result_type, splat, widen
 from rockfuse.graph.tensor import Tensor
+from rockfuse_runtime import Error, dtypes
 
 
 @operation
@@ -104,8 +107,39 @@ def atan2(input: Tensor, other: Tensor) -> Tensor:
 
 @operation
 def pow(input: Operand, exponent: Operand) -> Tensor:
+    """A power of integers is exact, and wraps as their product does."""
+    dtype = result_type(input, exponent)
+    if not dtypes.is_float(dtype):
+        if isinstance(exponent, Tensor):
+            base = input if isinstance(input, Tensor) else splat(exponent, input, (), dtype)
+            return _integer_power(convert(base, dtype), convert(exponent, dtype))
+        if not 0 <= exponent < 2**63:
+            raise Error(f"an integer has no integer power of {exponent}: convert it with .float()")
+        return _by_squaring(convert(tensor("the input", input), dtype), int(exponent))
     if isinstance(input, Tensor) and isinstance(exponent, int | float) and exponent in (1, 2, 3):
-        base = input if type(exponent) is int else convert(input, float_type(input))
-        wide = widen(base) if is_real(base) else base
-        return convert(base if exponent == 1 else wide * pow(wide, int(exponent) - 1), base.dtype)
+        base = convert(input, dtype)
+        return base if exponent == 1 else convert(_by_squaring(widen(base), int(exponent)), dtype)
     return elementwise("pow", input, exponent)
+
+
+def _by_squaring(base: Tensor, exponent: int) -> Tensor:
+    if exponent < 2:
+        return base if exponent else splat(base, 1, base.shape, base.dtype)
+    half = _by_squaring(base, exponent // 2)
+    return base * (half * half) if exponent % 2 else half * half
+
+
+def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """As in PyTorch, a negative exponent gives 0, unless the base is 1 or -1."""
+    if base.dtype == dtypes.BOOL:
+        return base | ~exponent
+    where = functools.partial(elementwise, "where")
+    low_bits, odd = base.dtype.itemsize * 4 - 1, (base & 1) != 0
+    power, square = splat(base, 1, (), base.dtype), base
+    for bit in range(low_bits):
+        power, square = where((exponent & (1 << bit)) != 0, power * square, power), square * square
+    # The high bits need no more squaring. By now an even base has wrapped to 0, and an odd one to
+    # 1 + d, where d * d wraps to 0, so that (1 + d) ** high is 1 + d * high.
+    high = elementwise("shift_right", exponent, low_bits)
+    power = where(odd | (high == 0), power * ((square - 1) * high + 1), 0)
+    return where((exponent >= 0) | (base == 1) | (base == -1), power, 0)
