@@ -15,8 +15,11 @@ from rockfuse_runtime.program import resolve
 
 # MFMA, gfx11's WMMA, gfx12's WMMA, and FMA with dot products.
 FAMILIES = ["gfx942", "gfx1100", "gfx1201", "gfx1030"]
-# The eight chips that all others are siblings of.
-AMD_TARGETS = ["gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1151", "gfx1201"]
+# Vega and RDNA1, which have no matrix unit.
+OLDER_TARGETS = ["gfx900", "gfx906", "gfx90c", "gfx1010", "gfx1011", "gfx1012"]
+# The chips that all others are siblings of.
+AMD_TARGETS = "gfx900 gfx906 gfx908 gfx90a gfx942 gfx950".split()
+AMD_TARGETS += "gfx1010 gfx1012 gfx1030 gfx1100 gfx1151 gfx1201".split()
 
 
 class _Torch:

@@ -8,7 +8,13 @@ import support
 from rockfuse.hardware import chips
 from support import check, random
 
-INSTRUCTIONS = {"mfma": "v_mfma_", "wmma": "v_wmma_", "wgmma": "wgmma.mma_async", "dot": "v_dot2"}
+INSTRUCTIONS = {
+    "mfma": "v_mfma_",
+    "wmma": "v_wmma_",
+    "wgmma": "wgmma.mma_async",
+    "dot": "v_dot2",
+    "fma": "v_fma",
+}
 
 
 def residual_block(ops, x, w, bias):

@@ -6,7 +6,7 @@ Compute units, clocks and bandwidths are those of a typical product. Only the co
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from rockfuse_runtime.errors import unknown
 
@@ -74,6 +74,16 @@ class Chip:
     memory_gb_per_second: int
     simds_per_unit: int
     registers_per_simd_lane: int
+    # Registers are given to a wave in blocks of so many.
+    register_granule: int
+    max_waves_per_simd: int
+    # Of the largest card with this chip, in GiB. An integrated GPU has the host's.
+    largest_memory_gb: int | None
+    has_dot_products: bool
+    # RDNA pairs its compute units as workgroup processors (WGPs), and HIP counts those.
+    units_per_multiprocessor: int = 1
+    # Whether matrix instructions accumulate in a second register file, as large as the first.
+    separate_accumulators: bool = False
     lds_per_workgroup: int = 64 * KIB
     lds_per_unit: int = 64 * KIB
     flushes_f16_subnormals: bool = False
@@ -115,67 +125,79 @@ def _matrix(
     return {key: Instruction(family, lanes, *shape) for key, shape in shapes.items()}
 
 
-def _fma(rate: int) -> Instruction:
-    return Instruction("fma", _SCALAR, 1, rate)
-
-
-_CDNA1 = Chip(
-    "gfx908",
+_GCN5 = Chip(
+    "gfx900",
     "amd",
     wave_size=64,
-    instructions=_matrix("mfma", _MFMA, f32=(4, 128), f16=(16, 512), bf16=(8, 256), i8=(16, 512)),
-    compute_units=120,
+    instructions={},
+    compute_units=64,
     gigahertz=1.5,
-    memory_gb_per_second=1200,
+    memory_gb_per_second=484,
     simds_per_unit=4,
-    registers_per_simd_lane=512,
+    registers_per_simd_lane=256,
+    register_granule=4,
+    max_waves_per_simd=10,
+    largest_memory_gb=16,
+    has_dot_products=False,
 )
-_RDNA2 = Chip(
-    "gfx1030",
-    "amd",
+_CDNA1 = replace(
+    _GCN5,
+    instructions=_matrix("mfma", _MFMA, f32=(4, 128), f16=(16, 512), bf16=(8, 256), i8=(16, 512)),
+    separate_accumulators=True,
+    has_dot_products=True,
+)
+_CDNA2 = replace(
+    _CDNA1,
+    instructions=_CDNA1.instructions | _matrix("mfma", _MFMA, bf16=(16, 512)),
+    registers_per_simd_lane=512,
+    register_granule=8,
+    max_waves_per_simd=8,
+    separate_accumulators=False,
+)
+_RDNA1 = replace(
+    _GCN5,
     wave_size=32,
-    instructions={
-        "f32": _fma(64),
-        "bf16": _fma(64),
-        "f16": Instruction("dot", _SCALAR, 2, 128),
-        "i8": Instruction("dot", _SCALAR, 4, 256),
-    },
-    compute_units=72,
-    gigahertz=2.1,
-    memory_gb_per_second=512,
+    gigahertz=1.8,
     simds_per_unit=2,
     registers_per_simd_lane=1024,
+    register_granule=8,
+    max_waves_per_simd=20,
+    units_per_multiprocessor=2,
+)
+_RDNA2 = replace(
+    _RDNA1, gigahertz=2.1, register_granule=16, max_waves_per_simd=16, has_dot_products=True
 )
 _RDNA3 = replace(
     _RDNA2,
-    instructions={"f32": _fma(64)}
-    | _matrix("wmma", _WMMA_GFX11, f16=(16, 256), bf16=(16, 256), i8=(16, 256)),
+    instructions=_matrix("wmma", _WMMA_GFX11, f16=(16, 256), bf16=(16, 256), i8=(16, 256)),
     gigahertz=2.4,
 )
-_RDNA3_WIDE = replace(_RDNA3, registers_per_simd_lane=1536)
+_RDNA3_WIDE = replace(_RDNA3, registers_per_simd_lane=1536, register_granule=24)
 _RDNA4 = replace(
     _RDNA3_WIDE,
-    instructions={"f32": _fma(64)}
-    | _matrix("wmma", _WMMA_GFX12, f16=(16, 512), bf16=(16, 512), i8=(16, 1024)),
+    instructions=_matrix("wmma", _WMMA_GFX12, f16=(16, 512), bf16=(16, 512), i8=(16, 1024)),
 )
 
 
-def _sibling(family: Chip, name: str, compute_units: int, memory_gb_per_second: int) -> Chip:
-    return replace(
-        family, name=name, compute_units=compute_units, memory_gb_per_second=memory_gb_per_second
-    )
+def _row(
+    name: str, family: Chip, units: int, bandwidth: int, memory: int | None, **changes: Any
+) -> Chip:
+    sizes = {"compute_units": units, "memory_gb_per_second": bandwidth, "largest_memory_gb": memory}
+    return replace(family, name=name, **sizes, **changes)
 
 
 _ROWS = [
-    _CDNA1,
-    replace(
-        _sibling(_CDNA1, "gfx90a", 104, 1600),
-        instructions=_CDNA1.instructions | _matrix("mfma", _MFMA, bf16=(16, 512)),
-        gigahertz=1.7,
-        flushes_f16_subnormals=True,
-    ),
-    replace(
-        _sibling(_CDNA1, "gfx942", 304, 5300),
+    _GCN5,
+    _row("gfx906", _GCN5, 60, 1024, 32, gigahertz=1.75, has_dot_products=True),
+    _row("gfx90c", _GCN5, 8, 51, None, gigahertz=2.0),
+    _row("gfx908", _CDNA1, 120, 1200, 32),
+    _row("gfx90a", _CDNA2, 104, 1600, 64, gigahertz=1.7, flushes_f16_subnormals=True),
+    _row(
+        "gfx942",
+        _CDNA2,
+        304,
+        5300,
+        256,
         instructions=_matrix(
             "mfma",
             _MFMA,
@@ -187,8 +209,12 @@ _ROWS = [
         ),
         gigahertz=2.1,
     ),
-    replace(
-        _sibling(_CDNA1, "gfx950", 256, 8000),
+    _row(
+        "gfx950",
+        _CDNA2,
+        256,
+        8000,
+        288,
         instructions=_matrix(
             "mfma", _MFMA, f32=(4, 128), f16=(32, 2048), bf16=(32, 2048), i8=(64, 4096)
         ),
@@ -196,34 +222,42 @@ _ROWS = [
         lds_per_workgroup=160 * KIB,
         lds_per_unit=160 * KIB,
     ),
-    _RDNA2,
-    _sibling(_RDNA2, "gfx1031", 40, 384),
-    _sibling(_RDNA2, "gfx1032", 32, 256),
-    _sibling(_RDNA2, "gfx1033", 8, 88),
-    _sibling(_RDNA2, "gfx1034", 16, 144),
-    _sibling(_RDNA2, "gfx1035", 12, 77),
-    _sibling(_RDNA2, "gfx1036", 2, 77),
-    _sibling(_RDNA3_WIDE, "gfx1100", 96, 960),
-    _sibling(_RDNA3_WIDE, "gfx1101", 60, 624),
-    _sibling(_RDNA3, "gfx1102", 32, 288),
-    _sibling(_RDNA3, "gfx1103", 12, 90),
-    _sibling(_RDNA3, "gfx1150", 16, 120),
-    _sibling(_RDNA3_WIDE, "gfx1151", 40, 256),
-    _sibling(_RDNA3, "gfx1152", 8, 120),
-    _sibling(_RDNA3, "gfx1153", 4, 120),
-    _sibling(_RDNA4, "gfx1200", 32, 320),
-    _sibling(_RDNA4, "gfx1201", 64, 640),
+    _row("gfx1010", _RDNA1, 40, 448, 16),
+    _row("gfx1011", _RDNA1, 36, 512, 8, has_dot_products=True),
+    _row("gfx1012", _RDNA1, 22, 224, 8, has_dot_products=True),
+    _row("gfx1030", _RDNA2, 72, 512, 32),
+    _row("gfx1031", _RDNA2, 40, 384, 12),
+    _row("gfx1032", _RDNA2, 32, 256, 8),
+    _row("gfx1033", _RDNA2, 8, 88, None),
+    _row("gfx1034", _RDNA2, 16, 144, 8),
+    _row("gfx1035", _RDNA2, 12, 77, None),
+    _row("gfx1036", _RDNA2, 2, 77, None),
+    _row("gfx1100", _RDNA3_WIDE, 96, 960, 48),
+    _row("gfx1101", _RDNA3_WIDE, 60, 624, 28),
+    _row("gfx1102", _RDNA3, 32, 288, 16),
+    _row("gfx1103", _RDNA3, 12, 90, None),
+    _row("gfx1150", _RDNA3, 16, 120, None),
+    _row("gfx1151", _RDNA3_WIDE, 40, 256, None),
+    _row("gfx1152", _RDNA3, 8, 120, None),
+    _row("gfx1153", _RDNA3, 4, 120, None),
+    _row("gfx1200", _RDNA4, 32, 320, 16),
+    _row("gfx1201", _RDNA4, 64, 640, 32),
     Chip(
         "sm_90",
         "nvidia",
         wave_size=32,
-        instructions={"f32": _fma(128)}
-        | _matrix("wgmma", _WGMMA, tf32=(8, 1024), f16=(16, 2048), bf16=(16, 2048), i8=(32, 4096)),
+        instructions=_matrix(
+            "wgmma", _WGMMA, tf32=(8, 1024), f16=(16, 2048), bf16=(16, 2048), i8=(32, 4096)
+        ),
         compute_units=132,
         gigahertz=1.75,
         memory_gb_per_second=3000,
         simds_per_unit=4,
         registers_per_simd_lane=512,
+        register_granule=8,
+        max_waves_per_simd=16,
+        largest_memory_gb=144,
+        has_dot_products=False,
         lds_per_workgroup=227 * KIB,
         lds_per_unit=227 * KIB,
     ),
@@ -235,10 +269,10 @@ def _with_vector_unit(chip: Chip) -> Chip:
     lanes = replace(_SCALAR, rows=chip.wave_size // _SCALAR.groups)
     rate = 64 if chip.vendor == "amd" else 128
     found = dict.fromkeys(("f32", "f16", "bf16", "i8"), Instruction("fma", lanes, 1, rate))
-    if chip.vendor == "amd" and not chip.flushes_f16_subnormals:
+    if chip.has_dot_products and not chip.flushes_f16_subnormals:
         found |= {key: Instruction("dot", lanes, n, rate * n) for key, n in (("f16", 2), ("i8", 4))}
     added = {key + ON_VECTOR_UNIT: instruction for key, instruction in found.items()}
-    return replace(chip, instructions=chip.instructions | added)
+    return replace(chip, instructions=found | chip.instructions | added)
 
 
 CHIPS = {chip.name: _with_vector_unit(chip) for chip in _ROWS}

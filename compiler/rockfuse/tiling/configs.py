@@ -68,7 +68,9 @@ class GemmConfig:
         fragments = self.block_m // self.waves_m // lanes.rows
         fragments += self.block_n // self.waves_n // lanes.columns
         fragment = max(ACCESS_BYTES, instruction.lane_depth * PRECISION_BYTES[precision]) // 4
-        return sums + fragments * fragment + 6 * loads + 16
+        others = fragments * fragment + 6 * loads + 16
+        apart = chip.separate_accumulators and instruction.is_matrix
+        return max(sums, others) if apart else sums + others
 
     def resident(self, chip: Chip, precision: str) -> int:
         """How many such workgroups fit on a compute unit at once."""

@@ -191,7 +191,7 @@ def residences(
     """None if there is no room even without the weights."""
     shares, waves = Share.all_of(problem, config, chip), config.threads // chip.wave_size
     per_thread = max(config.per_thread(it.units) for it in problem.products)
-    limit = chip.registers_per_simd_lane // ceil_div(waves, _SIMDS_PER_WORKGROUP)
+    limit = chip.registers_per_simd_lane // max(ceil_div(waves, _SIMDS_PER_WORKGROUP), 2)
     registers = (
         min(limit, MAX_REGISTERS) - _SPARE_REGISTERS - max(it.sum_registers for it in shares)
     )

@@ -21,7 +21,6 @@ _KINDS = {
 }
 _MATRIX_SHAPE = re.compile(r"_(\d+)x(\d+)x(\d+)")
 _BRANCH = re.compile(r"s_c?branch\w* (\S+)")
-_REGISTER_GRANULE, _MAX_WAVES = 8, {64: 8, 32: 16}
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,8 @@ class MainLoop:
 def waves_per_simd(kernel: Kernel, chip: Chip) -> int:
     """As registers and LDS allow."""
     used, waves = kernel.resources, kernel.threads // chip.wave_size
-    registers = round_up(max(used.vector_registers or 0, 1), _REGISTER_GRANULE)
-    limit = min(chip.registers_per_simd_lane // registers, _MAX_WAVES[chip.wave_size])
+    registers = round_up(max(used.vector_registers or 0, 1), chip.register_granule)
+    limit = min(chip.registers_per_simd_lane // registers, chip.max_waves_per_simd)
     by_lds = ceil_div(chip.lds_per_unit // max(used.lds_bytes, 1) * waves, chip.simds_per_unit)
     return min(limit, by_lds)
 
