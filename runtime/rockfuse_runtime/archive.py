@@ -9,15 +9,19 @@ import dataclasses
 import hashlib
 import json
 import os
+import struct
 import types
 import typing
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, BinaryIO, Literal, TypeVar
 
-from rockfuse_runtime import files
+import numpy as np
+
+from rockfuse_runtime import files, tensor_files
+from rockfuse_runtime.dtypes import Array
 from rockfuse_runtime.errors import Error
 
 FORMAT = "rockfuse program"
@@ -29,24 +33,43 @@ MAX_GROWTH = 1 << 30
 # Marks a field that is stored as a member of its own, which the manifest names.
 OWN_MEMBER = {"own_member": True}
 
+# What precedes a zip member ends in the lengths of its name and of its extra field.
+_LOCAL_HEADER = struct.Struct("<26xHH")
+
+Member = bytes | str | dict[str, Array]
 T = TypeVar("T")
 _field_types = cache(typing.get_type_hints)
 
 
 def write(program: Any, path: str | os.PathLike[str]) -> None:
-    members: dict[str, bytes] = {}
-    described = describe(program, members.__setitem__)
-    manifest = {
-        "format": FORMAT,
-        "version": VERSION,
-        "sha256": {name: _digest(it) for name, it in {"program": described, **members}.items()},
-        "program": described,
-    }
+    digests = {}
     with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, data in {MANIFEST: json.dumps(manifest, indent=1).encode(), **members}.items():
-            # Weights barely shrink. A fixed date makes equal programs equal files.
-            method = zipfile.ZIP_STORED if name == "weights" else zipfile.ZIP_DEFLATED
-            archive.writestr(zipfile.ZipInfo(name), data, method)
+
+        def store(name: str, content: Member) -> None:
+            # Weights barely shrink, and can be mapped if they are stored as they are.
+            bulky, digest = isinstance(content, dict), hashlib.sha256()
+            entry = zipfile.ZipInfo(name)  # its fixed date makes equal programs equal files
+            entry.compress_type = zipfile.ZIP_STORED if bulky else zipfile.ZIP_DEFLATED
+            with archive.open(entry, "w", force_zip64=bulky) as member:
+                for piece in _serialize(content):
+                    digest.update(piece)
+                    member.write(piece)
+            digests[name] = digest.hexdigest()
+
+        described = describe(program, store)
+        manifest = {
+            "format": FORMAT,
+            "version": VERSION,
+            "sha256": {"program": _digest(described), **digests},
+            "program": described,
+        }
+        store(MANIFEST, json.dumps(manifest, indent=1))
+
+
+def _serialize(content: Member) -> Iterable[bytes | memoryview]:
+    if isinstance(content, dict):
+        return tensor_files.serialize(content)
+    return [content.encode() if isinstance(content, str) else content]
 
 
 def read(kind: type[T], path: str | os.PathLike[str]) -> T:
@@ -57,7 +80,7 @@ def read(kind: type[T], path: str | os.PathLike[str]) -> T:
     try:
         with file, zipfile.ZipFile(file) as archive:
             _check_size(archive, os.fstat(file.fileno()).st_size)
-            return _read(kind, archive)
+            return _read(kind, archive, file)
     except _NewerError as newer:
         raise Error(
             f"{path} has format version {newer}, and this rockfuse reads up to version {VERSION}: "
@@ -80,7 +103,7 @@ def _check_size(archive: zipfile.ZipFile, packed: int) -> None:
         )
 
 
-def _read(kind: type[T], archive: zipfile.ZipFile) -> T:
+def _read(kind: type[T], archive: zipfile.ZipFile, file: BinaryIO) -> T:
     manifest = json.loads(archive.read(MANIFEST))
     if manifest["format"] != FORMAT or manifest["version"] < 1:
         raise ValueError(f"its format is {manifest['format']!r}, version {manifest['version']}")
@@ -94,16 +117,31 @@ def _read(kind: type[T], archive: zipfile.ZipFile) -> T:
             raise ValueError(f"the checksum of {name!r} is wrong, so the file was altered")
         return content
 
-    described = checked("program", manifest["program"])
-    return typing.cast(T, _parse(kind, described, lambda name: checked(name, archive.read(name))))
+    def member(name: str) -> Array:
+        return checked(name, _contents(archive, file, name))
+
+    return typing.cast(T, _parse(kind, checked("program", manifest["program"]), member))
+
+
+def _contents(archive: zipfile.ZipFile, file: BinaryIO, name: str) -> Array:
+    entry = archive.getinfo(name)
+    if entry.compress_type != zipfile.ZIP_STORED:
+        return np.frombuffer(archive.read(name), np.uint8)
+    file.seek(entry.header_offset)
+    lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+    return tensor_files.contents(file, file.tell() + sum(lengths), entry.file_size)
 
 
 def _digest(content: Any) -> str:
-    data = content if isinstance(content, bytes) else json.dumps(content, sort_keys=True).encode()
-    return hashlib.sha256(data).hexdigest()
+    if not isinstance(content, np.ndarray):
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    digest = hashlib.sha256()
+    for piece in tensor_files.pieces(content):
+        digest.update(piece.data)
+    return digest.hexdigest()
 
 
-def describe(value: Any, store: Callable[[str, bytes], None] | None = None, at: str = "") -> Any:
+def describe(value: Any, store: Callable[[str, Member], None] | None = None, at: str = "") -> Any:
     """`value` as JSON data. Bulky fields go to `store`, or are left out if there is none."""
     if isinstance(value, tuple):
         return [describe(item, store, f"{at}{number}/") for number, item in enumerate(value)]
@@ -115,14 +153,12 @@ def describe(value: Any, store: Callable[[str, bytes], None] | None = None, at: 
         if field.metadata != OWN_MEMBER:
             described[field.name] = describe(item, store, f"{name}/")
         elif store is not None:
-            if isinstance(item, dict):
-                item = files.dump_tensors(item)
-            store(name, item.encode() if isinstance(item, str) else item)
+            store(name, item)
             described[field.name] = name
     return described
 
 
-def _parse(kind: Any, data: Any, member: Callable[[str], bytes]) -> Any:
+def _parse(kind: Any, data: Any, member: Callable[[str], Array]) -> Any:
     """Checks `data` against the type `kind`, and builds it."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is types.UnionType:
@@ -140,11 +176,16 @@ def _parse(kind: Any, data: Any, member: Callable[[str], bytes]) -> Any:
         for field in dataclasses.fields(kind):
             hint, item = _field_types(kind)[field.name], data[field.name]
             if field.metadata == OWN_MEMBER:
-                decode = {bytes: bytes, str: bytes.decode}.get(hint, files.parse_tensors)
-                values[field.name] = decode(member(item))  # type: ignore[operator]
+                values[field.name] = _decode(hint, member(item))
             else:
                 values[field.name] = _parse(hint, item, member)
         return kind(**values)
     if type(data) is kind or (origin is Literal and data in arguments):
         return data
     raise TypeError(f"{data!r:.60} is no {getattr(kind, '__name__', kind)}")
+
+
+def _decode(kind: Any, content: Array) -> Member:
+    if kind is bytes:
+        return content.tobytes()
+    return content.tobytes().decode() if kind is str else tensor_files.parse(content)[0]

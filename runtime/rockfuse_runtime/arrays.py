@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rockfuse_runtime import dlpack
+from rockfuse_runtime import dlpack, tensor_files
 from rockfuse_runtime.dtypes import Array, DType
 from rockfuse_runtime.errors import Error
 from rockfuse_runtime.layout import Layout
@@ -95,9 +95,21 @@ class DeviceArray:
         """Replaces the contents by those of a host array of the same shape and type."""
         if (array.shape, array.dtype) != (self.shape, self.dtype):
             raise Error(f"cannot write {array.dtype}{list(array.shape)} to {self}")
-        if array.size:
-            self.device.upload(self.address, self.layout.pack(array), self._stream)
+        address = self.address
+        for piece in tensor_files.pieces(self.layout.arrange(array)):
+            self.device.upload(address, piece, self._stream)
+            address += piece.nbytes
         return self
+
+    def pieces(self) -> Iterator[Array]:
+        """Its bytes in the logical row-major order. If it lies so, only a piece is ever held."""
+        if not self.layout.matches(Layout.row_major(len(self.shape)), self.shape):
+            yield from tensor_files.pieces(self.numpy())
+            return
+        for start in range(0, self.nbytes, tensor_files.PIECE_BYTES):
+            piece = np.empty(min(tensor_files.PIECE_BYTES, self.nbytes - start), np.uint8)
+            self.device.download(piece, self.address + start, self._stream)
+            yield piece
 
     def use_on(self, stream: Stream) -> None:
         """Moves the array to `stream`, behind the work that is queued for it."""

@@ -8,7 +8,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rockfuse_runtime import binding, files
+from rockfuse_runtime import binding, files, tensor_files
+from rockfuse_runtime.arrays import DeviceArray
 from rockfuse_runtime.dtypes import Array
 from rockfuse_runtime.errors import Error
 from rockfuse_runtime.program import Port
@@ -17,19 +18,29 @@ VERSION = 1
 _VERSION_KEY, _DIGEST_KEY = "rockfuse_checkpoint", "rockfuse_sha256"
 
 
-def write(path: str | os.PathLike[str], state: Mapping[str, Array]) -> None:
-    metadata = {_VERSION_KEY: str(VERSION), _DIGEST_KEY: _digest(state)}
-    files.write(path, files.dump_tensors(state, metadata))
+def write(path: str | os.PathLike[str], state: Mapping[str, DeviceArray]) -> None:
+    """The header goes in last, once the digest is known; its length does not depend on that."""
+    digest = hashlib.sha256()
+
+    def header() -> tuple[bytes, dict[str, int]]:
+        metadata = {_VERSION_KEY: str(VERSION), _DIGEST_KEY: digest.hexdigest()}
+        return tensor_files.header(state, metadata)
+
+    offsets = header()[1]
+    with files.replacing(path) as file:
+        for name, array in sorted(state.items()):
+            digest.update(_label(name, array))
+            file.seek(offsets[name])
+            for piece in array.pieces():
+                digest.update(piece.data)
+                file.write(piece.data)
+        file.seek(0)
+        file.write(header()[0])
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Array]:
     """Also reads the files of other tools, which have no version and no checksum."""
-    data = files.read(path)
-    try:
-        tensors = files.parse_tensors(data)
-    except Error as error:
-        raise Error(f"{path} is damaged, or is no checkpoint: {error}") from None
-    metadata = files.header_of(data)[0].get("__metadata__") or {}
+    tensors, metadata = tensor_files.load(path)
     if (version := metadata.get(_VERSION_KEY, str(VERSION))) != str(VERSION):
         raise Error(
             f"{path} has format version {version}, and this rockfuse reads version {VERSION}: "
@@ -43,9 +54,14 @@ def read(path: str | os.PathLike[str]) -> dict[str, Array]:
 def _digest(state: Mapping[str, Array]) -> str:
     digest = hashlib.sha256()
     for name, array in sorted(state.items()):
-        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
-        digest.update(array.tobytes())
+        digest.update(_label(name, array))
+        for piece in tensor_files.pieces(array):
+            digest.update(piece.data)
     return digest.hexdigest()
+
+
+def _label(name: str, array: tensor_files.Shaped) -> bytes:
+    return json.dumps([name, array.dtype.name, array.shape]).encode()
 
 
 def match(state: Mapping[str, Any], ports: Sequence[Port], *, strict: bool) -> dict[str, Array]:

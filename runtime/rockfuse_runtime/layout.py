@@ -77,14 +77,18 @@ class Layout:
 
     def pack(self, array: Array) -> Array:
         """The logical `array` as it lies in memory."""
+        return np.asarray(self.arrange(array), order="C")
+
+    def arrange(self, array: Array) -> Array:
+        """Like `pack`, but with any strides."""
         if self.block == 1:
-            return np.asarray(array.transpose(self.order), order="C")
+            return array.transpose(self.order)
         batch, channels, *image = array.shape
         blocks = -(-channels // self.block)
         padded = np.zeros((batch, blocks * self.block, *image), array.dtype)
         padded[:, :channels] = array
         split = np.moveaxis(padded.reshape(batch, blocks, self.block, *image), 2, -1)
-        return np.ascontiguousarray(split.transpose(*self.order, array.ndim))
+        return split.transpose(*self.order, array.ndim)
 
     def unpack(self, stored: Array, shape: Sequence[int]) -> Array:
         """Undoes `pack`, without a copy where strides can express the layout."""

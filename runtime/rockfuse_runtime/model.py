@@ -77,7 +77,9 @@ class Model:
 
     def save_state_dict(self, path: str | os.PathLike[str]) -> None:
         """Writes the parameters as safetensors. A file is replaced only by a complete one."""
-        checkpoint.write(path, self.state_dict())
+        with self._executor.lock:
+            self._executor.signals.check()
+            checkpoint.write(path, self._executor.parameters)
 
     def time(self, inputs: Mapping[str, Any], *, repeats: int = 10) -> float:
         """The seconds that the device takes for one call. Parameters keep their values."""

@@ -15,7 +15,7 @@ from rockfuse.build.options import Options
 from rockfuse.build.workers.protocol import KERNEL_STAGES, PROGRAM_STAGES
 from rockfuse.cli import models
 from rockfuse.hardware import chips
-from rockfuse_runtime import Error, Program, archive, files
+from rockfuse_runtime import Error, Program, archive, files, tensor_files
 from rockfuse_runtime.errors import unknown
 
 _KINDS = ("program", "hsaco", *PROGRAM_STAGES, *KERNEL_STAGES)
@@ -62,7 +62,7 @@ def _write_stage(source: Source, options: Options, stage: str, output: Path | No
         return
     files.write(output, text.encode())
     if stage == "rock" and source.weights:
-        files.write(output.with_suffix(".safetensors"), files.dump_tensors(source.weights))
+        tensor_files.save(output.with_suffix(".safetensors"), source.weights)
 
 
 def _write_code_objects(program: Program, folder: Path) -> None:
@@ -75,5 +75,5 @@ def _write_code_objects(program: Program, folder: Path) -> None:
     for kernel, entry in zip(program.kernels, listing["kernels"], strict=True):
         entry |= {"file": f"{kernel.name}.hsaco", "grid": [*kernel.grid(program.symbols), 1]}
         files.write(folder / entry["file"], kernel.code_object)
-    files.write(folder / "weights.safetensors", files.dump_tensors(program.weights))
+    tensor_files.save(folder / "weights.safetensors", program.weights)
     files.write(folder / "launches.json", json.dumps(listing, indent=1).encode())

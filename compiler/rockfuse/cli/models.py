@@ -16,7 +16,7 @@ from rockfuse.build.compilation import Source
 from rockfuse.graph.autocast import autocast
 from rockfuse.graph.graph import Dim, Graph
 from rockfuse_dialects.sizes import Size
-from rockfuse_runtime import Error, files
+from rockfuse_runtime import Error, files, tensor_files
 
 DEFAULT_FUNCTION = "build"
 
@@ -59,7 +59,7 @@ def read_model(
         if low is not None:
             raise Error("--autocast acts on ops as a model builds them, and IR is past that")
         weights = path.with_suffix(".safetensors")
-        tensors = files.parse_tensors(files.read(weights)) if weights.exists() else {}
+        tensors = tensor_files.load(weights)[0] if weights.exists() else {}
         return Source(data.decode("utf-8-sig", errors="replace"), tensors), None
     with autocast(low or "float16", enabled=low is not None):
         if path.suffix == ".onnx":
