@@ -119,7 +119,7 @@ irdl.dialect @rock {
   }
 
   // c[g, m, n] = sum over k of a[g, m, k] * b[g, n, k].
-  // An optional `depths` gives, for each g, the k at which the sum stops.
+  // An optional `k_limits` gives, for each g, the k at which the sum stops.
   irdl.operation @gemm {
     %a = irdl.base "!builtin.tensor"
     %b = irdl.base "!builtin.tensor"

@@ -65,9 +65,9 @@ def _gemm(op: ir.OpView) -> None:
         raise ShapeError(f"operands {a} and {b} must each have 3 axes")
     _expect("b", b, (a[0], b[1], a[2]))
     _expect("c", shape_of(op.result), (a[0], a[1], b[1]))
-    depths = attributes.get(op, "depths")
-    if depths and (len(depths) != a[0] or max(depths) > bound(a[2])):
-        raise ShapeError(f"depths {depths} do not fit a of shape {a}")
+    k_limits = attributes.get(op, "k_limits")
+    if k_limits and (len(k_limits) != a[0] or max(k_limits) > bound(a[2])):
+        raise ShapeError(f"k_limits {k_limits} do not fit a of shape {a}")
 
 
 def _reduce(op: ir.OpView) -> None:

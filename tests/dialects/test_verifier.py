@@ -32,7 +32,7 @@ def compile_op(name, settings, operands, result):
         ("gemm", "", ["2x3xf16", "4x3xf16"], "2x4xf16", "3 axes"),
         ("gemm", "", ["1x2x3xf16", "1x4x5xf16"], "1x2x4xf16", r"b is \(1, 4, 5\)"),
         ("gemm", "", ["1x2x3xf16", "1x4x3xf16"], "1x4x2xf16", r"c is \(1, 4, 2\)"),
-        ("gemm", "{depths = [4]}", ["1x2x3xf16", "1x4x3xf16"], "1x2x4xf16", "depths"),
+        ("gemm", "{k_limits = [4]}", ["1x2x3xf16", "1x4x3xf16"], "1x2x4xf16", "k_limits"),
         ("conv", GEOMETRY, ["1x2x8xf16", "4x2x3xf16"], "1x4x8xf16", r"should be \(1, 4, 6\)"),
         ("conv_bwd_data", GEOMETRY, ["1x4x6xf16", "4x2x3xf16"], "1x3x8xf16", "input channels"),
         ("conv_bwd_weight", GEOMETRY, ["1x4x6xf16", "1x2x8xf16"], "4x2x9xf16", "window spans"),

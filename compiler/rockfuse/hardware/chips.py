@@ -97,7 +97,7 @@ class Chip:
         """The compute units that a grid barrier counts on. AMD sells each chip in several sizes."""
         return self.compute_units * 5 // 8 if self.vendor == "amd" else self.compute_units
 
-    def resident_instruction(self, precision: str) -> Instruction:
+    def stationary_instruction(self, precision: str) -> Instruction:
         """For a product whose b stays in registers: one wave issues it, and holds no b twice."""
         instruction = self.instructions[precision]
         if instruction.family == "wgmma":

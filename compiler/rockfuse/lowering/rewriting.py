@@ -69,8 +69,8 @@ def is_used(value: ir.Value) -> bool:
     return next(iter(value.uses), None) is not None
 
 
-def tidy(block: ir.Block) -> None:
-    """Joins views of views, then merges equal ops and drops unused ones.
+def canonicalize(block: ir.Block) -> None:
+    """Joins views of views, merges equal ops (CSE), and drops unused ones (DCE).
 
     Upstream's `cse` cannot: IRDL has no way to say that an op is pure.
     """

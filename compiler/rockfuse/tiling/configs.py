@@ -23,7 +23,7 @@ SWIZZLE_BYTES = 128
 class GemmProblem:
     """c[g, m, n] = sum over k of a[g, m, k] * b[g, n, k], with c contiguous along n.
 
-    An operand is `across` if it is contiguous along m or n, not along k.
+    An operand that is not K-contiguous is contiguous along m or n.
     `operand_bytes` is what both take in memory, which for a convolution is less than their size.
     """
 
@@ -34,8 +34,8 @@ class GemmProblem:
     precision: str
     result_bytes: int
     operand_bytes: int
-    a_across: bool = False
-    b_across: bool = False
+    a_k_contiguous: bool = True
+    b_k_contiguous: bool = True
 
 
 @dataclass(frozen=True, order=True)
@@ -72,7 +72,7 @@ class GemmConfig:
         apart = chip.separate_accumulators and instruction.is_matrix
         return max(sums, others) if apart else sums + others
 
-    def resident(self, chip: Chip, precision: str) -> int:
+    def occupancy(self, chip: Chip, precision: str) -> int:
         """How many such workgroups fit on a compute unit at once."""
         waves = self.threads(chip, precision) // chip.wave_size
         per_simd = min(chip.registers_per_simd_lane // self.registers(chip, precision), 8)
@@ -82,7 +82,7 @@ class GemmConfig:
     def waves_per_simd(self, chip: Chip, precision: str) -> int:
         """With one, nothing would run while a wave waits at a barrier or for LDS."""
         waves = self.threads(chip, precision) // chip.wave_size
-        return self.resident(chip, precision) * waves // chip.simds_per_unit
+        return self.occupancy(chip, precision) * waves // chip.simds_per_unit
 
 
 def candidates(problem: GemmProblem, chip: Chip) -> list[GemmConfig]:
@@ -91,7 +91,11 @@ def candidates(problem: GemmProblem, chip: Chip) -> list[GemmConfig]:
     if chip.instructions[problem.precision].family != "wgmma":
         return configs
     # A tile that lies across is made of whole swizzled rows.
-    unit = SWIZZLE_BYTES // 2 if problem.b_across and PRECISION_BYTES[problem.precision] == 2 else 1
+    unit = (
+        SWIZZLE_BYTES // 2
+        if not problem.b_k_contiguous and PRECISION_BYTES[problem.precision] == 2
+        else 1
+    )
     return [config for config in configs if config.block_n // config.waves_n % unit == 0]
 
 

@@ -31,7 +31,8 @@ class Weights:
     load_latency: float = 800
     step_overhead: float = 80
     tile_overhead: float = 1500
-    across_overhead: float = 1.0
+    # The time of loading, as a multiple, where neither operand is K-contiguous.
+    transposed_loads: float = 1.0
     # What each other instruction of a main loop takes from the matrix unit's time.
     issue_cycles: float = 4
     # The norm that joins times which overlap imperfectly: 1 adds them, infinity takes the largest.
@@ -57,7 +58,7 @@ WEIGHTS = {
         load_latency=1200,
         step_overhead=14,
         tile_overhead=1600,
-        across_overhead=0.89,
+        transposed_loads=0.89,
         overlap=4,
         memory_overlap=2.3,
         split_traffic=1.2,
@@ -71,7 +72,7 @@ WEIGHTS = {
         load_latency=760,
         step_overhead=79,
         tile_overhead=1900,
-        across_overhead=1,
+        transposed_loads=1,
         overlap=1.4,
         memory_overlap=3,
         split_traffic=1,
@@ -98,15 +99,15 @@ def seconds(
     steps = ceil_div(problem.k, config.block_k * config.split_k)
     per_unit = ceil_div(tiles, chip.compute_units)
     waves = config.threads(chip, precision) // chip.wave_size
-    resident = min(
-        replace(config, stages=min(config.stages, steps)).resident(chip, precision), per_unit
+    occupancy = min(
+        replace(config, stages=min(config.stages, steps)).occupancy(chip, precision), per_unit
     )
 
     stage_bytes = config.stage_bytes(precision)
-    busy_simds = min(1.0, waves * resident / chip.simds_per_unit)
+    busy_simds = min(1.0, waves * occupancy / chip.simds_per_unit)
     multiply = config.block_m * config.block_n * config.block_k / (instruction.rate * busy_simds)
     load = stage_bytes / w.cache_bandwidth
-    load *= w.across_overhead if problem.a_across and problem.b_across else 1
+    load *= 1 if problem.a_k_contiguous or problem.b_k_contiguous else w.transposed_loads
     lds = (stage_bytes + _lds_read_bytes(config, chip, precision)) / w.lds_bandwidth
     step = _joined(w.overlap, multiply * w.slowdown, load, lds)
     if instruction.is_matrix and instruction.family != "wgmma":
@@ -123,7 +124,7 @@ def seconds(
     lone_step = _joined(w.overlap, step + w.step_overhead, w.load_latency / in_flight)
     lone_tile = steps * lone_step + store + w.tile_overhead
     throughput = per_unit * (steps * step + store)
-    cycles = max(throughput + w.tile_overhead, ceil_div(per_unit, resident) * lone_tile)
+    cycles = max(throughput + w.tile_overhead, ceil_div(per_unit, occupancy) * lone_tile)
 
     written = problem.batches * problem.m * problem.n * config.split_k * result_bytes
     memory = memory_seconds(problem.operand_bytes + written, chip)
@@ -147,7 +148,10 @@ def _other_instructions(problem: GemmProblem, config: GemmConfig, chip: Chip) ->
         _LOOP_INSTRUCTIONS
         + _lds_read_bytes(config, chip, problem.precision) / threads / ACCESS_BYTES
     )
-    for rows, across in ((config.block_m, problem.a_across), (config.block_n, problem.b_across)):
+    for rows, across in (
+        (config.block_m, not problem.a_k_contiguous),
+        (config.block_n, not problem.b_k_contiguous),
+    ):
         loads = max(rows * config.block_k * size / threads / ACCESS_BYTES, 1)
         # A transposition shuffles each register, and writes a row at a time.
         count += 2 * loads + (4 * loads + max(ACCESS_BYTES / size - loads, 0) if across else loads)
@@ -197,6 +201,6 @@ def _splits(problem: GemmProblem, config: GemmConfig, chip: Chip) -> set[int]:
     )
     steps = ceil_div(problem.k, config.block_k)
     limit = min(steps // 2, _MAX_PARTIAL_BYTES // (4 * problem.batches * problem.m * problem.n))
-    fills = {1, 2, config.resident(chip, problem.precision)}
+    fills = {1, 2, config.occupancy(chip, problem.precision)}
     wanted = {min(chip.compute_units * fill // tiles, limit) for fill in fills}
     return {ceil_div(steps, ceil_div(steps, ways)) for ways in wanted if ways > 1}

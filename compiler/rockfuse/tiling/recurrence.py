@@ -23,7 +23,7 @@ LOADS_AHEAD = 8
 # Each grid barrier's 64-bit counter has a cache line to itself.
 COUNTER_STRIDE = 16
 _SIMDS_PER_WORKGROUP = 4
-_SPARE_REGISTERS, _REGISTERS_PER_RESTRAINT = 44, 24
+_SPARE_REGISTERS, _REGISTERS_PER_RETRY = 44, 24
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Share:
 
     @cached_property
     def instruction(self) -> Instruction:
-        return self.chip.resident_instruction(self.precision)
+        return self.chip.stationary_instruction(self.precision)
 
     @property
     def element_bytes(self) -> int:
@@ -173,21 +173,21 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Residence:
+class WeightPlacement:
     """How many of a product's fragments stay in registers, and in LDS. Each step loads the rest."""
 
     registers: int
     lds: int
 
 
-def prefetches(problem: RnnProblem, config: RnnConfig) -> bool:
+def loads_a_step_ahead(problem: RnnProblem, config: RnnConfig) -> bool:
     """Whether sequences are loaded a step ahead, since a step is too short to hide a load."""
     return config.strategy == "batch" and len(problem.products) == 1 and problem.precision != "f32"
 
 
-def residences(
-    problem: RnnProblem, config: RnnConfig, chip: Chip, restraint: int = 0
-) -> list[Residence] | None:
+def weight_placements(
+    problem: RnnProblem, config: RnnConfig, chip: Chip, spill_retries: int = 0
+) -> list[WeightPlacement] | None:
     """None if there is no room even without the weights."""
     shares, waves = Share.all_of(problem, config, chip), config.threads // chip.wave_size
     per_thread = max(config.per_thread(it.units) for it in problem.products)
@@ -195,7 +195,9 @@ def residences(
     registers = (
         min(limit, MAX_REGISTERS) - _SPARE_REGISTERS - max(it.sum_registers for it in shares)
     )
-    registers -= per_thread * problem.held_bytes * (3 if prefetches(problem, config) else 2) // 8
+    registers -= (
+        per_thread * problem.held_bytes * (3 if loads_a_step_ahead(problem, config) else 2) // 8
+    )
     lds = chip.lds_per_workgroup - max(it.sum_bytes for it in shares)
     if config.strategy == "batch":
         lds -= sum(config.block_b * it.vector_stride for it in shares)
@@ -203,12 +205,12 @@ def residences(
         registers -= (LOADS_AHEAD + 4) * ACCESS_BYTES // 4  # and their addresses
     if min(registers, lds) < 0:
         return None
-    registers = max(registers - restraint * _REGISTERS_PER_RESTRAINT, 0)
+    registers = max(registers - spill_retries * _REGISTERS_PER_RETRY, 0)
     found = []
     for share in shares:
         held = min(share.fragments, registers // share.fragment_registers)
         shared = min(share.fragments - held, lds // share.fragment_bytes)
         registers = registers - held * share.fragment_registers
         lds = lds - shared * share.fragment_bytes
-        found.append(Residence(held, shared))
+        found.append(WeightPlacement(held, shared))
     return found

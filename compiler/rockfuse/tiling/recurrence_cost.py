@@ -17,7 +17,7 @@ from rockfuse.tiling.recurrence import (
     RnnConfig,
     RnnProblem,
     Share,
-    residences,
+    weight_placements,
 )
 from rockfuse_dialects.sizes import ceil_div, round_up
 
@@ -56,7 +56,7 @@ def _persistent(problem: RnnProblem, chip: Chip) -> Iterator[tuple[float, RnnCon
 
 def _cycles(problem: RnnProblem, config: RnnConfig, chip: Chip) -> float | None:
     """One step of one workgroup, with its part of loading the weights."""
-    if (places := residences(problem, config, chip)) is None:
+    if (places := weight_placements(problem, config, chip)) is None:
         return None
     cycles, waves = _cell_cycles(problem, config, chip), config.threads // chip.wave_size
     for share, place in zip(Share.all_of(problem, config, chip), places, strict=True):

@@ -165,7 +165,7 @@ class _Judge:
 
 def data_scale(site: Site) -> float:
     """Small enough that no sum overflows, and that an rnn does not amplify its rounding."""
-    return site.depth ** (-0.5 if site.key.problem.startswith("rnn") else -0.25)
+    return site.sum_length ** (-0.5 if site.key.problem.startswith("rnn") else -0.25)
 
 
 def _data(port: Port, sizes: dict[str, int], site: Site) -> Array:

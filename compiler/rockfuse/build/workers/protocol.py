@@ -41,7 +41,7 @@ class Site:
     code: str
     constants: dict[str, tuple[tuple[int, ...], str]]
     multiply_adds: int
-    depth: int
+    sum_length: int
 
 
 @dataclass(frozen=True)

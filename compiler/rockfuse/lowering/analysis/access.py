@@ -24,7 +24,7 @@ Guards = tuple[Index, ...]
 
 
 @dataclass(frozen=True)
-class Patch:
+class ThreadTile:
     """A block of elements that one thread holds as one row-major vector.
 
     Coordinates that mention its `offsets` stand for all its elements at once.
@@ -98,22 +98,22 @@ def _width(access: Access, along: Variable) -> int:
     return width
 
 
-def runs(access: Access, patch: Patch) -> tuple[list[Access], int, list[int]]:
-    """The distinct instructions that cover a patch, their width, and each element's place in them.
+def runs(access: Access, thread_tile: ThreadTile) -> tuple[list[Access], int, list[int]]:
+    """The distinct instructions that cover a thread tile, their width, and each element's place.
 
     Elements that coincide, through a broadcast or overlapping windows, are touched once.
     """
-    variables = patch.variables
+    variables = thread_tile.variables
     along = max(reversed(variables), key=access.width, default=None)
     width = 1 if along is None else access.width(along)
     steps = [(width if it == along else 1) if it in access.variables else 0 for it in variables]
     numbers: dict[tuple[int, ...], int] = {}
     distinct: dict[Access, int] = {}
     places = []
-    for point in patch.points():
+    for point in thread_tile.points():
         first = tuple(at - at % step if step else 0 for at, step in zip(point, steps, strict=True))
         if first not in numbers:
-            run = access.substitute(patch.at(first))
+            run = access.substitute(thread_tile.at(first))
             numbers[first] = distinct.setdefault(run, len(distinct))
         within = point[variables.index(along)] % width if along else 0
         places.append(numbers[first] * width + within)

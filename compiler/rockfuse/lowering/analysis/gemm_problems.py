@@ -7,7 +7,7 @@ from dataclasses import replace
 from mlir import ir
 
 from rockfuse.build.options import Options
-from rockfuse.lowering.kernels.gemm import grain
+from rockfuse.lowering.analysis.contiguity import contiguity
 from rockfuse.tiling.configs import GemmConfig, GemmProblem, fitting
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_bytes, element_of, shape_of
@@ -17,17 +17,17 @@ from rockfuse_dialects.sizes import bounds, ceil_div, volume
 def problem_of(op: ir.OpView, *, swapped: bool = False) -> GemmProblem:
     a, b = list(op.operands)[:: -1 if swapped else 1]
     (batches, m, k), n = bounds(shape_of(a)), bounds(shape_of(b))[1]
-    depths = attributes.get(op, "depths")
+    k_limits = attributes.get(op, "k_limits")
     return GemmProblem(
         batches,
         m,
         n,
-        max(ceil_div(sum(depths), batches), 1) if depths else k,
+        max(ceil_div(sum(k_limits), batches), 1) if k_limits else k,
         attributes.get(op, "precision"),
         result_bytes=element_bytes(element_of(op.result)),
         operand_bytes=bytes_read(a) + bytes_read(b),
-        a_across=grain(a).across,
-        b_across=grain(b).across,
+        a_k_contiguous=contiguity(a).k_contiguous,
+        b_k_contiguous=contiguity(b).k_contiguous,
     )
 
 

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from mlir import ir
 
 from rockfuse.lowering.analysis import access
-from rockfuse.lowering.analysis.access import Access, Guards, Patch
+from rockfuse.lowering.analysis.access import Access, Guards, ThreadTile
 from rockfuse.lowering.emit.builder import Buffer, KernelBuilder
 from rockfuse.lowering.emit.values import Value, apply, concat, constant, where
 from rockfuse_dialects import attributes, index, rock
@@ -23,36 +23,36 @@ from rockfuse_dialects.index import Index, Variable
 from rockfuse_dialects.sizes import bound
 from rockfuse_dialects.transforms import Coordinates, Padding, linearize, size_index
 
-_LEAST_WARMED_BYTES = 1 << 20
+_LEAST_PREFETCHED_BYTES = 1 << 20
 _CONTRACTIBLE = ("arith.addf", "arith.subf", "arith.mulf")
 
 
 class Tensors:
-    """The tensors of a kernel, as seen by one thread for one patch.
+    """The tensors of a kernel, as seen by one thread for one thread tile.
 
-    `computed` gives the patch of each product or sum. Fusion has made sure that an epilogue reads
-    those only at its own place.
+    `computed` gives the thread tile of each product or sum. Fusion has made sure that an epilogue
+    reads those only at its own place.
     """
 
     def __init__(
         self,
         kernel: KernelBuilder,
         buffers: Mapping[ir.Value, Buffer],
-        patch: Patch,
+        thread_tile: ThreadTile,
         computed: Mapping[ir.Value, Value] | None = None,
     ) -> None:
-        self.kernel, self.buffers, self.patch = kernel, buffers, patch
+        self.kernel, self.buffers, self.thread_tile = kernel, buffers, thread_tile
         self._computed = computed or {}
         self._known: dict[tuple[ir.Value, Coordinates, Guards], Value] = {}
 
     def read(
         self, value: ir.Value, at: Coordinates, fill: float, outside: Guards, unused: Guards = ()
     ) -> Value:
-        """The patch at `at`: `fill` where a guard in `outside` fails, any value where `unused`."""
+        """The elements at `at`: `fill` where a guard in `outside` fails, any value where `unused`."""
         return self._through_views(value, at, unused, [Padding(outside, fill)] if outside else [])
 
     def any_chosen(self, selection: ir.Value, at: Coordinates, unused: Guards) -> Value:
-        """Whether the condition of an `arith.select` holds anywhere in the patch."""
+        """Whether the condition of an `arith.select` holds anywhere in the thread tile."""
         base, view = rock.split_view(selection)
         lower, guards = access.locate(view, at, unused)
         holds = self._through_views(base.owner.operands[0], lower, guards, [])
@@ -67,7 +67,7 @@ class Tensors:
             buffer = self.buffers[destination]
             result = self._through_views(value, coordinates, masks, []).astype(buffer.element)
             target = Access(linearize(coordinates, space.source), masks, buffer.element)
-            writes.append(Write(self.kernel, buffer, target, self.patch, result))
+            writes.append(Write(self.kernel, buffer, target, self.thread_tile, result))
         return writes
 
     def _through_views(
@@ -101,7 +101,7 @@ class Tensors:
         op = value.owner
         if rock.name_of(op) == "arith.constant":
             number = op.attributes["value"].get_splat_value().value
-            return constant(number, working_type(element_of(value)), self.patch.size)
+            return constant(number, working_type(element_of(value)), self.thread_tile.size)
         if rock.name_of(op) == "rock.iota":
             return self._numbers(coordinates[0], element_of(value))
         if rock.name_of(op) == "rock.gather":
@@ -110,20 +110,20 @@ class Tensors:
         return evaluate(op, operands)
 
     def _numbers(self, number: Index, element: str) -> Value:
-        points = (self.patch.at(point) for point in self.patch.points())
+        points = (self.thread_tile.at(point) for point in self.thread_tile.points())
         return concat([self.kernel.emit(number.substitute(it)).astype(element) for it in points])
 
     def _gather(self, op: ir.OpView, coordinates: Coordinates, guards: Guards) -> Value:
-        """Reads the patch one row of the source at a time."""
+        """Reads the thread tile one row of the source at a time."""
         (source, rows), (batch, number, column) = op.operands, coordinates
         indices, count = self._through_views(rows, (batch, number), guards, []), shape_of(source)[1]
         picking = batch.variables | number.variables
-        row_patch = Patch(
-            tuple(1 if it.variables & picking else it.high + 1 for it in self.patch.offsets)
+        row_tile = ThreadTile(
+            tuple(1 if it.variables & picking else it.high + 1 for it in self.thread_tile.offsets)
         )
         members: dict[tuple[tuple[Variable, Index], ...], list[int]] = {}
-        for position, point in enumerate(self.patch.points()):
-            fixed = tuple(pair for pair in self.patch.at(point).items() if pair[0] in picking)
+        for position, point in enumerate(self.thread_tile.points()):
+            fixed = tuple(pair for pair in self.thread_tile.at(point).items() if pair[0] in picking)
             members.setdefault(fixed, []).append(position)
         parts = []
         for fixed, positions in members.items():
@@ -131,7 +131,7 @@ class Tensors:
             inside = row.at_most_unsigned(limit.astype(row.element))
             narrow = where(inside, row, 0).astype(limit.element)
             at = (batch, self.kernel.as_index(narrow, bound(count), per_lane=True), column)
-            values = Tensors(self.kernel, self.buffers, row_patch)._through_views(
+            values = Tensors(self.kernel, self.buffers, row_tile)._through_views(
                 source,
                 tuple(it.substitute(dict(fixed)) for it in at),
                 tuple(it.substitute(dict(fixed)) for it in guards),
@@ -142,7 +142,7 @@ class Tensors:
         return concat(parts)[sorted(range(len(order)), key=order.__getitem__)]
 
     def _load(self, buffer: Buffer, whole: Access) -> Value:
-        runs, width, places = access.runs(whole, self.patch)
+        runs, width, places = access.runs(whole, self.thread_tile)
         parts = [
             constant(0, buffer.element, width)
             if any(guard.high < 0 for guard in run.guards)
@@ -152,28 +152,35 @@ class Tensors:
         return concat(parts)[places]
 
     def _mask(self, guards: Guards) -> Value:
-        runs, _, places = access.runs(Access(index.ZERO, guards, "i8"), self.patch)
+        runs, _, places = access.runs(Access(index.ZERO, guards, "i8"), self.thread_tile)
         return concat([self.kernel.test(run.guards) or constant(1, "i1") for run in runs])[places]
 
 
-class Warming(Tensors):
+class Prefetcher(Tensors):
     """Reading only brings the memory into the cache, and gives values that mean nothing."""
 
     def _load(self, buffer: Buffer, whole: Access) -> Value:
         # A small buffer is there already, and all threads asking for one line would queue up.
-        if buffer.nbytes >= _LEAST_WARMED_BYTES:
-            self.kernel.backend.warm(self.kernel, buffer, access.runs(whole, self.patch)[0][0])
-        return constant(0, buffer.element, self.patch.size)
+        if buffer.nbytes >= _LEAST_PREFETCHED_BYTES:
+            self.kernel.backend.prefetch(
+                self.kernel, buffer, access.runs(whole, self.thread_tile)[0][0]
+            )
+        return constant(0, buffer.element, self.thread_tile.size)
 
 
 class Write:
-    """A patch of results on its way to memory."""
+    """A thread tile of results on its way to memory."""
 
     def __init__(
-        self, kernel: KernelBuilder, buffer: Buffer, target: Access, patch: Patch, values: Value
+        self,
+        kernel: KernelBuilder,
+        buffer: Buffer,
+        target: Access,
+        thread_tile: ThreadTile,
+        values: Value,
     ) -> None:
         self._kernel, self._buffer, self._values = kernel, buffer, values
-        self._runs, self._width, self._places = access.runs(target, patch)
+        self._runs, self._width, self._places = access.runs(target, thread_tile)
 
     def commit(self) -> None:
         sources = {place: position for position, place in enumerate(self._places)}

@@ -9,7 +9,7 @@ from mlir import ir
 
 from rockfuse.hardware.chips import Instruction
 from rockfuse.lowering.analysis import access
-from rockfuse.lowering.analysis.access import Guards, Patch
+from rockfuse.lowering.analysis.access import Guards, ThreadTile
 from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.emit.builder import Buffer, KernelBuilder
 from rockfuse.lowering.emit.tensors import Tensors
@@ -54,9 +54,11 @@ class Operand:
         ended = [index.simplify_guard(guard) for guard in [self.depth - 1 - k] if guard.low < 0]
         return at, tuple(ended), access.inside(at[:2], shape_of(self.value)[:2])
 
-    def read(self, row: Index, k: Index, patch: Patch) -> Value:
+    def read(self, row: Index, k: Index, thread_tile: ThreadTile) -> Value:
         at, ended, unused = self.place(row, k)
-        values = Tensors(self.kernel, self.buffers, patch).read(self.value, at, 0.0, ended, unused)
+        values = Tensors(self.kernel, self.buffers, thread_tile).read(
+            self.value, at, 0.0, ended, unused
+        )
         return values.astype(attributes.element_of(self.value))
 
 
@@ -81,25 +83,10 @@ class BlockProduct:
 class Sums:
     """Some of a thread's results, with their place in the workgroup's tile."""
 
-    patch: Patch
+    thread_tile: ThreadTile
     m: Index
     n: Index
     values: Value
-
-
-@dataclass(frozen=True)
-class Grain:
-    """Which way an operand is contiguous, and how many elements one load can take that way."""
-
-    across: bool
-    width: int
-
-
-def grain(value: ir.Value) -> Grain:
-    at = access.axes(shape_of(value))
-    read = access.stored_access(value, at)
-    along_rows, along_k = ((read.width(axis), read.stride(axis) == 1) for axis in at[1:])
-    return Grain(along_rows > along_k, max(along_rows, along_k)[0])
 
 
 def tile_counts(space: Shape, config: GemmConfig) -> list[int]:
@@ -121,8 +108,8 @@ def emit(
     batch, tile_m, tile_n = (digits[plan.order.index(axis)] for axis in range(3))
     first_m, first_n = tile_m * config.block_m, tile_n * config.block_n
 
-    depths, k = attributes.get(op, "depths"), shape_of(op.operands[0])[2]
-    depth = index.lookup(depths, batch) if depths else size_index(k)
+    k_limits, k = attributes.get(op, "k_limits"), shape_of(op.operands[0])[2]
+    depth = index.lookup(k_limits, batch) if k_limits else size_index(k)
     left, right = list(op.operands)[:: -1 if plan.swapped else 1]
     at = access.axes(body.space)
     product = BlockProduct(
@@ -140,7 +127,7 @@ def emit(
     for sums in kernel.backend.multiply_block(product):
         m, n = first_m + sums.m, first_n + sums.n
         place = (batch, n, m) if plan.swapped else (batch, m, n)
-        tensors = Tensors(kernel, buffers, sums.patch, {op.result: sums.values})
+        tensors = Tensors(kernel, buffers, sums.thread_tile, {op.result: sums.values})
         writes += tensors.results(body.stores, place, access.inside(place, body.space))
     for write in writes:
         write.commit()

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rockfuse.hardware.chips import Lanes
-from rockfuse.lowering.analysis.access import Patch
+from rockfuse.lowering.analysis.access import ThreadTile
+from rockfuse.lowering.analysis.contiguity import contiguity
 from rockfuse.lowering.emit.values import Value
-from rockfuse.lowering.kernels.gemm import Operand, grain
+from rockfuse.lowering.kernels.gemm import Operand
 from rockfuse.tiling.configs import ACCESS_BYTES, SWIZZLE_BYTES
 from rockfuse_dialects import index
 from rockfuse_dialects.index import Index
@@ -85,40 +86,42 @@ class RegisterCopy:
     ) -> None:
         self.operand, self.block_k, self.element_bytes = operand, block_k, element_bytes
         threads, longest = operand.kernel.threads, ACCESS_BYTES // element_bytes
-        lie = grain(operand.value)
-        self.across, self._position = lie.across, position
-        rows = lie.width if lie.across else 1
+        lie = contiguity(operand.value)
+        self.across, self._position = (not lie.k_contiguous), position
+        rows = lie.vector_width if (not lie.k_contiguous) else 1
         share = max(operand.rows * block_k // threads // rows, 1)
-        self.patch = Patch(
-            (rows, min(longest, 1 << share.bit_length() - 1) if lie.across else longest)
+        self.thread_tile = ThreadTile(
+            (rows, min(longest, 1 << share.bit_length() - 1) if (not lie.k_contiguous) else longest)
         )
-        counts = (operand.rows // rows, block_k // self.patch.extents[1])
+        counts = (operand.rows // rows, block_k // self.thread_tile.extents[1])
         self._corners = []
         for turn in range(ceil_div(math.prod(counts), threads)):
-            # Spare threads repeat a patch, which costs less than a branch.
+            # Spare threads repeat a thread tile, which costs less than a branch.
             number = (operand.kernel.thread + turn * threads) % math.prod(counts)
             # Neighbouring lanes follow the operand's grain.
-            if lie.across:
-                together = longest // self.patch.extents[1]  # these fill one chunk of LDS
+            if not lie.k_contiguous:
+                together = longest // self.thread_tile.extents[1]  # these fill one chunk of LDS
                 chunk, row, part = index.delinearize(number, (0, counts[0], together))
                 k = chunk * together + part
             else:
                 row, k = index.delinearize(number, counts)
-            self._corners.append((row * rows, k * self.patch.extents[1]))
+            self._corners.append((row * rows, k * self.thread_tile.extents[1]))
 
     def fetch(self, step: Index) -> list[Value]:
-        """Each patch in the order of its loads, so that nothing has to wait for them yet."""
-        patch = Patch(self.patch.extents[::-1]) if self.across else self.patch
-        down, along = patch.offsets[::-1] if self.across else patch.offsets
+        """Each thread tile in the order of its loads, so that nothing has to wait for them yet."""
+        thread_tile = (
+            ThreadTile(self.thread_tile.extents[::-1]) if self.across else self.thread_tile
+        )
+        down, along = thread_tile.offsets[::-1] if self.across else thread_tile.offsets
         return [
-            self.operand.read(row + down, step * self.block_k + k + along, patch)
+            self.operand.read(row + down, step * self.block_k + k + along, thread_tile)
             for row, k in self._corners
         ]
 
     def stage(self, fetched: list[Value], layout: Swizzled, start: Index | int) -> None:
         for (row, k), values in zip(self._corners, fetched, strict=True):
             if self.across:
-                values = self.operand.kernel.backend.transpose(values, self.patch.extents[0])
-            for down, run in enumerate(values.split(self.patch.extents[1])):
+                values = self.operand.kernel.backend.transpose(values, self.thread_tile.extents[0])
+            for down, run in enumerate(values.split(self.thread_tile.extents[1])):
                 address = layout.address(self._position(row + down), k * self.element_bytes)
                 self.operand.kernel.lds_store(run, address + start)

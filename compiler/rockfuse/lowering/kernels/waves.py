@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from rockfuse.hardware.chips import ON_VECTOR_UNIT
-from rockfuse.lowering.analysis.access import Patch
+from rockfuse.lowering.analysis.access import ThreadTile
 from rockfuse.lowering.emit.builder import KernelBuilder
 from rockfuse.lowering.emit.values import Value, concat, constant
 from rockfuse.lowering.kernels.gemm import Sums
@@ -97,14 +97,14 @@ class WaveTile:
 
     def results(self, sums: list[Value]) -> Iterator[Sums]:
         lanes, order = self.instruction.lanes, self.columns
-        patch = Patch((min(self.tiles_m, _ROWS_PER_PATCH), order.run_length))
-        down, along = patch.offsets
-        for first_i in range(0, self.tiles_m, patch.extents[0]):
+        thread_tile = ThreadTile((min(self.tiles_m, _ROWS_PER_PATCH), order.run_length))
+        down, along = thread_tile.offsets
+        for first_i in range(0, self.tiles_m, thread_tile.extents[0]):
             for first_j in range(0, self.tiles_n, order.joined):
-                tiles = itertools.product(range(patch.extents[0]), range(order.joined))
+                tiles = itertools.product(range(thread_tile.extents[0]), range(order.joined))
                 values = concat(
                     [sums[(first_i + i) * self.tiles_n + first_j + j] for i, j in tiles]
                 )
                 m = self.row_of_a + (down + first_i) * lanes.rows
                 n = self.first_column + first_j * lanes.columns + self.group * order.run_length
-                yield Sums(patch, m, n + along, values)
+                yield Sums(thread_tile, m, n + along, values)

@@ -5,7 +5,14 @@ from __future__ import annotations
 from mlir import ir
 
 from rockfuse.lowering import solvers
-from rockfuse.lowering.rewriting import before, main_of, ops_named, options_of, replace, tidy
+from rockfuse.lowering.rewriting import (
+    before,
+    canonicalize,
+    main_of,
+    ops_named,
+    options_of,
+    replace,
+)
 from rockfuse.lowering.solvers.problem import Convolution
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of
@@ -22,4 +29,4 @@ def apply_solvers(module: ir.Operation) -> None:
     for op in ops_named(main, "rock.gemm"):
         if "precision" not in op.attributes:
             attributes.put(op, precision=options.precision(element_of(op.operands[0])))
-    tidy(main)
+    canonicalize(main)

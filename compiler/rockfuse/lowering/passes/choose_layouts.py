@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from rockfuse.lowering.rewriting import before, main_of, replace, tidy
+from rockfuse.lowering.rewriting import before, canonicalize, main_of, replace
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of, tensor_type
 from rockfuse_dialects.sizes import volume
@@ -34,7 +34,7 @@ def choose_layouts(module: ir.Operation) -> None:
             else:
                 continue
             replace(op, rock.transform(result, order.undo()))
-    tidy(main)
+    canonicalize(main)
 
 
 def _reorder_elementwise(op: ir.OpView) -> tuple[Permute, ir.Value]:

@@ -65,7 +65,7 @@ class _Plan:
 
 
 def _plan_loops(body: Body) -> _Plan:
-    config = loops.LoopConfig(**attributes.get(body.function, "loops"))
+    config = loops.ReduceConfig(**attributes.get(body.function, "loops"))
     kept = loops.tilings(config, body.space, body.reduced)[0]
     shown = {"tile": math.prod(config.kept_tile), "reducers": config.reducers}
     grid = [(kept.count, loops.THREADS // config.reducers)]

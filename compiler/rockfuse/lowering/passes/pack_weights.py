@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from mlir import ir
 
-from rockfuse.lowering.kernels.gemm import grain
-from rockfuse.lowering.rewriting import before, main_of, ops_named, replace, tidy
+from rockfuse.lowering.analysis.contiguity import contiguity
+from rockfuse.lowering.rewriting import before, canonicalize, main_of, ops_named, replace
 from rockfuse.tiling.configs import ACCESS_BYTES
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_bytes, element_of, shape_of
@@ -21,12 +21,17 @@ def pack_weights(module: ir.Operation) -> None:
         with before(op):
             if rock.name_of(op) == "rock.gemm":
                 for number, operand in enumerate(op.operands):
-                    lie = grain(operand)
-                    if lie.across or lie.width * element_bytes(element_of(operand)) < ACCESS_BYTES:
+                    if not _loads_whole_vectors_along_k(operand):
                         op.operands[number] = _packed(operand) or operand
             elif not rock.is_output(op.result) and (packed := _packed(op.operands[0])):
                 replace(op, packed)
-    tidy(main)
+    canonicalize(main)
+
+
+def _loads_whole_vectors_along_k(operand: ir.Value) -> bool:
+    access = contiguity(operand)
+    load_bytes = access.vector_width * element_bytes(element_of(operand))
+    return access.k_contiguous and load_bytes >= ACCESS_BYTES
 
 
 def _packed(value: ir.Value) -> ir.Value | None:

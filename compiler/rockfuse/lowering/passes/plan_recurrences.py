@@ -6,7 +6,7 @@ from mlir import ir
 
 from rockfuse.build.options import Options
 from rockfuse.lowering.kernels.rnn.cell import Cell
-from rockfuse.lowering.rewriting import before, main_of, ops_named, options_of, tidy
+from rockfuse.lowering.rewriting import before, canonicalize, main_of, ops_named, options_of
 from rockfuse.lowering.solvers.named import Named
 from rockfuse.tiling import recurrence_cost
 from rockfuse.tiling.configs import ACCESS_BYTES
@@ -43,7 +43,7 @@ def plan_recurrences(module: ir.Operation) -> None:
         for old, new in zip(op.results, planned.op.results, strict=True):
             old.replace_all_uses_with(new)
         op.erase()
-    tidy(main)
+    canonicalize(main)
 
 
 def _choose(op: ir.OpView, allowed: list[RnnConfig]) -> RnnConfig:

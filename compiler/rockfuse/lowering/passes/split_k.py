@@ -9,7 +9,14 @@ from mlir import ir
 
 from rockfuse.build.options import Options
 from rockfuse.lowering.analysis.gemm_problems import chosen_config, problem_of
-from rockfuse.lowering.rewriting import before, main_of, ops_named, options_of, replace, tidy
+from rockfuse.lowering.rewriting import (
+    before,
+    canonicalize,
+    main_of,
+    ops_named,
+    options_of,
+    replace,
+)
 from rockfuse.tiling import cost
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse_dialects import attributes, rock
@@ -26,12 +33,12 @@ _MIN_GAIN_WITH_EPILOGUE = 2.5
 def split_k(module: ir.Operation) -> None:
     main, options = main_of(module), options_of(module)
     for op in ops_named(main, "rock.gemm"):
-        if options.helper_kernels and not attributes.get(op, "depths"):
+        if options.helper_kernels and not attributes.get(op, "k_limits"):
             config = _choose(op, options)
             if config.split_k > 1:
                 with before(op):
                     replace(op, _split(op, config))
-    tidy(main)
+    canonicalize(main)
 
 
 def _choose(op: ir.OpView, options: Options) -> GemmConfig:

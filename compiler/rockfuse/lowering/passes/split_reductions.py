@@ -5,7 +5,14 @@ from __future__ import annotations
 from mlir import ir
 
 from rockfuse.graph.pointwise import neutral
-from rockfuse.lowering.rewriting import before, main_of, ops_named, options_of, replace, tidy
+from rockfuse.lowering.rewriting import (
+    before,
+    canonicalize,
+    main_of,
+    ops_named,
+    options_of,
+    replace,
+)
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, is_float, shape_of
 from rockfuse_dialects.sizes import ceil_div, round_up, volume
@@ -33,7 +40,7 @@ def split_reductions(module: ir.Operation) -> None:
         if ways >= _MIN_WAYS and not attributes.get(op, "untiled"):
             with before(op):
                 replace(op, _split(op, terms, ways))
-    tidy(main)
+    canonicalize(main)
 
 
 def _split(op: ir.OpView, terms: int, ways: int) -> ir.Value:

@@ -42,13 +42,13 @@ class ImplicitGemm(Solver):
     def forward(self, convolution: Convolution) -> ir.Value:
         """y[g, (n, o), k] = sum over (t, c) of x[g, (n, o), (t, c)] * w[g, k, (t, c)]"""
         conv, (x, w) = convolution, convolution.operands
-        positions, depth = spatial("o", conv.rank), [*spatial("t", conv.rank), "c"]
+        positions, gemm_k = spatial("o", conv.rank), [*spatial("t", conv.rank), "c"]
         windows = repacking.unfolded_input(conv, operands.input_of(conv, x))
         weights = operands.weights_of(conv, w)
-        for name in depth:
+        for name in gemm_k:
             weights = weights.fit(name, bound(windows.size(name)))
-        a = windows.group(batch=["g"], rows=["n", *positions], depth=depth)
-        b = repacking.wide_matrix(conv, weights.group(batch=["g"], rows=["k"], depth=depth))
+        a = windows.group(batch=["g"], rows=["n", *positions], gemm_k=gemm_k)
+        b = repacking.wide_matrix(conv, weights.group(batch=["g"], rows=["k"], gemm_k=gemm_k))
         y = self._gemm(conv, a, b, ["g", "pixels", "k"])
         sizes = dict(zip(positions, conv.y[2:], strict=True))
         return operands.as_output(conv, y.split("pixels", n=conv.y[0], **sizes))
@@ -63,8 +63,8 @@ class ImplicitGemm(Solver):
             split = {"n": bound(conv.x[0]) // run, "sample": run}
             gradient, windows = gradient.split("n", **split), windows.split("n", **split)
             pixels.append("sample")
-        a = gradient.group(batch=["g"], rows=["k"], depth=pixels)
-        b = windows.group(batch=["g"], rows=columns, depth=pixels)
+        a = gradient.group(batch=["g"], rows=["k"], gemm_k=pixels)
+        b = windows.group(batch=["g"], rows=columns, gemm_k=pixels)
         dw = self._gemm(conv, a, b, ["g", "k", "columns"])
         dw = dw.split("columns", **{name: windows.size(name) for name in columns})
         for name, size in zip(
@@ -74,7 +74,7 @@ class ImplicitGemm(Solver):
         return operands.as_weights(conv, dw)
 
     def _samples_per_run(self, conv: Convolution, windows: Named) -> int:
-        """A thread that transposes a tile takes a run of the depth. If that run is one pixel of
+        """A thread that transposes a tile takes a run of K. If that run is one pixel of
         several samples, it has one position to work out and one padding test."""
         staged = conv.options.chip.instructions[self.precision(conv)].family != "wgmma"
         plain = conv.x[2:] == conv.y[2:] and math.prod(conv.taps) == 1
@@ -104,7 +104,7 @@ class ImplicitGemm(Solver):
             operand = operand.group(g=["g"], rows=rows, taps=taps, k=["k"])
             table = [at for own in tables for at in [*own, *[0] * longest][:longest]]
             operand = operand.take("taps", table).split("taps", p=len(tables), j=longest)
-            return operand.group(batch=["g", "p"], rows=["rows"], depth=["j", "k"])
+            return operand.group(batch=["g", "p"], rows=["rows"], gemm_k=["j", "k"])
 
         windows = dy.windows(
             positions, [axis.slots for axis in axes], phases.geometry_over_dy(conv, axes)
@@ -115,8 +115,8 @@ class ImplicitGemm(Solver):
         ):
             weights = weights.order("g", "c", *taps, "k").copied()
         a, b = by_phase(windows, ["n", *positions], slots_of), by_phase(weights, ["c"], taps_of)
-        depths = [len(own) * filters for own in taps_of] * conv.groups
-        dx = self._gemm(conv, a, b, ["batch", "pixels", "c"], depths)
+        k_limits = [len(own) * filters for own in taps_of] * conv.groups
+        dx = self._gemm(conv, a, b, ["batch", "pixels", "c"], k_limits)
         counts = dict(zip(spatial("p", conv.rank), conv.geometry.strides, strict=True))
         lengths = {name: axis.length for name, axis in zip(positions, axes, strict=True)}
         dx = dx.split("batch", g=conv.groups, **counts).split("pixels", n=conv.x[0], **lengths)
@@ -137,12 +137,12 @@ class ImplicitGemm(Solver):
         a: Named,
         b: Named,
         names: list[str],
-        depths: list[int] | None = None,
+        k_limits: list[int] | None = None,
     ) -> Named:
         settings = {
             "solver": self.name,
             "precision": self.precision(conv),
-            "depths": depths,
+            "k_limits": k_limits,
             **conv.inherited,
         }
         return Named.of(rock.gemm(a.value, b.value, conv.result_element, **settings), names)

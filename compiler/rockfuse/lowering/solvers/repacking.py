@@ -40,8 +40,8 @@ def unfolded_input(conv: Convolution, x: Named) -> Named:
     """The windows of x, from a copy if that pays. Its c and its last tap may then be padded."""
     pixels, positions, taps = (spatial(letter, conv.rank) for letter in "iot")
     windows = x.windows(pixels, conv.taps, conv.geometry)
-    matrix = windows.group(n=["n"], g=["g"], pixels=positions, depth=[*taps, "c"])
-    if is_wide(conv, matrix, "depth", "pixels") or not worth_copying(conv, x):
+    matrix = windows.group(n=["n"], g=["g"], pixels=positions, gemm_k=[*taps, "c"])
+    if is_wide(conv, matrix, "gemm_k", "pixels") or not worth_copying(conv, x):
         return windows
     return _stem_windows(conv, x) or channels_last(conv, x, "c", "i").windows(
         pixels, conv.taps, conv.geometry
@@ -67,8 +67,8 @@ def _stem_windows(conv: Convolution, x: Named) -> Named | None:
 
 
 def wide_matrix(conv: Convolution, matrix: Named) -> Named:
-    """Weights as (batch, rows, depth), from a copy if that pays."""
-    rows, depth = matrix.names[1:]
-    if matrix.is_constant or is_wide(conv, matrix, rows, depth) or not worth_copying(conv, matrix):
+    """Weights as (batch, rows, K), from a copy if that pays."""
+    rows, gemm_k = matrix.names[1:]
+    if matrix.is_constant or is_wide(conv, matrix, rows, gemm_k) or not worth_copying(conv, matrix):
         return matrix
     return matrix.copied()

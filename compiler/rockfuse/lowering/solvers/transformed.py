@@ -1,6 +1,6 @@
 """Convolution in a transformed domain: transform tiles and filters, multiply, and transform back.
 
-A filter that is longer than the transform takes is cut into pieces, which join the GEMM's depth.
+A filter that is longer than the transform takes is cut into pieces, which join the GEMM's K.
 All of it is in f32, whatever the tensors' type: a narrower one would lose digits of the result.
 """
 
@@ -94,7 +94,7 @@ class Transformed(Solver):
     def seconds(self, convolution: Convolution) -> float:
         conv, chip, basis = convolution, convolution.options.chip, self.basis(convolution)
         batch, results, taps = bound(conv.x[0]), bounds(conv.y[2:]), conv.taps
-        rows, columns, depth = {
+        rows, columns, gemm_k = {
             "rock.conv": (batch, conv.filters, conv.channels),
             "rock.conv_bwd_data": (batch, conv.channels, conv.filters),
             "rock.conv_bwd_weight": (conv.channels, conv.filters, batch),
@@ -103,7 +103,7 @@ class Transformed(Solver):
             results, taps = taps, results
         parts = basis.sizes.get("z", 1)
         m = rows * math.prod(ceil_div(it, basis.outputs) for it in results)
-        n, k = columns * parts, depth * parts * math.prod(ceil_div(it, basis.taps) for it in taps)
+        n, k = columns * parts, gemm_k * parts * math.prod(ceil_div(it, basis.taps) for it in taps)
         points = conv.groups * math.prod(basis.sizes[it] for it in basis.points)
         operand_bytes = 4 * points * (m + n) * k
         problem = GemmProblem(points, m, n, k, conv.options.precision("f32"), 4, operand_bytes)
@@ -169,10 +169,10 @@ class Transformed(Solver):
             ["g", *pieces, *(["k", "c"] if row == "n" else ["n", "k"])],
             "f32",
         )
-        depth = [*pieces, *z, summed] if row == "n" else [summed, *pieces, *z]
+        gemm_k = [*pieces, *z, summed] if row == "n" else [summed, *pieces, *z]
         rows = [row, *tiles] if row == "n" else [*tiles, row]
-        left = a.group(batch=batch, rows=rows, depth=depth)
-        right = b.group(batch=batch, rows=[*part, "k"], depth=depth)
+        left = a.group(batch=batch, rows=rows, gemm_k=gemm_k)
+        right = b.group(batch=batch, rows=[*part, "k"], gemm_k=gemm_k)
         settings = {"solver": self.name, "tiles": conv.inherited["tiles"], "gradient": True}
         c = Named.of(
             rock.gemm(left.value, right.value, "f32", **settings), ["batch", "rows", "columns"]

@@ -51,7 +51,7 @@ class Backend(ABC):
     def begin(self) -> None:  # noqa: B027
         """What comes first in every kernel."""
 
-    def warm(self, kernel: KernelBuilder, buffer: Buffer, access: Access) -> None:  # noqa: B027
+    def prefetch(self, kernel: KernelBuilder, buffer: Buffer, access: Access) -> None:  # noqa: B027
         """Asks for memory to be brought into the cache, if the chip can do that without a load."""
 
     def barrier(self, lds_only: bool) -> None:

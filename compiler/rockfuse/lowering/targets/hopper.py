@@ -10,10 +10,11 @@ from mlir import ir
 from mlir.dialects import llvm, nvvm
 
 from rockfuse.lowering.analysis import access
-from rockfuse.lowering.analysis.access import Patch
+from rockfuse.lowering.analysis.access import ThreadTile
+from rockfuse.lowering.analysis.contiguity import contiguity
 from rockfuse.lowering.emit.builder import KernelBuilder
 from rockfuse.lowering.emit.values import Value, concat, constant, type_of, where
-from rockfuse.lowering.kernels.gemm import BlockProduct, Operand, Sums, grain
+from rockfuse.lowering.kernels.gemm import BlockProduct, Operand, Sums
 from rockfuse.lowering.kernels.tiles import ColumnOrder, RegisterCopy, Swizzled
 from rockfuse.lowering.targets.backend import address
 from rockfuse.tiling.configs import ACCESS_BYTES, PRECISION_BYTES, SWIZZLE_BYTES
@@ -79,14 +80,16 @@ class _Tile:
     ) -> None:
         self.operand, self.start, self.block_k = operand, start, product.config.block_k
         self.size, self._position = PRECISION_BYTES[product.precision], position
-        lie = grain(operand.value)
-        self._width = lie.width
-        self.across = lie.across and self.size == 2 and instruction_rows % self.block_k == 0
+        lie = contiguity(operand.value)
+        self._width = lie.vector_width
+        self.across = (
+            (not lie.k_contiguous) and self.size == 2 and instruction_rows % self.block_k == 0
+        )
         self._source = operand.buffers.get(rock.split_view(operand.value)[0])
         self._fallback = None
         if (
-            lie.width * self.size < _NARROWEST_COPY
-            or lie.across != self.across
+            lie.vector_width * self.size < _NARROWEST_COPY
+            or (not lie.k_contiguous) != self.across
             or not self._plain()
         ):
             self.across = False
@@ -202,8 +205,8 @@ class _Warpgroup:
         if self.b.across and self.product.run_length < 8:
             order = ColumnOrder(order.lanes, 1)
         runs = math.gcd(self.columns // order.span, 16 // order.run_length)
-        patch = Patch((2, runs, order.run_length))
-        half, run, along = patch.offsets
+        thread_tile = ThreadTile((2, runs, order.run_length))
+        half, run, along = thread_tile.offsets
         row = self.first_row + thread // 32 % 4 * 16 + thread % 32 // 4 + half * 8
         for tile, struct in enumerate(sums):
             for first in range(0, self.columns, runs * order.span):
@@ -213,7 +216,7 @@ class _Warpgroup:
                     pairs = [self._pair(struct, 4 * block + 2 * lower) for block in blocks]
                     parts += _transposed(self.kernel, pairs) if self.b.across else pairs
                 n = self.first_column + first + run * order.span + thread % 4 * order.run_length
-                yield Sums(patch, row + tile * _ROWS, n + along, concat(parts))
+                yield Sums(thread_tile, row + tile * _ROWS, n + along, concat(parts))
 
     def _pair(self, struct: Value, first: int) -> Value:
         raws = [llvm.extractvalue(type_of(self.element), struct.raw, [first + i]) for i in range(2)]

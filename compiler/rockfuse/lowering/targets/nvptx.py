@@ -55,7 +55,7 @@ class NvPtx(Backend):
         text = f"griddepcontrol.wait; {never}"
         llvm.InlineAsmOp(None, [], text, "~{memory}", has_side_effects=True)
 
-    def warm(self, kernel: KernelBuilder, buffer: Buffer, access: Access) -> None:
+    def prefetch(self, kernel: KernelBuilder, buffer: Buffer, access: Access) -> None:
         place = address(kernel, buffer, access, kernel.test(access.guards))
         llvm.InlineAsmOp(None, [place], "prefetch.global.L2 [$0];", "l", has_side_effects=True)
 
@@ -73,7 +73,7 @@ class NvPtx(Backend):
 
     def multiply(self, precision: str, a: Value, b: Value, sums: Value) -> Value:
         """For mma, `a` holds the lane's two rows one after the other."""
-        if self.chip.resident_instruction(precision).family != "mma":
+        if self.chip.stationary_instruction(precision).family != "mma":
             return super().multiply(precision, a, b, sums)
         operands = [
             *a.bitcast("i32")[[0, 2, 1, 3]].split(1),

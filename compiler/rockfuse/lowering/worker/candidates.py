@@ -81,7 +81,7 @@ def _of_solver(module: ir.Operation, solver: str) -> Iterator[Choice]:
     if not gemms:
         return iter([Choice(solver, {})])
     problem = problem_of(gemms[0])
-    splits = options.helper_kernels and not attributes.get(gemms[0], "depths")
+    splits = options.helper_kernels and not attributes.get(gemms[0], "k_limits")
     varied = _varied(
         cost.ranked(problem, options.chip, split=splits), lambda it: (it.block_m, it.block_n)
     )

@@ -21,7 +21,7 @@ from rockfuse.graph.ports import extent_of
 from rockfuse.lowering import pipeline
 from rockfuse.lowering.importing.network import import_network
 from rockfuse.lowering.passes.emit_kernels import LAUNCH
-from rockfuse.lowering.passes.schedule import RESTRAINT
+from rockfuse.lowering.passes.schedule import SPILL_RETRIES
 from rockfuse.lowering.rewriting import MAIN, OPTIONS, main_of, ops_named, options_of, top_level
 from rockfuse.lowering.targets import backend_for, codegen
 from rockfuse.lowering.targets.backend import Backend
@@ -32,7 +32,7 @@ from rockfuse_dialects.verifier import VerificationError, verify
 from rockfuse_runtime import Error
 from rockfuse_runtime.program import Kernel
 
-_MAX_RESTRAINT = 7
+_MAX_SPILL_RETRIES = 7
 _LISTINGS: dict[type, Callable[[ir.Operation], object]] = {
     ListSolvers: candidates.offers,
     ListSites: sites.sites_of,
@@ -75,16 +75,16 @@ def _parse_program(text: str) -> ir.Module:
     return module
 
 
-def _kernel_module(source: str, restraint: int) -> tuple[ir.Module, Backend]:
+def _kernel_module(source: str, spill_retries: int) -> tuple[ir.Module, Backend]:
     module = ir.Module.parse(source)
-    attributes.put(module.operation, **{RESTRAINT: restraint})
+    attributes.put(module.operation, **{SPILL_RETRIES: spill_retries})
     return module, backend_for(options_of(module.operation).chip)
 
 
 def _build(source: str) -> tuple[Kernel, int]:
-    """The kernel, and the restraint at which it first did not spill."""
-    for restraint in range(_MAX_RESTRAINT + 1):
-        module, backend = _kernel_module(source, restraint)
+    """The kernel, and the spill_retries at which it first did not spill."""
+    for spill_retries in range(_MAX_SPILL_RETRIES + 1):
+        module, backend = _kernel_module(source, spill_retries)
         list(pipeline.run_stages(module.operation, pipeline.kernel_stages(backend)))
         launch = attributes.get(_container(module), LAUNCH)
         code = backend.machine_code(_llvm_ir(module), launch["lds_bytes"])
@@ -111,12 +111,12 @@ def _build(source: str) -> tuple[Kernel, int]:
         assembly=code.assembly,
         simulator_bitcode=bitcode,
     )
-    return kernel, restraint
+    return kernel, spill_retries
 
 
 def _show(request: ShowKernel) -> dict[str, str]:
-    kernel, restraint = _build(request.source)
-    module, backend = _kernel_module(request.source, restraint)
+    kernel, spill_retries = _build(request.source)
+    module, backend = _kernel_module(request.source, spill_retries)
     stages = pipeline.run_stages(module.operation, pipeline.kernel_stages(backend))
     texts = {stage: str(module) for stage in stages}
     return texts | {"llvm-ir": _llvm_ir(module), "asm": kernel.assembly}

@@ -64,8 +64,8 @@ def _isolated(key: Key, root: ir.OpView) -> Site:
         for number, result in enumerate(filter(is_used, op.results)):
             rock.output(rock.copy(local[result]), f"y{number}", interface(result))
         func.ReturnOp([])
-    work, depth = _size(root)
-    return Site(key, str(module), constants, work, depth)
+    work, sum_length = _size(root)
+    return Site(key, str(module), constants, work, sum_length)
 
 
 def _size(op: ir.OpView) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from mlir import ir
 
 from rockfuse.graph.pointwise import neutral
 from rockfuse.lowering.analysis import access
-from rockfuse.lowering.analysis.access import Guards, Patch
+from rockfuse.lowering.analysis.access import Guards, ThreadTile
 from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.emit.builder import Buffer, KernelBuilder
 from rockfuse.lowering.emit.tensors import Tensors, contract, working_type
@@ -29,7 +29,7 @@ _TREE_RADIX = 8
 
 
 @dataclass(frozen=True)
-class LoopConfig:
+class ReduceConfig:
     """`kept` and `reduced` regroup the axes; the tiles say how much of each one thread takes.
 
     `reducers` threads share each tile of results. They are neighbours if `lanes_reduce`.
@@ -72,13 +72,13 @@ class Tiling:
         return self.view.locate(at)[0], guards
 
 
-def tilings(config: LoopConfig, space: Shape, reduced: Shape) -> tuple[Tiling, Tiling]:
+def tilings(config: ReduceConfig, space: Shape, reduced: Shape) -> tuple[Tiling, Tiling]:
     kept = Tiling(View(space, config.kept), config.kept_tile)
     return kept, Tiling(View(reduced, config.reduced), config.reduced_tile)
 
 
 def emit(
-    kernel: KernelBuilder, body: Body, buffers: Mapping[ir.Value, Buffer], config: LoopConfig
+    kernel: KernelBuilder, body: Body, buffers: Mapping[ir.Value, Buffer], config: ReduceConfig
 ) -> None:
     kept, reduced = tilings(config, body.space, body.reduced)
     owners = THREADS // config.reducers
@@ -86,12 +86,12 @@ def emit(
         owner, reducer = kernel.thread // config.reducers, kernel.thread % config.reducers
     else:
         owner, reducer = kernel.thread % owners, kernel.thread // owners
-    number, patch = kernel.workgroup * owners + owner, Patch(kept.tile)
+    number, thread_tile = kernel.workgroup * owners + owner, ThreadTile(kept.tile)
     combiners = [_Combiner(op) for op in body.reductions]
 
-    totals = [constant(it.neutral, it.element, patch.size) for it in combiners]
+    totals = [constant(it.neutral, it.element, thread_tile.size) for it in combiners]
     if combiners:
-        block = Patch(reduced.tile + kept.tile)
+        block = ThreadTile(reduced.tile + kept.tile)
         steps = _steps(reduced.count, config.reducers)
         with kernel.loop(steps, totals) as loop:
             split = len(reduced.tile)
@@ -101,7 +101,7 @@ def emit(
             outer, beyond = kept.place(number, block.offsets[split:])
             tensors = Tensors(kernel, buffers, block)
             loop.carried = [
-                it.add_patch(tensors, total, outer + inner, past, beyond)
+                it.accumulate(tensors, total, outer + inner, past, beyond)
                 for it, total in zip(combiners, loop.carried, strict=True)
             ]
         totals = loop.carried
@@ -111,8 +111,8 @@ def emit(
 
     with kernel.when(kernel.test([0 - reducer])):
         computed = {op.result: total for op, total in zip(body.reductions, totals, strict=True)}
-        tensors = Tensors(kernel, buffers, patch, computed)
-        for write in tensors.results(body.stores, *kept.place(number, patch.offsets)):
+        tensors = Tensors(kernel, buffers, thread_tile, computed)
+        for write in tensors.results(body.stores, *kept.place(number, thread_tile.offsets)):
             write.commit()
 
 
@@ -132,7 +132,7 @@ class _Combiner:
             and rock.producer(rock.split_view(self.source)[0]) == "arith.select"
         )
 
-    def add_patch(
+    def accumulate(
         self, tensors: Tensors, total: Value, at: Coordinates, past: Guards, beyond: Guards
     ) -> Value:
         def add(tensors: Tensors) -> Value:
@@ -144,7 +144,7 @@ class _Combiner:
         if not self._sparse:
             return add(tensors)
         needed = tensors.any_chosen(self.source, at, past + beyond)
-        scoped = Tensors(tensors.kernel, tensors.buffers, tensors.patch)
+        scoped = Tensors(tensors.kernel, tensors.buffers, tensors.thread_tile)
         return tensors.kernel.choose(needed, lambda: add(scoped), total)
 
     def combine(self, total: Value, part: Value) -> Value:

@@ -10,7 +10,7 @@ from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.access import Access
 from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.kernels.reduce import thread_tiles
-from rockfuse.lowering.kernels.reduce.kernel import THREADS, LoopConfig
+from rockfuse.lowering.kernels.reduce.kernel import THREADS, ReduceConfig
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.sizes import Shape, Symbol, bounds, ceil_div, volume
@@ -22,10 +22,10 @@ _MAX_WINDOW_OPS = 6
 _MIN_ROW = 8
 
 
-def schedule(body: Body, chip: Chip, restraint: int = 0) -> LoopConfig:
-    """Each step of `restraint` halves what a thread may hold."""
+def schedule(body: Body, chip: Chip, spill_retries: int = 0) -> ReduceConfig:
+    """Each step of `spill_retries` halves what a thread may hold."""
     if any(attributes.get(op, "untiled") for op in body.reductions):
-        return LoopConfig((), (), (1,) * len(body.space), (1,) * len(body.reduced), 1, False)
+        return ReduceConfig((), (), (1,) * len(body.space), (1,) * len(body.reduced), 1, False)
     split = len(body.space)
     axes = access.axes(body.space + body.reduced)
     accesses = _accesses(body, axes[:split], axes[split:])
@@ -42,7 +42,7 @@ def schedule(body: Body, chip: Chip, restraint: int = 0) -> LoopConfig:
         for it in inner
     )
     outer = accesses[len(inner) :]
-    nest = thread_tiles.Nest(shape, split, inner, outer, len(body.reductions), chip, restraint)
+    nest = thread_tiles.Nest(shape, split, inner, outer, len(body.reductions), chip, spill_retries)
     if _has_light_terms(body) and (tile := thread_tiles.for_windows(nest)):
         lanes_reduce = False
     else:
@@ -52,7 +52,9 @@ def schedule(body: Body, chip: Chip, restraint: int = 0) -> LoopConfig:
     owners = math.prod(map(ceil_div, sizes[:split], tile))
     steps = math.prod(map(ceil_div, sizes[split:], tile[split:]))
     reducers = _reducers(owners, steps, lanes_reduce, chip)
-    return LoopConfig(kept.chain, reduced.chain, tile[:split], tile[split:], reducers, lanes_reduce)
+    return ReduceConfig(
+        kept.chain, reduced.chain, tile[:split], tile[split:], reducers, lanes_reduce
+    )
 
 
 def _accesses(

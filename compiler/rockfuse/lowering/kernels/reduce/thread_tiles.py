@@ -69,7 +69,7 @@ class Nest:
     outer: list[Access]
     totals: int
     chip: Chip
-    restraint: int
+    spill_retries: int
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -93,13 +93,13 @@ class Nest:
         return size % extent == 0 or size >= 6 * extent
 
     def has_registers(self, tile: Tile, max_terms: int) -> bool:
-        results = math.prod(tile[: self.split]) << self.restraint
+        results = math.prod(tile[: self.split]) << self.spill_retries
         return (
             results <= (_MAX_TOTALS if self.totals else _MAX_RESULTS)
             and results * self.totals <= _MAX_RESULTS
-            and math.prod(tile) << self.restraint <= max_terms
+            and math.prod(tile) << self.spill_retries <= max_terms
             and all(
-                sum(it.nbytes(tile) for it in group) << self.restraint <= _MAX_LOADED_BYTES
+                sum(it.nbytes(tile) for it in group) << self.spill_retries <= _MAX_LOADED_BYTES
                 for group in self.footprints
             )
         )

@@ -17,14 +17,20 @@ from rockfuse.lowering.analysis.access import Access
 from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.emit.builder import Buffer, KernelBuilder, advance
 from rockfuse.lowering.emit.grid_barrier import GridBarrier
-from rockfuse.lowering.emit.tensors import Warming, Write
+from rockfuse.lowering.emit.tensors import Prefetcher, Write
 from rockfuse.lowering.emit.values import Value, concat, where
 from rockfuse.lowering.kernels.rnn.cell import Cell, Known, gates_of, width_of
-from rockfuse.lowering.kernels.rnn.products import Resident, Streamed, read_sums
+from rockfuse.lowering.kernels.rnn.products import Stationary, Streamed, read_sums
 from rockfuse.lowering.kernels.rnn.sequences import Sequences
 from rockfuse.lowering.kernels.rnn.units import Workgroup
 from rockfuse.lowering.kernels.rnn.vectors import InLds, InMemory
-from rockfuse.tiling.recurrence import COUNTER_STRIDE, Residence, RnnConfig, Share, prefetches
+from rockfuse.tiling.recurrence import (
+    COUNTER_STRIDE,
+    RnnConfig,
+    Share,
+    WeightPlacement,
+    loads_a_step_ahead,
+)
 from rockfuse_dialects import attributes, index
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.index import Index
@@ -32,7 +38,7 @@ from rockfuse_dialects.rnn import Rnn
 from rockfuse_dialects.transforms import linearize
 
 # Even a whole step is shorter than the way from memory.
-_WARMED_STEPS = 4
+_PREFETCHED_STEPS = 4
 
 
 def emit(kernel: KernelBuilder, body: Body, buffers: Mapping[ir.Value, Buffer]) -> None:
@@ -56,7 +62,7 @@ class _Recurrence:
         kernel.allocate_lds(max(share.sum_bytes for share in self.shares))
 
         self.vectors: list[InLds | InMemory] = []
-        self.products: list[Resident | Streamed] = []
+        self.products: list[Stationary | Streamed] = []
         for number, share in enumerate(self.shares):
             weights = rnn.weights_of(self.cell.products[number])
             vector: InLds | InMemory
@@ -68,8 +74,10 @@ class _Recurrence:
             if isinstance(vector, InMemory) and config.strategy == "step":
                 self.products.append(Streamed(group, share, buffers, weights, vector))
             else:
-                residence = Residence(**attributes.get(body.function, "residences")[number])
-                self.products.append(Resident(group, share, buffers, weights, vector, residence))
+                placement = WeightPlacement(
+                    **attributes.get(body.function, "weight_placements")[number]
+                )
+                self.products.append(Stationary(group, share, buffers, weights, vector, placement))
 
         self.barrier = None
         if config.strategy == "grid":
@@ -80,11 +88,15 @@ class _Recurrence:
 
     def all_steps(self) -> None:
         waiting = self._start()
-        early = self._fetch(0, index.ZERO) if prefetches(self.group.problem, self.config) else {}
+        early = (
+            self._fetch(0, index.ZERO)
+            if loads_a_step_ahead(self.group.problem, self.config)
+            else {}
+        )
         with self.kernel.loop(self.sequences.steps, _flattened(waiting, early)) as loop:
             waiting, early = _unflattened(loop.carried, waiting, early)
             for sequence in self.rnn.sequences if early else ():
-                self.sequences.read(sequence, loop.step + _WARMED_STEPS, Warming)
+                self.sequences.read(sequence, loop.step + _PREFETCHED_STEPS, Prefetcher)
             for number in range(len(self.products)):
                 loaded = early or self._fetch(number, loop.step)
                 early = early and self._fetch(number, loop.step + 1)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from mlir import ir
 
-from rockfuse.lowering.analysis.access import Patch
+from rockfuse.lowering.analysis.access import ThreadTile
 from rockfuse.lowering.emit.builder import Buffer
 from rockfuse.lowering.emit.tensors import Tensors
 from rockfuse.lowering.emit.values import Value, concat, constant
@@ -18,7 +18,7 @@ from rockfuse.lowering.kernels.rnn.units import Workgroup
 from rockfuse.lowering.kernels.rnn.vectors import InLds, InMemory, within_depth
 from rockfuse.lowering.kernels.staged_loop import as_operand
 from rockfuse.tiling.configs import ACCESS_BYTES, GemmConfig
-from rockfuse.tiling.recurrence import LOADS_AHEAD, Residence, Share
+from rockfuse.tiling.recurrence import LOADS_AHEAD, Share, WeightPlacement
 from rockfuse_dialects import index
 from rockfuse_dialects.attributes import element_of
 from rockfuse_dialects.index import Index
@@ -40,7 +40,7 @@ def read_sums(group: Workgroup, share: Share) -> list[Value]:
     return [
         concat(
             [
-                total(it.sample, it.unit + gate * group.config.units(width), it.patch.size)
+                total(it.sample, it.unit + gate * group.config.units(width), it.thread_tile.size)
                 for it in group.runs(width)
             ]
         )
@@ -83,12 +83,12 @@ class Streamed:
         kernel.lds_bytes = max(taken, kernel.lds_bytes, share.sum_bytes)
         kernel.barrier()  # the sums take the tiles' place
         for sums in results:
-            for point, value in zip(sums.patch.points(), sums.values.split(1), strict=True):
-                row, sample = (it.substitute(sums.patch.at(point)) for it in (sums.m, sums.n))
+            for point, value in zip(sums.thread_tile.points(), sums.values.split(1), strict=True):
+                row, sample = (it.substitute(sums.thread_tile.at(point)) for it in (sums.m, sums.n))
                 kernel.lds_store(value, _address(share, index.ZERO, sample, row))
 
 
-class Resident:
+class Stationary:
     """Loads the weights once, as the fragments that each lane will supply at every step."""
 
     def __init__(
@@ -98,10 +98,10 @@ class Resident:
         buffers: Buffers,
         weights: ir.Value,
         vector: InLds | InMemory,
-        residence: Residence,
+        placement: WeightPlacement,
     ) -> None:
         self._group, self._share, self._buffers = group, share, buffers
-        self._weights, self._vector, self._residence = weights, vector, residence
+        self._weights, self._vector, self._placement = weights, vector, placement
         kernel, self._lanes = group.kernel, share.instruction.lanes
         lanes, lane = self._lanes, kernel.thread % kernel.chip.wave_size
         self._wave = kernel.thread // kernel.chip.wave_size
@@ -117,9 +117,9 @@ class Resident:
         self._distinct = lanes.columns * share.slab_depth // share.lane_depth
         self._slot = self._wave * self._distinct + lane % self._distinct
 
-        self._start = kernel.allocate_lds(residence.lds * share.fragment_bytes)
-        self._held = [self._as_factor(self._load(it)) for it in range(residence.registers)]
-        for number in range(residence.registers, residence.registers + residence.lds):
+        self._start = kernel.allocate_lds(placement.lds * share.fragment_bytes)
+        self._held = [self._as_factor(self._load(it)) for it in range(placement.registers)]
+        for number in range(placement.registers, placement.registers + placement.lds):
             chunks = self._load(number).split(ACCESS_BYTES // share.element_bytes)
             for chunk, address in zip(chunks, self._addresses(number), strict=True):
                 kernel.lds_store(chunk, address)
@@ -179,7 +179,7 @@ class Resident:
     def _fragment(self, number: int) -> Value:
         if number < len(self._held):
             return self._held[number]
-        if number >= len(self._held) + self._residence.lds:
+        if number >= len(self._held) + self._placement.lds:
             return self._as_factor(self._load(number))
         share, kernel = self._share, self._group.kernel
         width = ACCESS_BYTES // share.element_bytes
@@ -188,7 +188,7 @@ class Resident:
         )
 
     def _load(self, number: int) -> Value:
-        group, share, patch = self._group, self._share, Patch((self._share.lane_depth,))
+        group, share, thread_tile = self._group, self._share, ThreadTile((self._share.lane_depth,))
         slab, tile = divmod(number, share.tiles_n)
         row = (
             group.slice * share.rows
@@ -196,8 +196,8 @@ class Resident:
             + tile * self._lanes.columns
             + self._column
         )
-        at = (group.direction, row, self._k(slab) + patch.offsets[0])
-        loaded = Tensors(group.kernel, self._buffers, patch).read(
+        at = (group.direction, row, self._k(slab) + thread_tile.offsets[0])
+        loaded = Tensors(group.kernel, self._buffers, thread_tile).read(
             self._weights, at, 0.0, within_depth(share, at[2])
         )
         return as_operand(loaded.astype(element_of(self._weights)), share.precision)
@@ -208,7 +208,7 @@ class Resident:
         first = (
             self._slot * ACCESS_BYTES
             + self._start
-            + (number - self._residence.registers) * share.fragment_bytes
+            + (number - self._placement.registers) * share.fragment_bytes
         )
         return [first + chunk * (share.fragment_bytes // chunks) for chunk in range(chunks)]
 

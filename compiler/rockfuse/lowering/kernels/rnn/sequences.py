@@ -46,7 +46,7 @@ class Sequences:
         return [
             concat(
                 [
-                    reader(kernel, self._buffers, run.patch).read(tensor, at, 0.0, (), guards)
+                    reader(kernel, self._buffers, run.thread_tile).read(tensor, at, 0.0, (), guards)
                     for run, at, guards in self._places(tensor, front, gate)
                 ]
             )
@@ -62,7 +62,7 @@ class Sequences:
             for (run, at, guards), part in zip(
                 self._places(result, front, number), parts, strict=True
             ):
-                tensors = Tensors(kernel, self._buffers, run.patch, {result: part})
+                tensors = Tensors(kernel, self._buffers, run.thread_tile, {result: part})
                 found += tensors.results(self._stores[result], at, guards + run.owned + running)
         return found
 
@@ -84,7 +84,7 @@ class Sequences:
     ) -> Iterator[tuple[Run, Coordinates, Guards]]:
         group, width = self._group, width_of(tensor)
         for run in group.runs(width):
-            unit = group.first_unit(width) + run.unit + run.patch.offsets[0]
+            unit = group.first_unit(width) + run.unit + run.thread_tile.offsets[0]
             at = (group.first_sample + run.sample, group.direction, index.constant(gate), unit)
             yield run, front + at, access.inside(at, shape_of(tensor)[-4:])
 

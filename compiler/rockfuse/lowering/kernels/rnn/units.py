@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from rockfuse.lowering.analysis.access import Guards, Patch
+from rockfuse.lowering.analysis.access import Guards, ThreadTile
 from rockfuse.lowering.emit.builder import KernelBuilder
 from rockfuse.tiling.recurrence import RnnConfig, RnnProblem
 from rockfuse_dialects import index
@@ -17,7 +17,7 @@ from rockfuse_dialects.sizes import ceil_div
 class Run:
     """Neighbouring units of one sample, within the workgroup. Spare threads fail `owned`."""
 
-    patch: Patch
+    thread_tile: ThreadTile
     sample: Index
     unit: Index
     owned: Guards
@@ -60,5 +60,5 @@ class Workgroup:
             number = self.kernel.thread + turn * config.threads
             sample, place = index.delinearize(number % count, (config.block_b, per_sample))
             owned = tuple(it for it in [count - 1 - number] if it.low < 0)
-            found.append(Run(Patch((length,)), sample, place * length, owned))
+            found.append(Run(ThreadTile((length,)), sample, place * length, owned))
         return found

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from mlir import ir
 
-from rockfuse.lowering.analysis.access import Access, Guards, Patch
+from rockfuse.lowering.analysis.access import Access, Guards, ThreadTile
 from rockfuse.lowering.emit.builder import Buffer
 from rockfuse.lowering.emit.tensors import Tensors, Write
 from rockfuse.lowering.emit.values import Value, concat, constant, where
@@ -82,14 +82,20 @@ class InMemory:
     def publish(self, step: Index, gates: list[Value]) -> None:
         group, element = self._group, self._buffer.element
         for run, k, guards, values in _pieces(group, self._share, gates):
-            at = (self.copy_of(step), group.first_sample + run.sample, k + run.patch.offsets[0])
+            at = (
+                self.copy_of(step),
+                group.first_sample + run.sample,
+                k + run.thread_tile.offsets[0],
+            )
             target = Access(linearize(at, shape_of(self.tensor)), guards, element)
-            Write(group.kernel, self._buffer, target, run.patch, values.astype(element)).commit()
+            Write(
+                group.kernel, self._buffer, target, run.thread_tile, values.astype(element)
+            ).commit()
 
     def fragment(self, step: Index, sample: Index, k: Index) -> Value:
-        group, patch = self._group, Patch((self._share.lane_depth,))
-        at = (self.copy_of(step), group.first_sample + sample, k + patch.offsets[0])
-        tensors = Tensors(group.kernel, {self.tensor: self._buffer}, patch)
+        group, thread_tile = self._group, ThreadTile((self._share.lane_depth,))
+        at = (self.copy_of(step), group.first_sample + sample, k + thread_tile.offsets[0])
+        tensors = Tensors(group.kernel, {self.tensor: self._buffer}, thread_tile)
         return as_operand(
             tensors.read(self.tensor, at, 0.0, within_depth(self._share, at[2])),
             self._share.precision,
