@@ -2,7 +2,10 @@
 
 A GEMM, an rnn or a reduction starts a group. Elementwise work joins the latest group that it
 depends on, if it reads that group's values only at its own place: that is an epilogue. A value that
-is needed elsewhere is stored, or computed again there if that moves fewer bytes: a prologue.
+is needed elsewhere is stored, or rematerialized there if that moves fewer bytes: a prologue.
+
+It takes three walks: forwards to form the groups, backwards to find who reads each value, and
+forwards again to choose between storing and rematerializing.
 """
 
 from __future__ import annotations
@@ -28,6 +31,8 @@ _MAX_COUNTED_READERS = 4
 _STORING_MARGIN = 1.05
 # A broadcast or a window repeats the work under it; more ops than this are stored first.
 _MAX_REPEATED_OPS = 2
+# A view that shows fewer times its source's elements, as padding does, repeats nothing.
+_MIN_REPEATS = 1.5
 # Spread over this many elements, even a sum of two biases is worth a launch of its own.
 _WIDELY_SPREAD, _MIN_SPREAD_FACTOR = 1 << 26, 64
 
@@ -43,8 +48,11 @@ class Group:
 
 
 @dataclass(frozen=True)
-class _Home:
-    """`anchor` is the result that an rnn's epilogue follows: each has a space of its own."""
+class _Membership:
+    """A value that `group` computes, as a `frame` over the space that its kernel iterates over.
+
+    `anchor` is the result that an rnn's epilogue follows: each has a space of its own.
+    """
 
     group: Group
     frame: View
@@ -52,12 +60,27 @@ class _Home:
 
 
 @dataclass(frozen=True)
-class _Recipe:
-    """What computing a value again takes. It cannot be done if `rooted` in a product or a sum."""
+class _Rematerialization:
+    """The buffers to read and the ops to run, to compute a value again where it is needed."""
 
     buffers: frozenset[ir.Value] = frozenset()
-    steps: frozenset[object] = frozenset()
-    rooted: bool = False
+    ops: frozenset[object] = frozenset()
+    # A product or a sum lies under it, which only its own kernel can compute.
+    impossible: bool = False
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.ops) > _MAX_INLINED_OPS or len(self.buffers) > _MAX_INLINED_BUFFERS
+
+
+@dataclass
+class _Demand:
+    """What other kernels ask of a value."""
+
+    # The places that read it, other than where it is computed.
+    readers: int = 0
+    # The elements of the largest view that repeats it, as a broadcast or a window does.
+    repeated_to: int = 0
 
 
 def fuse(block: ir.Block) -> list[Group]:
@@ -72,39 +95,28 @@ def computes(op: ir.OpView) -> bool:
     return is_root(op) or rock.is_elementwise(op) or rock.name_of(op) == "rock.gather"
 
 
-def _too_dear_to_repeat(value: ir.Value, recipe: _Recipe, elements: int) -> bool:
-    wide = elements >= max(_WIDELY_SPREAD, _MIN_SPREAD_FACTOR * volume(shape_of(value)))
-    return len(recipe.steps) > _MAX_REPEATED_OPS or (wide and len(recipe.buffers) > 1)
-
-
 class _Fusion:
     def __init__(self, block: ir.Block) -> None:
         self.groups: list[Group] = []
         self._values = [value for op in block if computes(op) for value in op.results]
-        self._operands = {it: list(map(rock.split_view, it.owner.operands)) for it in self._values}
-        self._demanded = {
+        self._operands = {
+            value: list(map(rock.split_view, value.owner.operands)) for value in self._values
+        }
+        self._must_store = {
             rock.split_view(operand)[0]
             for op in block
             if rock.name_of(op) in ("rock.gemm", "rock.rnn", "rock.gather", *rock.SINKS)
             for operand in op.operands
         }
-        self._homes: dict[ir.Value, _Home] = {}
+        self._members: dict[ir.Value, _Membership] = {}
+        # The number of the latest group that each value depends on.
         self._latest: dict[ir.Value, int] = {}
         self._siblings: dict[tuple[object, ...], Group] = {}
         for value in self._values:
             self._place(value)
-        self._choose_stores(*self._find_sharing())
+        self._choose_stores(self._find_demands())
 
-    def _start(self, value: ir.Value, group: Group | None = None) -> None:
-        if group is None:
-            self.groups.append(group := Group(len(self.groups), value))
-        self._homes[value] = _Home(group, View(shape_of(value)))
-        self._latest[value] = group.number
-
-    def _start_among_siblings(self, value: ir.Value, key: tuple[object, ...], limit: int) -> None:
-        sibling = self._siblings.get(key)
-        self._start(value, sibling if sibling and sibling.ops < limit else None)
-        self._siblings[key] = self._homes[value].group
+    # Forming groups
 
     def _place(self, value: ir.Value) -> None:
         op, operands = value.owner, self._operands[value]
@@ -114,98 +126,135 @@ class _Fusion:
             key = (shape_of(op.operands[0]), attributes.get(op, "axes"), latest)
             self._start_among_siblings(value, key, _MAX_REDUCTIONS)
         elif rock.name_of(op) == "rock.rnn":
-            first = self._homes.get(op.results[0])
+            first = self._members.get(op.results[0])
             self._start(value, first.group if first else None)
-            self._homes[value] = replace(self._homes[value], anchor=value)
+            self._members[value] = replace(self._members[value], anchor=value)
         elif is_root(op):
             self._start(value)
-        elif rock.is_elementwise(op) and (home := self._joinable(operands, latest)):
-            self._homes[value] = home
-        elif value in self._demanded or rock.name_of(op) == "rock.copy":
+        elif rock.is_elementwise(op) and (membership := self._as_epilogue(operands, latest)):
+            self._members[value] = membership
+        elif value in self._must_store or rock.name_of(op) == "rock.copy":
             # So do copies of one shape, such as the updates of an optimizer.
-            self._demanded.add(value)
+            self._must_store.add(value)
             self._start_among_siblings(value, (shape_of(value), latest), _MAX_COPIES)
-        if value in self._homes:
-            self._homes[value].group.ops += 1
+        if value in self._members:
+            self._members[value].group.ops += 1
 
-    def _joinable(self, operands: list[tuple[ir.Value, View]], latest: int) -> _Home | None:
+    def _start(self, value: ir.Value, group: Group | None = None) -> None:
+        if group is None:
+            self.groups.append(group := Group(len(self.groups), value))
+        self._members[value] = _Membership(group, View(shape_of(value)))
+        self._latest[value] = group.number
+
+    def _start_among_siblings(self, value: ir.Value, key: tuple[object, ...], limit: int) -> None:
+        sibling = self._siblings.get(key)
+        self._start(value, sibling if sibling and sibling.ops < limit else None)
+        self._siblings[key] = self._members[value].group
+
+    def _as_epilogue(
+        self, operands: list[tuple[ir.Value, View]], latest: int
+    ) -> _Membership | None:
+        """In the latest group, if all that comes from there is read at one and the same place."""
         if latest < 0 or self.groups[latest].ops >= _MAX_GROUP_OPS:
             return None
-        homes = set()
+        found = set()
         for base, view in operands:
-            if self._latest.get(base) == latest:
-                if base not in self._homes or view.inverse() is None:
-                    return None
-                home = self._homes[base]
-                homes.add(replace(home, frame=home.frame.then(*view.chain)))
-        return homes.pop() if len(homes) == 1 else None
+            if self._latest.get(base) != latest:
+                continue
+            if base not in self._members or view.inverse() is None:
+                return None
+            membership = self._members[base]
+            found.add(replace(membership, frame=membership.frame.then(*view.chain)))
+        return found.pop() if len(found) == 1 else None
 
-    def _find_sharing(self) -> tuple[dict[ir.Value, int], dict[ir.Value, int]]:
-        """How many other places read each shared value, and to what size a view repeats one."""
-        readers: defaultdict[ir.Value, set[object]] = defaultdict(set)
-        shared: dict[ir.Value, int] = {}
-        repeated: dict[ir.Value, int] = {}
+    def _group_of(self, value: ir.Value) -> Group | None:
+        return self._members[value].group if value in self._members else None
+
+    # Finding readers
+
+    def _find_demands(self) -> defaultdict[ir.Value, _Demand]:
+        """A place is a group or a shared value, with the view through which it reads."""
+        demands: defaultdict[ir.Value, _Demand] = defaultdict(_Demand)
+        read_at: defaultdict[ir.Value, set[object]] = defaultdict(set)
         for value in reversed(self._values):
-            op, home = value.owner, self._homes.get(value)
-            own = readers.pop(value, set())
-            others = len(own - {home.group}) if home else len(own)
-            if others > (0 if home else 1):
-                # A widening cast is cheaper to repeat than to store.
-                widens = home and rock.name_of(op) == "arith.extf"
-                sharer = self._operands[value][0][0] if widens else value
-                shared[sharer] = min(shared.get(sharer, 0) + others, _MAX_COUNTED_READERS)
-            place = home.group if home else value if len(own) > 1 else next(iter(own), None)
+            group, places = self._group_of(value), read_at.pop(value, set())
+            if group:
+                readers = len(places - {group})
+                computed_at: object = group
+            elif len(places) > 1:
+                readers, computed_at = len(places), value
+            else:  # its one reader computes it
+                readers, computed_at = 0, next(iter(places), None)
+
+            # A widening cast is cheaper to repeat than to store, so its readers read its operand.
+            widens = group and rock.producer(value) == "arith.extf"
+            demand = demands[self._operands[value][0][0] if widens else value]
+            demand.readers = min(demand.readers + readers, _MAX_COUNTED_READERS)
+
             for base, view in self._operands[value]:
-                source = self._homes.get(base)
-                epilogue = source and home and source.group is home.group
-                readers[base].add((place, view.chain) if view.chain and not epilogue else place)
-                if volume(view.shape) > 1.5 * volume(view.source):
-                    repeated[base] = max(repeated.get(base, 0), volume(view.shape))
-        return shared, repeated
+                in_place = not view.chain or (group and self._group_of(base) is group)
+                read_at[base].add(computed_at if in_place else (computed_at, view.chain))
+                if (elements := volume(view.shape)) > _MIN_REPEATS * volume(view.source):
+                    demands[base].repeated_to = max(demands[base].repeated_to, elements)
+        return demands
 
-    def _choose_stores(self, shared: dict[ir.Value, int], repeated: dict[ir.Value, int]) -> None:
-        recipes: dict[ir.Value, _Recipe] = {}
+    # Storing or rematerializing
+
+    def _choose_stores(self, demands: defaultdict[ir.Value, _Demand]) -> None:
+        known: dict[ir.Value, _Rematerialization] = {}
         for value in self._values:
-            recipe = _Recipe(rooted=True) if is_root(value.owner) else self._recipe(value, recipes)
-            large = (
-                len(recipe.steps) > _MAX_INLINED_OPS or len(recipe.buffers) > _MAX_INLINED_BUFFERS
-            )
-            # Storing takes one write, and a kernel of its own unless the value has a home.
-            readers, inputs = shared.get(value, 0), sum(map(nbytes_of, recipe.buffers))
-            stored = (readers + 1) * nbytes_of(value) + (0 if value in self._homes else inputs)
-            costly = readers * inputs > _STORING_MARGIN * stored
-            if (
-                value in self._demanded
-                or (value in shared and (recipe.rooted or costly))
-                or (value in repeated and _too_dear_to_repeat(value, recipe, repeated[value]))
-                or (large and (value in shared or value not in self._homes))
-            ):
-                if value not in self._homes:
-                    self._start_late(value, recipe)
-                self._homes[value].group.stores[value] = self._homes[value].frame
-                recipe = _Recipe(frozenset([value]))
-            recipes[value] = recipe
+            again = self._rematerialization(value, known)
+            if value in self._must_store or self._is_worth_storing(value, again, demands[value]):
+                if value not in self._members:
+                    self._start_late(value, again)
+                membership = self._members[value]
+                membership.group.stores[value] = membership.frame
+                again = _Rematerialization(buffers=frozenset([value]))
+            known[value] = again
 
-    def _start_late(self, value: ir.Value, recipe: _Recipe) -> None:
+    def _is_worth_storing(
+        self, value: ir.Value, again: _Rematerialization, demand: _Demand
+    ) -> bool:
+        has_kernel = value in self._members
+        if again.is_large and (demand.readers or not has_kernel):
+            return True
+        if demand.repeated_to and _too_dear_to_repeat(value, again, demand.repeated_to):
+            return True
+        if not demand.readers:
+            return False
+        source_bytes = sum(map(nbytes_of, again.buffers))
+        # Storing takes one write, and a kernel that reads the sources unless one does already.
+        storing = (demand.readers + 1) * nbytes_of(value) + (0 if has_kernel else source_bytes)
+        return again.impossible or demand.readers * source_bytes > _STORING_MARGIN * storing
+
+    def _start_late(self, value: ir.Value, again: _Rematerialization) -> None:
         """Values of one shape that need only inputs, such as batch norms' scales, go together."""
-        if recipe.rooted or any(rock.producer(it) not in rock.SOURCES for it in recipe.buffers):
-            self._start(value)
-        else:
+        of_inputs = all(rock.producer(buffer) in rock.SOURCES for buffer in again.buffers)
+        if of_inputs and not again.impossible:
             self._start_among_siblings(value, (shape_of(value), "of inputs"), _MAX_COPIES)
-            self._homes[value].group.ops += 1
+            self._members[value].group.ops += 1
+        else:
+            self._start(value)
 
-    def _recipe(self, value: ir.Value, recipes: dict[ir.Value, _Recipe]) -> _Recipe:
+    def _rematerialization(
+        self, value: ir.Value, known: dict[ir.Value, _Rematerialization]
+    ) -> _Rematerialization:
+        if is_root(value.owner):
+            return _Rematerialization(impossible=True)
         buffers: set[ir.Value] = set()
-        steps: set[object] = {value}
-        rooted = False
+        ops: set[object] = {value}
+        impossible = False
         for base, view in self._operands[value]:
             if rock.producer(base) in rock.SOURCES:
                 buffers.add(base)
-            elif base in recipes:
-                buffers |= recipes[base].buffers
+            elif operand := known.get(base):
+                buffers |= operand.buffers
                 # Under another view, the same op is other work.
-                steps |= {
-                    hash((it, view.chain)) if view.chain else it for it in recipes[base].steps
-                }
-                rooted |= recipes[base].rooted
-        return _Recipe(frozenset(buffers), frozenset(steps), rooted)
+                ops |= {hash((op, view.chain)) for op in operand.ops} if view.chain else operand.ops
+                impossible |= operand.impossible
+        return _Rematerialization(frozenset(buffers), frozenset(ops), impossible)
+
+
+def _too_dear_to_repeat(value: ir.Value, again: _Rematerialization, elements: int) -> bool:
+    wide = elements >= max(_WIDELY_SPREAD, _MIN_SPREAD_FACTOR * volume(shape_of(value)))
+    return len(again.ops) > _MAX_REPEATED_OPS or (wide and len(again.buffers) > 1)
