@@ -48,7 +48,7 @@ class Tensors:
     def read(
         self, value: ir.Value, at: Coordinates, fill: float, outside: Guards, unused: Guards = ()
     ) -> Value:
-        """The elements at `at`: `fill` where a guard in `outside` fails, any value where `unused`."""
+        """The elements at `at`: `fill` where a guard in `outside` fails, anything if `unused`."""
         return self._through_views(value, at, unused, [Padding(outside, fill)] if outside else [])
 
     def any_chosen(self, selection: ir.Value, at: Coordinates, unused: Guards) -> Value:
