@@ -23,7 +23,7 @@ from rockfuse.lowering.passes.plan_recurrences import plan_recurrences
 from rockfuse.lowering.passes.schedule import schedule
 from rockfuse.lowering.passes.split_k import split_k
 from rockfuse.lowering.passes.split_reductions import split_reductions
-from rockfuse.lowering.targets.backend import Backend
+from rockfuse.lowering.targets import Target
 from rockfuse_dialects.verifier import verify
 
 # A Python function, or upstream passes in MLIR's pipeline syntax.
@@ -44,11 +44,11 @@ def program_stages(choices: Mapping[Key, Choice]) -> Stages:
     }
 
 
-def kernel_stages(backend: Backend) -> Stages:
+def kernel_stages(target: Target) -> Stages:
     return {
         "scheduled": [schedule],
         "gpu": [emit_kernels, expand_math],
-        "llvm": [f"gpu.module({backend.lowering()},cse,reconcile-unrealized-casts)"],
+        "llvm": [f"gpu.module({target.lowering()},cse,reconcile-unrealized-casts)"],
     }
 
 

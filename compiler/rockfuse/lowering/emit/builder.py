@@ -1,4 +1,4 @@
-"""The state of a kernel that is being emitted: its indices, its control flow and its LDS."""
+"""Index expressions and control flow, as thread-level code."""
 
 from __future__ import annotations
 
@@ -9,32 +9,13 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from mlir import ir
-from mlir.dialects import llvm, scf
+from mlir.dialects import scf
 
-from rockfuse.lowering.emit.values import Value, constant, type_of, where
+from rockfuse.lowering.emit.values import Value, constant, where
 from rockfuse_dialects import index
-from rockfuse_dialects.attributes import element_bytes
 from rockfuse_dialects.index import Atom, Index, Lookup, Quotient, Remainder, Variable, Xor
-from rockfuse_dialects.sizes import round_up
-
-if TYPE_CHECKING:
-    from rockfuse.lowering.targets.backend import Backend
-
-GLOBAL, LDS = 1, 3
-LDS_SYMBOL = "lds"
-_DYNAMIC_INDEX = -(1 << 31)
-
-
-@dataclass(frozen=True)
-class Buffer:
-    """A kernel argument. `element` is its type in memory, where an i1 is an i8."""
-
-    pointer: ir.Value
-    element: str
-    nbytes: int
 
 
 @dataclass(frozen=True, order=True)
@@ -53,15 +34,10 @@ class Loop:
     carried: list[Value]
 
 
-class KernelBuilder:
-    thread: Index
-    workgroup: Index
-    # The number of the launch, for a kernel that is launched once for each step.
-    round: Index
+class Builder:
+    """Each index is computed once, in the innermost block that was open when it was first asked."""
 
-    def __init__(self, backend: Backend, threads: int) -> None:
-        self.backend, self.chip, self.threads = backend, backend.chip, threads
-        self.lds_bytes = 0
+    def __init__(self) -> None:
         self._emitted: ChainMap[object, Value] = ChainMap()
         self._variations: dict[Variable, Variation] = {}
         self._names = itertools.count()
@@ -145,26 +121,6 @@ class KernelBuilder:
             scf.yield_([otherwise.raw])
         return Value.of(op.results[0])
 
-    def barrier(self, *, lds_only: bool = True) -> None:
-        """Orders the workgroup's accesses."""
-        self.backend.barrier(lds_only)
-
-    def allocate_lds(self, nbytes: int) -> int:
-        """The byte offset of a new block of LDS."""
-        start = round_up(self.lds_bytes, 16)
-        self.lds_bytes = start + nbytes
-        return start
-
-    def lds_pointer(self, byte_offset: Index) -> ir.Value:
-        base = llvm.AddressOfOp(pointer_type(LDS), LDS_SYMBOL).result
-        return advance(base, self.emit(byte_offset, "i32"))
-
-    def lds_load(self, byte_offset: Index, element: str, width: int) -> Value:
-        return load(self.lds_pointer(byte_offset), element, width)
-
-    def lds_store(self, value: Value, byte_offset: Index) -> None:
-        store(value, self.lds_pointer(byte_offset))
-
     @contextmanager
     def _scope(self, block: ir.Block) -> Iterator[None]:
         self._emitted = self._emitted.new_child()
@@ -226,24 +182,3 @@ class KernelBuilder:
 
 def _narrowest(expression: Index | Atom) -> str:
     return "i32" if max(-expression.low, expression.high) < 1 << 31 else "i64"
-
-
-def pointer_type(space: int = 0) -> ir.Type:
-    return llvm.PointerType.get(space)
-
-
-def advance(pointer: ir.Value, byte_offset: Value) -> ir.Value:
-    offsets, in_bounds = [byte_offset.raw], None
-    return llvm.GEPOp(
-        pointer.type, pointer, offsets, [_DYNAMIC_INDEX], type_of("i8"), in_bounds
-    ).result
-
-
-def load(pointer: ir.Value, element: str, width: int) -> Value:
-    """From an address that is a multiple of the size loaded."""
-    nbytes = width * element_bytes(element)
-    return Value(llvm.load(type_of(element, width), pointer, alignment=nbytes), element, width)
-
-
-def store(value: Value, pointer: ir.Value) -> None:
-    llvm.store(value.raw, pointer, alignment=value.width * element_bytes(value.element))

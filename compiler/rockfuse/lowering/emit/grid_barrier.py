@@ -9,7 +9,7 @@ from __future__ import annotations
 from mlir import ir
 from mlir.dialects import llvm, scf
 
-from rockfuse.lowering.emit.builder import KernelBuilder
+from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.lowering.emit.values import Value, constant, type_of
 from rockfuse_dialects.index import Index
 from rockfuse_runtime.program import GAVE_UP
@@ -47,14 +47,14 @@ class GridBarrier:
         types = [type_of("i32"), type_of("i64")]
         loop = scf.WhileOp(types, [constant(0, "i32").raw])
         with ir.InsertionPoint(test := loop.before.blocks.append(types[0])):
-            ordering, scope = llvm.AtomicOrdering.acquire, self._kernel.backend.device_scope
+            ordering, scope = llvm.AtomicOrdering.acquire, self._kernel.intrinsics.device_scope
             seen = Value.of(
                 llvm.load(types[1], self._counter, alignment=8, ordering=ordering, syncscope=scope)
             )
             polls = Value.of(test.arguments[0])
             scf.condition(((seen < target) & (polls < _MAX_POLLS)).raw, [(polls + 1).raw, seen.raw])
         with ir.InsertionPoint(again := loop.after.blocks.append(*types)):
-            self._kernel.backend.sleep()
+            self._kernel.intrinsics.sleep()
             scf.yield_([again.arguments[0]])
         seen = Value.of(loop.results[1])
         with self._kernel.when(seen < target):
@@ -63,5 +63,5 @@ class GridBarrier:
 
     def _change(self, operation: str, operand: int) -> Value:
         arguments = (llvm.AtomicBinOp[operation], self._counter, constant(operand, "i64").raw)
-        scope = self._kernel.backend.device_scope
+        scope = self._kernel.intrinsics.device_scope
         return Value.of(llvm.atomicrmw(*arguments, llvm.AtomicOrdering.release, syncscope=scope))

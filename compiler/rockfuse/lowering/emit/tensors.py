@@ -15,7 +15,8 @@ from mlir import ir
 
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.access import Access, Guards, ThreadTile
-from rockfuse.lowering.emit.builder import Buffer, KernelBuilder
+from rockfuse.lowering.emit.kernel import KernelBuilder
+from rockfuse.lowering.emit.memory import Buffer
 from rockfuse.lowering.emit.values import Value, apply, concat, constant, where
 from rockfuse_dialects import attributes, index, rock
 from rockfuse_dialects.attributes import element_of, is_float, shape_of
@@ -146,7 +147,7 @@ class Tensors:
         parts = [
             constant(0, buffer.element, width)
             if any(guard.high < 0 for guard in run.guards)
-            else self.kernel.backend.load(self.kernel, buffer, run, width)
+            else self.kernel.load(buffer, run, width)
             for run in runs
         ]
         return concat(parts)[places]
@@ -162,7 +163,7 @@ class Prefetcher(Tensors):
     def _load(self, buffer: Buffer, whole: Access) -> Value:
         # A small buffer is there already, and all threads asking for one line would queue up.
         if buffer.nbytes >= _LEAST_PREFETCHED_BYTES:
-            self.kernel.backend.prefetch(
+            self.kernel.intrinsics.prefetch(
                 self.kernel, buffer, access.runs(whole, self.thread_tile)[0][0]
             )
         return constant(0, buffer.element, self.thread_tile.size)
@@ -187,7 +188,7 @@ class Write:
         for number, run in enumerate(self._runs):
             if all(guard.high >= 0 for guard in run.guards):
                 picks = [sources[number * self._width + lane] for lane in range(self._width)]
-                self._kernel.backend.store(self._kernel, self._buffer, run, self._values[picks])
+                self._kernel.store(self._buffer, run, self._values[picks])
 
 
 def working_type(element: str) -> str:

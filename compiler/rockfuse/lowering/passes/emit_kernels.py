@@ -12,21 +12,15 @@ from mlir.dialects import gpu, llvm
 
 from rockfuse.hardware.chips import Chip
 from rockfuse.lowering.analysis.body import ALIASED, Body, mark_aliased
-from rockfuse.lowering.emit.builder import (
-    GLOBAL,
-    LDS,
-    LDS_SYMBOL,
-    Buffer,
-    KernelBuilder,
-    pointer_type,
-)
+from rockfuse.lowering.emit import lds
+from rockfuse.lowering.emit.kernel import KernelBuilder
+from rockfuse.lowering.emit.memory import GLOBAL, LDS, Buffer, pointer_type
 from rockfuse.lowering.emit.values import Value, type_of
-from rockfuse.lowering.kernels import gemm
+from rockfuse.lowering.kernels.gemm import kernel as gemm
 from rockfuse.lowering.kernels.reduce import kernel as loops
 from rockfuse.lowering.kernels.rnn import kernel as recurrent
 from rockfuse.lowering.rewriting import body_of, ops_named, options_of, top_level
-from rockfuse.lowering.targets import backend_for
-from rockfuse.lowering.targets.backend import Backend
+from rockfuse.lowering.targets import target_for
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse.tiling.recurrence import RnnConfig
 from rockfuse_dialects import attributes, index, rock
@@ -43,12 +37,12 @@ _LDS_ALIGNMENT = 1024
 
 
 def emit_kernels(module: ir.Operation) -> None:
-    backend = backend_for(options_of(module).chip)
+    chip = options_of(module).chip
     for function in ops_named(top_level(module), "func.func"):
         with ir.InsertionPoint(function):
             container = gpu.GPUModuleOp("device")
         with ir.InsertionPoint(container.regions[0].blocks.append()):
-            attributes.put(container, **{LAUNCH: _emit(Body.of(function), backend)})
+            attributes.put(container, **{LAUNCH: _emit(Body.of(function), chip)})
         function.erase()
 
 
@@ -103,19 +97,19 @@ def _plan_rnn(body: Body) -> _Plan:
     )
 
 
-def _emit(body: Body, backend: Backend) -> dict[str, object]:
+def _emit(body: Body, chip: Chip) -> dict[str, object]:
     """Emits the kernel, and returns what a launch needs to know."""
     function, symbols = body.function, _symbols(body.function)
     if body.rnn is not None:
         plan = _plan_rnn(body)
     else:
-        plan = _plan_loops(body) if body.gemm is None else _plan_gemm(body, backend.chip)
-    kernel = KernelBuilder(backend, plan.threads)
+        plan = _plan_loops(body) if body.gemm is None else _plan_gemm(body, chip)
+    kernel = KernelBuilder(chip, plan.threads)
     kernel.round = index.variable("round", bound(plan.rounds) + 1)
     scalars = [*map(size_index, symbols), *[kernel.round] * bool(plan.rounds)]
     entry = _declare(body, kernel, len(scalars))
     with ir.InsertionPoint(entry):
-        backend.begin()
+        kernel.intrinsics.begin()
         arguments = list(body_of(function).arguments)
         buffers = {
             it: Buffer(pointer, "i8" if element_of(it) == "i1" else element_of(it), nbytes_of(it))
@@ -135,7 +129,7 @@ def _emit(body: Body, backend: Backend) -> dict[str, object]:
         "cooperative": plan.cooperative,
         "rounds": plan.rounds,
         "symbols": [symbol.name for symbol in symbols],
-        "lds_bytes": kernel.lds_bytes,
+        "lds_bytes": kernel.lds.nbytes,
         "fused": attributes.get(function, "fused"),
         "solver": next(filter(None, solvers), ""),
         "config": plan.shown,
@@ -173,7 +167,7 @@ def _declare(body: Body, kernel: KernelBuilder, scalars: int) -> ir.Block:
         kernel=True,
         known_block_size=[kernel.threads, 1, 1],
     )
-    kernel.backend.annotate(function)
+    target_for(kernel.chip).annotate(function)
     return function.add_entry_block()
 
 
@@ -199,9 +193,9 @@ def _identify(kernel: KernelBuilder, grid: list[tuple[Size, int]]) -> Value | No
 
 
 def _declare_lds(kernel: KernelBuilder) -> None:
-    if not kernel.lds_bytes:
+    if not kernel.lds.nbytes:
         return
-    dynamic = kernel.backend.dynamic_lds
-    array = ir.Type.parse(f"!llvm.array<{0 if dynamic else kernel.lds_bytes} x i8>")
+    dynamic = target_for(kernel.chip).dynamic_lds
+    array = ir.Type.parse(f"!llvm.array<{0 if dynamic else kernel.lds.nbytes} x i8>")
     linkage = ir.Attribute.parse(f"#llvm.linkage<{'external' if dynamic else 'internal'}>")
-    llvm.GlobalOp(array, LDS_SYMBOL, linkage, addr_space=LDS, alignment=_LDS_ALIGNMENT)
+    llvm.GlobalOp(array, lds.SYMBOL, linkage, addr_space=LDS, alignment=_LDS_ALIGNMENT)

@@ -8,9 +8,9 @@ from functools import partial
 from mlir import ir
 
 from rockfuse.lowering.emit.functions import exponential, quick, trigonometric
+from rockfuse.lowering.emit.intrinsics import intrinsics_for
 from rockfuse.lowering.emit.values import Value, apply, intrinsic
 from rockfuse.lowering.rewriting import before, find_all, options_of, replace
-from rockfuse.lowering.targets import backend_for
 from rockfuse_dialects import rock
 
 EXPANSIONS: dict[str, Callable[..., Value]] = {
@@ -52,7 +52,7 @@ _INTRINSICS = {
 
 
 def expand_math(module: ir.Operation) -> None:
-    backend = backend_for(options_of(module).chip)
+    intrinsics = intrinsics_for(options_of(module).chip)
     for op in find_all(module, _APPROXIMATIONS.__contains__):
         if "afn" in str(op.attributes["fastmath"]):
             with before(op):
@@ -61,8 +61,8 @@ def expand_math(module: ir.Operation) -> None:
                     if "coarse" in op.attributes
                     else _APPROXIMATIONS[rock.name_of(op)]
                 )
-                replace(op, expansion(backend, *map(Value.of, op.operands)).raw)
-    expansions = EXPANSIONS | {"math.erf": partial(quick.erf, backend)}
+                replace(op, expansion(intrinsics, *map(Value.of, op.operands)).raw)
+    expansions = EXPANSIONS | {"math.erf": partial(quick.erf, intrinsics)}
     for op in find_all(module, expansions.__contains__):
         with before(op):
             replace(op, expansions[rock.name_of(op)](*map(Value.of, op.operands)).raw)

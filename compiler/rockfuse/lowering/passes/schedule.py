@@ -8,7 +8,7 @@ from rockfuse.build.options import Options
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.analysis.gemm_problems import chosen_config, problem_of
-from rockfuse.lowering.kernels import gemm
+from rockfuse.lowering.kernels.gemm import kernel as gemm
 from rockfuse.lowering.kernels.reduce import schedule as loop_schedule
 from rockfuse.lowering.kernels.rnn.cell import Cell
 from rockfuse.lowering.rewriting import ops_named, options_of, top_level

@@ -1,10 +1,12 @@
-"""The back ends: what differs between vendors, and the simulator's rewrite of AMD kernels."""
+"""From the `gpu` dialect to each vendor's machine code, and to the simulator's."""
 
 from rockfuse.hardware.chips import Chip
 from rockfuse.lowering.targets.amdgpu import AmdGpu
-from rockfuse.lowering.targets.backend import Backend
 from rockfuse.lowering.targets.nvptx import NvPtx
+from rockfuse.lowering.targets.target import Target
+
+__all__ = ["Target", "target_for"]
 
 
-def backend_for(chip: Chip) -> Backend:
+def target_for(chip: Chip) -> Target:
     return AmdGpu(chip) if chip.vendor == "amd" else NvPtx(chip)

@@ -2,93 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-
-from mlir import ir
-from mlir.dialects import llvm
-
-from rockfuse.lowering.analysis.access import Access
-from rockfuse.lowering.emit.builder import Buffer, KernelBuilder
-from rockfuse.lowering.emit.values import Value, concat, type_of
-from rockfuse.lowering.kernels.gemm import BlockProduct, Sums
-from rockfuse.lowering.targets import codegen, hopper
-from rockfuse.lowering.targets.backend import TO_LLVM, Backend, MachineCode, address
-from rockfuse_dialects.attributes import element_bytes
+from rockfuse.lowering.targets import codegen
+from rockfuse.lowering.targets.target import TO_LLVM, MachineCode, Target
 from rockfuse_runtime.program import Resources
 
 
-class NvPtx(Backend):
+class NvPtx(Target):
     dynamic_lds = True
-    device_scope = "device"
-
-    def load(self, kernel: KernelBuilder, buffer: Buffer, access: Access, width: int) -> Value:
-        """Predicates the load. A selection after it would wait for it, where it should overlap."""
-        valid, nbytes = kernel.test(access.guards), width * element_bytes(buffer.element)
-        if valid is None or nbytes == 1:
-            return super().load(kernel, buffer, access, width)
-        word, constraint, count, suffix = _words(nbytes)
-        zeros = "".join(f"mov.b{word[1:]} ${number}, 0; " for number in range(count))
-        text = f"{zeros}@${count} ld.global{suffix} {_slots(0, count)}, [${count + 1}];"
-        constraints = [f"=&{constraint}"] * count + ["b", "l"]
-        operands = [valid.raw, address(kernel, buffer, access)]
-        return _inline_ptx(text, constraints, operands, word, count).bitcast(buffer.element)
-
-    def store(self, kernel: KernelBuilder, buffer: Buffer, access: Access, value: Value) -> None:
-        """Predicates the store. LLVM would sink the epilogue's loads into a branch."""
-        valid, nbytes = kernel.test(access.guards), value.width * element_bytes(value.element)
-        if valid is None or nbytes == 1:
-            super().store(kernel, buffer, access, value)
-            return
-        word, constraint, count, suffix = _words(nbytes)
-        operands = [valid.raw, address(kernel, buffer, access)]
-        operands += [it.raw for it in value.bitcast(word).split(1)]
-        text = f"@$0 st.global{suffix} [$1], {_slots(2, count)};"
-        constraints = ["b", "l", *constraint * count]
-        llvm.InlineAsmOp(None, operands, text, ",".join(constraints), has_side_effects=True)
-
-    def begin(self) -> None:
-        """A kernel is started as the one ahead of it ends, and waits here for that one's results.
-
-        The exit is never taken. It keeps ptxas from moving a read-only load ahead of the wait.
-        """
-        never = "{ .reg .pred p; .reg .u32 n; mov.u32 n, %nsmid; setp.eq.u32 p, n, 0; @p exit; }"
-        text = f"griddepcontrol.wait; {never}"
-        llvm.InlineAsmOp(None, [], text, "~{memory}", has_side_effects=True)
-
-    def prefetch(self, kernel: KernelBuilder, buffer: Buffer, access: Access) -> None:
-        place = address(kernel, buffer, access, kernel.test(access.guards))
-        llvm.InlineAsmOp(None, [place], "prefetch.global.L2 [$0];", "l", has_side_effects=True)
-
-    def keep_order(self) -> None:
-        llvm.InlineAsmOp(None, [], "", "~{memory}", has_side_effects=True)
-
-    def coarse_tanh(self, x: Value) -> Value | None:
-        return concat([_unary_ptx("tanh.approx.f32", it) for it in x.split(1)])
-
-    def quick_exp2(self, x: Value) -> Value:
-        return _unary_ptx("ex2.approx.ftz.f32", x)
-
-    def quick_reciprocal(self, x: Value) -> Value:
-        return _unary_ptx("rcp.approx.ftz.f32", x)
-
-    def multiply(self, precision: str, a: Value, b: Value, sums: Value) -> Value:
-        """For mma, `a` holds the lane's two rows one after the other."""
-        if self.chip.stationary_instruction(precision).family != "mma":
-            return super().multiply(precision, a, b, sums)
-        operands = [
-            *a.bitcast("i32")[[0, 2, 1, 3]].split(1),
-            *b.bitcast("i32").split(1),
-            *sums.split(1),
-        ]
-        text = f"mma.sync.aligned.m16n8k16.row.col.f32.{precision}.{precision}.f32 "
-        text += "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
-        constraints = ["=f"] * 4 + [*"rrrrrrffff"]
-        return _inline_ptx(text, constraints, [it.raw for it in operands], "f32", 4)
-
-    def multiply_block(self, product: BlockProduct) -> Iterator[Sums]:
-        if product.instruction.family == "wgmma":
-            return hopper.multiply_block(product)
-        return super().multiply_block(product)
 
     def lowering(self) -> str:
         return f"{TO_LLVM},convert-gpu-to-nvvm{{index-bitwidth=32}},convert-nvvm-to-llvm"
@@ -96,33 +16,3 @@ class NvPtx(Backend):
     def machine_code(self, llvm_ir: str, lds_bytes: int) -> MachineCode:
         ptx = codegen.assembly(llvm_ir, "nvptx64-nvidia-cuda", f"{self.chip.name}a", "+ptx83")
         return MachineCode(ptx.encode(), ptx, Resources(lds_bytes))
-
-
-def _words(nbytes: int) -> tuple[str, str, int, str]:
-    """The registers that hold so many bytes: their type, constraint and count, and PTX's suffix."""
-    bits, constraint = (32, "r") if nbytes >= 4 else (16, "h")
-    count = nbytes * 8 // bits
-    return f"i{bits}", constraint, count, f".v{count}" * (count > 1) + f".b{bits}"
-
-
-def _slots(first: int, count: int) -> str:
-    return "{" + ", ".join(f"${first + number}" for number in range(count)) + "}"
-
-
-def _inline_ptx(
-    text: str, constraints: list[str], operands: Sequence[ir.Value], element: str, count: int
-) -> Value:
-    word = type_of(element)
-    result = word if count == 1 else llvm.StructType.get_literal([word] * count)
-    raw = llvm.InlineAsmOp(
-        result, operands, text, ",".join(constraints), has_side_effects=True
-    ).result
-    return (
-        Value.of(raw)
-        if count == 1
-        else concat([Value.of(llvm.extractvalue(word, raw, [i])) for i in range(count)])
-    )
-
-
-def _unary_ptx(instruction: str, x: Value) -> Value:
-    return Value.of(llvm.InlineAsmOp(x.raw.type, [x.raw], f"{instruction} $0, $1;", "=f,f").result)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from mlir import ir
 from mlir.dialects import llvm
 
-from rockfuse.lowering.emit.builder import GLOBAL, LDS, advance, load, pointer_type, store
+from rockfuse.lowering.emit.memory import GLOBAL, LDS, advance, load, pointer_type, store
 from rockfuse.lowering.emit.values import Value, type_of
 from rockfuse.lowering.rewriting import before, find_all, ops_named, replace, top_level
 from rockfuse.simulator import abi

@@ -23,8 +23,7 @@ from rockfuse.lowering.importing.network import import_network
 from rockfuse.lowering.passes.emit_kernels import LAUNCH
 from rockfuse.lowering.passes.schedule import SPILL_RETRIES
 from rockfuse.lowering.rewriting import MAIN, OPTIONS, main_of, ops_named, options_of, top_level
-from rockfuse.lowering.targets import backend_for, codegen
-from rockfuse.lowering.targets.backend import Backend
+from rockfuse.lowering.targets import Target, codegen, target_for
 from rockfuse.lowering.targets.simulator import simulate
 from rockfuse.lowering.worker import candidates, manifest, sites
 from rockfuse_dialects import attributes, rock
@@ -75,23 +74,23 @@ def _parse_program(text: str) -> ir.Module:
     return module
 
 
-def _kernel_module(source: str, spill_retries: int) -> tuple[ir.Module, Backend]:
+def _kernel_module(source: str, spill_retries: int) -> tuple[ir.Module, Target]:
     module = ir.Module.parse(source)
     attributes.put(module.operation, **{SPILL_RETRIES: spill_retries})
-    return module, backend_for(options_of(module.operation).chip)
+    return module, target_for(options_of(module.operation).chip)
 
 
 def _build(source: str) -> tuple[Kernel, int]:
     """The kernel, and the spill_retries at which it first did not spill."""
     for spill_retries in range(_MAX_SPILL_RETRIES + 1):
-        module, backend = _kernel_module(source, spill_retries)
-        list(pipeline.run_stages(module.operation, pipeline.kernel_stages(backend)))
+        module, target = _kernel_module(source, spill_retries)
+        list(pipeline.run_stages(module.operation, pipeline.kernel_stages(target)))
         launch = attributes.get(_container(module), LAUNCH)
-        code = backend.machine_code(_llvm_ir(module), launch["lds_bytes"])
+        code = target.machine_code(_llvm_ir(module), launch["lds_bytes"])
         if not code.resources.spilled_registers:
             break
     bitcode = b""
-    if backend.chip.simulated:
+    if target.chip.simulated:
         pipeline.run(module.operation, [simulate])
         bitcode = codegen.bitcode(_llvm_ir(module))
     kernel = Kernel(
@@ -101,7 +100,7 @@ def _build(source: str) -> tuple[Kernel, int]:
         cooperative=launch["cooperative"],
         rounds=extent_of(launch["rounds"]),
         symbols=launch["symbols"],
-        dynamic_lds_bytes=launch["lds_bytes"] if backend.dynamic_lds else 0,
+        dynamic_lds_bytes=launch["lds_bytes"] if target.dynamic_lds else 0,
         resources=code.resources,
         fused=launch["fused"],
         solver=launch["solver"],
@@ -116,8 +115,8 @@ def _build(source: str) -> tuple[Kernel, int]:
 
 def _show(request: ShowKernel) -> dict[str, str]:
     kernel, spill_retries = _build(request.source)
-    module, backend = _kernel_module(request.source, spill_retries)
-    stages = pipeline.run_stages(module.operation, pipeline.kernel_stages(backend))
+    module, target = _kernel_module(request.source, spill_retries)
+    stages = pipeline.run_stages(module.operation, pipeline.kernel_stages(target))
     texts = {stage: str(module) for stage in stages}
     return texts | {"llvm-ir": _llvm_ir(module), "asm": kernel.assembly}
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
+from rockfuse.lowering.emit.intrinsics import Intrinsics
 from rockfuse.lowering.emit.values import Value, concat, fma, polynomial, where, with_sign_of
-from rockfuse.lowering.targets.backend import Backend
 
 # Below this, 2 * sigmoid(2x) - 1 loses digits, and three terms of the series are exact.
 _SERIES_LIMIT = 0.125
@@ -23,45 +23,47 @@ _ERFC = (-1.6278669, -0.9178736, -0.15132499, 0.03319023, -0.0049846475, 0.00044
 # fmt: on
 
 
-def exp(backend: Backend, x: Value) -> Value:
-    return _exp2(backend, x * math.log2(math.e))
+def exp(intrinsics: Intrinsics, x: Value) -> Value:
+    return _exp2(intrinsics, x * math.log2(math.e))
 
 
-def divide(backend: Backend, x: Value, y: Value) -> Value:
-    return x * _reciprocal(backend, y)
+def divide(intrinsics: Intrinsics, x: Value, y: Value) -> Value:
+    return x * _reciprocal(intrinsics, y)
 
 
-def tanh(backend: Backend, x: Value) -> Value:
+def tanh(intrinsics: Intrinsics, x: Value) -> Value:
     near = x * polynomial(x * x, (1, -1 / 3, 2 / 15))
-    return where(abs(x) < _SERIES_LIMIT, near, _tanh_by_exp(backend, x))
+    return where(abs(x) < _SERIES_LIMIT, near, _tanh_by_exp(intrinsics, x))
 
 
-def coarse_tanh(backend: Backend, x: Value) -> Value:
+def coarse_tanh(intrinsics: Intrinsics, x: Value) -> Value:
     """For a result that is rounded to 16 bits anyway."""
-    return backend.coarse_tanh(x) or _tanh_by_exp(backend, x)
+    return intrinsics.coarse_tanh(x) or _tanh_by_exp(intrinsics, x)
 
 
-def erf(backend: Backend, x: Value) -> Value:
+def erf(intrinsics: Intrinsics, x: Value) -> Value:
     """As exact as the other functions of f32: what exp gets wrong is small beside 1."""
     size = abs(x)
-    far = 1.0 - exp(backend, polynomial(where(size > 4.0, 4.0, size) - 2.5, _ERF_FAR))
+    far = 1.0 - exp(intrinsics, polynomial(where(size > 4.0, 4.0, size) - 2.5, _ERF_FAR))
     near = fma(x, polynomial(x * x, _ERF_NEAR), x)
     return where(size < 1.0, near, with_sign_of(x, far))
 
 
-def erfc(backend: Backend, x: Value) -> Value:
+def erfc(intrinsics: Intrinsics, x: Value) -> Value:
     """To 16 bits, wherever it is above 1e-12."""
-    tail = _exp2(backend, abs(x) * polynomial(abs(x), _ERFC))
+    tail = _exp2(intrinsics, abs(x) * polynomial(abs(x), _ERFC))
     return where(x < 0.0, 2.0 - tail, tail)
 
 
-def _tanh_by_exp(backend: Backend, x: Value) -> Value:
-    return fma(_reciprocal(backend, _exp2(backend, x * (2 * math.log2(math.e))) + 1.0), -2.0, 1.0)
+def _tanh_by_exp(intrinsics: Intrinsics, x: Value) -> Value:
+    return fma(
+        _reciprocal(intrinsics, _exp2(intrinsics, x * (2 * math.log2(math.e))) + 1.0), -2.0, 1.0
+    )
 
 
-def _exp2(backend: Backend, x: Value) -> Value:
-    return concat(list(map(backend.quick_exp2, x.split(1))))
+def _exp2(intrinsics: Intrinsics, x: Value) -> Value:
+    return concat(list(map(intrinsics.quick_exp2, x.split(1))))
 
 
-def _reciprocal(backend: Backend, x: Value) -> Value:
-    return concat(list(map(backend.quick_reciprocal, x.split(1))))
+def _reciprocal(intrinsics: Intrinsics, x: Value) -> Value:
+    return concat(list(map(intrinsics.quick_reciprocal, x.split(1))))

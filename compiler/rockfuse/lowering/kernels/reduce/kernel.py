@@ -14,7 +14,8 @@ from rockfuse.graph.pointwise import neutral
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.access import Guards, ThreadTile
 from rockfuse.lowering.analysis.body import Body
-from rockfuse.lowering.emit.builder import Buffer, KernelBuilder
+from rockfuse.lowering.emit.kernel import KernelBuilder
+from rockfuse.lowering.emit.memory import Buffer
 from rockfuse.lowering.emit.tensors import Tensors, contract, working_type
 from rockfuse.lowering.emit.values import Value, apply, concat, constant
 from rockfuse_dialects import attributes, index, rock
@@ -165,7 +166,8 @@ def _across_threads(
     """Combines the totals of threads that are `apart`, in a fixed tree, into reducer 0."""
     size = element_bytes(total.element)
     width = math.gcd(total.width, 16 // size)
-    kernel.lds_bytes = max(kernel.lds_bytes, THREADS * total.width * size if reducers > 1 else 0)
+    with kernel.lds.scope():
+        kernel.lds.allocate(THREADS * total.width * size if reducers > 1 else 0)
 
     def slots(thread: Index) -> list[Index]:
         return [(thread + part * THREADS) * (width * size) for part in range(total.width // width)]
@@ -174,13 +176,13 @@ def _across_threads(
         ways = min(reducers, _TREE_RADIX)
         reducers //= ways
         for part, slot in zip(total.split(width), slots(kernel.thread), strict=True):
-            kernel.lds_store(part, slot)
+            kernel.lds.store(part, slot)
         kernel.barrier()
         first = kernel.thread + (reducer % reducers - reducer) * apart
         others = [
             concat(
                 [
-                    kernel.lds_load(at, total.element, width)
+                    kernel.lds.load(at, total.element, width)
                     for at in slots(first + way * reducers * apart)
                 ]
             )

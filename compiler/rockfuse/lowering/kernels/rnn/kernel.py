@@ -10,13 +10,15 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 
 from mlir import ir
 
 from rockfuse.lowering.analysis.access import Access
 from rockfuse.lowering.analysis.body import Body
-from rockfuse.lowering.emit.builder import Buffer, KernelBuilder, advance
 from rockfuse.lowering.emit.grid_barrier import GridBarrier
+from rockfuse.lowering.emit.kernel import KernelBuilder
+from rockfuse.lowering.emit.memory import Buffer, advance
 from rockfuse.lowering.emit.tensors import Prefetcher, Write
 from rockfuse.lowering.emit.values import Value, concat, where
 from rockfuse.lowering.kernels.rnn.cell import Cell, Known, gates_of, width_of
@@ -59,7 +61,8 @@ class _Recurrence:
         self.group = group = Workgroup(kernel, self.cell.problem, config)
         self.sequences = Sequences(group, rnn, buffers, body.stores)
         self.shares = Share.all_of(group.problem, config, kernel.chip)
-        kernel.allocate_lds(max(share.sum_bytes for share in self.shares))
+        with kernel.lds.scope() if config.strategy == "step" else nullcontext():
+            kernel.lds.allocate(max(share.sum_bytes for share in self.shares))
 
         self.vectors: list[InLds | InMemory] = []
         self.products: list[Stationary | Streamed] = []
@@ -191,19 +194,14 @@ class _Recurrence:
     def _park(self, waiting: Known) -> None:
         buffer, slots = self.buffers[self.rnn.scratch[-1]], self._slots()
         for element in (it for gate in _flattened(waiting) for it in gate.astype("f32").split(1)):
-            self.kernel.backend.store(self.kernel, buffer, next(slots), element)
+            self.kernel.store(buffer, next(slots), element)
 
     def _parked(self, number: int) -> Known:
         buffer, slots = self.buffers[self.rnn.scratch[-1]], self._slots()
 
         def gate(value: ir.Value) -> Value:
             count = self.config.per_thread(width_of(value))
-            loaded = concat(
-                [
-                    self.kernel.backend.load(self.kernel, buffer, next(slots), 1)
-                    for _ in range(count)
-                ]
-            )
+            loaded = concat([self.kernel.load(buffer, next(slots), 1) for _ in range(count)])
             return loaded.differs(0.0) if element_of(value) == "i1" else loaded
 
         return {it: [gate(it) for _ in range(gates_of(it))] for it in self.cell.waiting(number)}

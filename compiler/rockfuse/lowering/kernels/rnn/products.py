@@ -10,13 +10,14 @@ from typing import TypeVar
 from mlir import ir
 
 from rockfuse.lowering.analysis.access import ThreadTile
-from rockfuse.lowering.emit.builder import Buffer
+from rockfuse.lowering.emit.memory import Buffer
 from rockfuse.lowering.emit.tensors import Tensors
 from rockfuse.lowering.emit.values import Value, concat, constant
-from rockfuse.lowering.kernels.gemm import BlockProduct, Operand
+from rockfuse.lowering.kernels.gemm.main_loops import multiply_block
+from rockfuse.lowering.kernels.gemm.main_loops.staged import as_operand
+from rockfuse.lowering.kernels.gemm.product import BlockProduct, Operand
 from rockfuse.lowering.kernels.rnn.units import Workgroup
 from rockfuse.lowering.kernels.rnn.vectors import InLds, InMemory, within_depth
-from rockfuse.lowering.kernels.staged_loop import as_operand
 from rockfuse.tiling.configs import ACCESS_BYTES, GemmConfig
 from rockfuse.tiling.recurrence import LOADS_AHEAD, Share, WeightPlacement
 from rockfuse_dialects import index
@@ -34,7 +35,7 @@ def read_sums(group: Workgroup, share: Share) -> list[Value]:
 
     def total(sample: Index, row: Index, length: int) -> Value:
         places = (_address(share, index.constant(it), sample, row) for it in range(share.waves_k))
-        first, *others = (group.kernel.lds_load(it, "f32", length) for it in places)
+        first, *others = (group.kernel.lds.load(it, "f32", length) for it in places)
         return sum(others, first)
 
     return [
@@ -74,18 +75,15 @@ class Streamed:
         )
         a, b = (Operand(kernel, self._buffers, *it, depth) for it in (rows, samples))
         steps = index.constant(ceil_div(share.product.depth, tiles.block_k))
-        taken, kernel.lds_bytes = kernel.lds_bytes, 0
-        results = list(
-            kernel.backend.multiply_block(
-                BlockProduct(kernel, a, b, steps, tiles, share.precision, 1)
+        with kernel.lds.scope():
+            results = list(
+                multiply_block(BlockProduct(kernel, a, b, steps, tiles, share.precision, 1))
             )
-        )
-        kernel.lds_bytes = max(taken, kernel.lds_bytes, share.sum_bytes)
         kernel.barrier()  # the sums take the tiles' place
         for sums in results:
             for point, value in zip(sums.thread_tile.points(), sums.values.split(1), strict=True):
                 row, sample = (it.substitute(sums.thread_tile.at(point)) for it in (sums.m, sums.n))
-                kernel.lds_store(value, _address(share, index.ZERO, sample, row))
+                kernel.lds.store(value, _address(share, index.ZERO, sample, row))
 
 
 class Stationary:
@@ -117,12 +115,12 @@ class Stationary:
         self._distinct = lanes.columns * share.slab_depth // share.lane_depth
         self._slot = self._wave * self._distinct + lane % self._distinct
 
-        self._start = kernel.allocate_lds(placement.lds * share.fragment_bytes)
+        self._start = kernel.lds.allocate(placement.lds * share.fragment_bytes)
         self._held = [self._as_factor(self._load(it)) for it in range(placement.registers)]
         for number in range(placement.registers, placement.registers + placement.lds):
             chunks = self._load(number).split(ACCESS_BYTES // share.element_bytes)
             for chunk, address in zip(chunks, self._addresses(number), strict=True):
-                kernel.lds_store(chunk, address)
+                kernel.lds.store(chunk, address)
 
     def multiply(self, step: Index) -> None:
         share, kernel = self._share, self._group.kernel
@@ -132,7 +130,7 @@ class Stationary:
             pieces = [self._as_factor(it).split(share.instruction.lane_depth) for it in vector]
             for k, j in itertools.product(range(len(pieces[0])), range(share.tiles_n)):
                 a = concat([it[k] for it in pieces])
-                sums[tile][j] = kernel.backend.multiply(
+                sums[tile][j] = kernel.intrinsics.multiply(
                     share.precision, a, weights[j][k], sums[tile][j]
                 )
         for tile, own in enumerate(sums):
@@ -169,7 +167,7 @@ class Stationary:
         length = min(lanes.elements, 4) if lanes.element_step == 1 else 1
         for number, part in enumerate(values.split(length)):
             row = first + number * length * lanes.element_step
-            self._group.kernel.lds_store(part, _address(share, self._part, sample, row))
+            self._group.kernel.lds.store(part, _address(share, self._part, sample, row))
 
     def _k(self, slab: int) -> Index:
         share = self._share
@@ -184,7 +182,7 @@ class Stationary:
         share, kernel = self._share, self._group.kernel
         width = ACCESS_BYTES // share.element_bytes
         return self._as_factor(
-            concat([kernel.lds_load(it, share.precision, width) for it in self._addresses(number)])
+            concat([kernel.lds.load(it, share.precision, width) for it in self._addresses(number)])
         )
 
     def _load(self, number: int) -> Value:

@@ -9,7 +9,7 @@ from mlir import ir
 
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.access import Guards
-from rockfuse.lowering.emit.builder import Buffer
+from rockfuse.lowering.emit.memory import Buffer
 from rockfuse.lowering.emit.tensors import Tensors, Write
 from rockfuse.lowering.emit.values import Value, concat, where
 from rockfuse.lowering.kernels.rnn.cell import gates_of, width_of

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rockfuse.lowering.analysis.access import Guards, ThreadTile
-from rockfuse.lowering.emit.builder import KernelBuilder
+from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.tiling.recurrence import RnnConfig, RnnProblem
 from rockfuse_dialects import index
 from rockfuse_dialects.index import Index

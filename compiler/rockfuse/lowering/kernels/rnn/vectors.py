@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from mlir import ir
 
 from rockfuse.lowering.analysis.access import Access, Guards, ThreadTile
-from rockfuse.lowering.emit.builder import Buffer
+from rockfuse.lowering.emit.memory import Buffer
 from rockfuse.lowering.emit.tensors import Tensors, Write
 from rockfuse.lowering.emit.values import Value, concat, constant, where
+from rockfuse.lowering.kernels.gemm.main_loops.staged import as_operand
 from rockfuse.lowering.kernels.rnn.units import Run, Workgroup
-from rockfuse.lowering.kernels.staged_loop import as_operand
 from rockfuse.tiling.configs import ACCESS_BYTES
 from rockfuse.tiling.recurrence import Share
 from rockfuse_dialects import index
@@ -41,11 +41,11 @@ class InLds:
     def __init__(self, group: Workgroup, share: Share, element: str) -> None:
         self._group, self._share, self._element = group, share, element
         kernel, nbytes = group.kernel, group.config.block_b * share.vector_stride
-        self._start = kernel.allocate_lds(nbytes)
+        self._start = kernel.lds.allocate(nbytes)
         if share.slabs * share.slab_depth * share.waves_k > share.product.depth:
             for turn in range(ceil_div(nbytes, ACCESS_BYTES * kernel.threads)):
                 chunk = (kernel.thread + turn * kernel.threads) % (nbytes // ACCESS_BYTES)
-                kernel.lds_store(constant(0, "i32", 4), chunk * ACCESS_BYTES + self._start)
+                kernel.lds.store(constant(0, "i32", 4), chunk * ACCESS_BYTES + self._start)
             kernel.barrier()
 
     def publish(self, step: Index, gates: list[Value]) -> None:
@@ -53,7 +53,7 @@ class InLds:
         for run, k, guards, values in _pieces(self._group, self._share, gates):
             with kernel.when(kernel.test(guards)):
                 operand = as_operand(values.astype(self._element), self._share.precision)
-                kernel.lds_store(operand, self._address(run.sample, k))
+                kernel.lds.store(operand, self._address(run.sample, k))
 
     def fragment(self, step: Index, sample: Index, k: Index) -> Value:
         share, kernel = self._share, self._group.kernel
@@ -61,7 +61,7 @@ class InLds:
         starts = range(0, share.lane_depth, width)
         return concat(
             [
-                kernel.lds_load(self._address(sample, k + it), share.precision, width)
+                kernel.lds.load(self._address(sample, k + it), share.precision, width)
                 for it in starts
             ]
         )

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rockfuse.lowering.emit.values import Value
-from rockfuse.lowering.kernels.gemm import BlockProduct, Sums
-from rockfuse.lowering.kernels.tiles import RegisterCopy, Swizzled
-from rockfuse.lowering.kernels.waves import WaveTile
+from rockfuse.lowering.kernels.gemm.product import BlockProduct, Sums
+from rockfuse.lowering.kernels.gemm.tiles import RegisterCopy, Swizzled
+from rockfuse.lowering.kernels.gemm.waves import WaveTile
 from rockfuse.tiling.configs import PRECISION_BYTES
 from rockfuse_dialects import index
 
@@ -20,8 +20,8 @@ def multiply_block(product: BlockProduct) -> Iterator[Sums]:
     copy_b = RegisterCopy(product.b, config.block_k, size, wave.columns.position)
     row_bytes = config.block_k * size
     lds_a, lds_b = Swizzled(row_bytes, copy_a.across), Swizzled(row_bytes, copy_b.across)
-    start_a = kernel.allocate_lds(config.block_m * row_bytes)
-    start_b = kernel.allocate_lds(config.block_n * row_bytes)
+    start_a = kernel.lds.allocate(config.block_m * row_bytes)
+    start_b = kernel.lds.allocate(config.block_n * row_bytes)
 
     def stage(a: list[Value], b: list[Value]) -> None:
         copy_a.stage([as_operand(values, wave.element) for values in a], lds_a, start_a)
@@ -40,7 +40,7 @@ def multiply_block(product: BlockProduct) -> Iterator[Sums]:
     if product.steps.high > 1:
         with kernel.loop(product.steps - 1, sums) as loop:
             upcoming = copy_a.fetch(loop.step + 1), copy_b.fetch(loop.step + 1)
-            kernel.backend.keep_order()
+            kernel.intrinsics.keep_order()
             loop.carried = multiply(loop.carried)
             kernel.barrier()
             stage(*upcoming)

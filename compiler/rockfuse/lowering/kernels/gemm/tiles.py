@@ -10,7 +10,7 @@ from rockfuse.hardware.chips import Lanes
 from rockfuse.lowering.analysis.access import ThreadTile
 from rockfuse.lowering.analysis.contiguity import contiguity
 from rockfuse.lowering.emit.values import Value
-from rockfuse.lowering.kernels.gemm import Operand
+from rockfuse.lowering.kernels.gemm.product import Operand
 from rockfuse.tiling.configs import ACCESS_BYTES, SWIZZLE_BYTES
 from rockfuse_dialects import index
 from rockfuse_dialects.index import Index
@@ -121,7 +121,9 @@ class RegisterCopy:
     def stage(self, fetched: list[Value], layout: Swizzled, start: Index | int) -> None:
         for (row, k), values in zip(self._corners, fetched, strict=True):
             if self.across:
-                values = self.operand.kernel.backend.transpose(values, self.thread_tile.extents[0])
+                values = self.operand.kernel.intrinsics.transpose(
+                    values, self.thread_tile.extents[0]
+                )
             for down, run in enumerate(values.split(self.thread_tile.extents[1])):
                 address = layout.address(self._position(row + down), k * self.element_bytes)
-                self.operand.kernel.lds_store(run, address + start)
+                self.operand.kernel.lds.store(run, address + start)

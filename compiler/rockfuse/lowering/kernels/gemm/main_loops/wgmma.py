@@ -12,11 +12,11 @@ from mlir.dialects import llvm, nvvm
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.access import ThreadTile
 from rockfuse.lowering.analysis.contiguity import contiguity
-from rockfuse.lowering.emit.builder import KernelBuilder
+from rockfuse.lowering.emit.intrinsics.portable import address
+from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.lowering.emit.values import Value, concat, constant, type_of, where
-from rockfuse.lowering.kernels.gemm import BlockProduct, Operand, Sums
-from rockfuse.lowering.kernels.tiles import ColumnOrder, RegisterCopy, Swizzled
-from rockfuse.lowering.targets.backend import address
+from rockfuse.lowering.kernels.gemm.product import BlockProduct, Operand, Sums
+from rockfuse.lowering.kernels.gemm.tiles import ColumnOrder, RegisterCopy, Swizzled
 from rockfuse.tiling.configs import ACCESS_BYTES, PRECISION_BYTES, SWIZZLE_BYTES
 from rockfuse_dialects import index, rock
 from rockfuse_dialects.attributes import accumulator_of, element_of
@@ -39,7 +39,7 @@ def multiply_block(product: BlockProduct) -> Iterator[Sums]:
         min(config.stages, max(steps.high, 1)),
         config.stage_bytes(product.precision),
     )
-    kernel.allocate_lds(stages * stage_bytes)
+    kernel.lds.allocate(stages * stage_bytes)
     # With stages to spare, one step's products may still run while the next step begins.
     lag = int(stages > 3)
     ahead = stages if stages >= steps.high else stages - 1 - lag
@@ -132,12 +132,12 @@ class _Tile:
         # A source size of zero reads nothing and writes zeros.
         taken = None if valid is None else where(valid, constant(nbytes, "i32"), 0).raw
         source = address(kernel, self._source, read)
-        nvvm.CpAsyncOp(kernel.lds_pointer(target), source, nbytes, cache, cpSize=taken)
+        nvvm.CpAsyncOp(kernel.lds.pointer(target), source, nbytes, cache, cpSize=taken)
 
     def descriptors(self, stage: Index, row: Index, depth: int) -> list[Value]:
         """What tells wgmma where `row` on lies, for each `depth` values of k."""
         kernel = self.operand.kernel
-        pointer = kernel.lds_pointer(stage + self.start + row * SWIZZLE_BYTES)
+        pointer = kernel.lds.pointer(stage + self.start + row * SWIZZLE_BYTES)
         start = Value(llvm.ptrtoint(type_of("i32"), pointer), "i32").shift_right_unsigned(4)
         # In units of 16 bytes: between blocks of 64 rows that lie across, and between 8 lines.
         leading, stride = self.block_k * SWIZZLE_BYTES // 16 if self.across else 1, 64

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 
 from rockfuse.hardware.chips import ON_VECTOR_UNIT
 from rockfuse.lowering.analysis.access import ThreadTile
-from rockfuse.lowering.emit.builder import KernelBuilder
+from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.lowering.emit.values import Value, concat, constant
-from rockfuse.lowering.kernels.gemm import Sums
-from rockfuse.lowering.kernels.tiles import ColumnOrder
+from rockfuse.lowering.kernels.gemm.product import Sums
+from rockfuse.lowering.kernels.gemm.tiles import ColumnOrder
 from rockfuse.tiling.configs import ACCESS_BYTES, PRECISION_BYTES, GemmConfig
 from rockfuse_dialects import index
 from rockfuse_dialects.attributes import accumulator_of
@@ -79,7 +79,7 @@ class WaveTile:
 
         def fragments(tile: Address, row: Index) -> list[Value]:
             addresses = [tile(row, byte + start) for start in range(0, nbytes, ACCESS_BYTES)]
-            loaded = concat([self.kernel.lds_load(at, self.element, width) for at in addresses])
+            loaded = concat([self.kernel.lds.load(at, self.element, width) for at in addresses])
             if self.instruction.family == "fma":
                 loaded = loaded.astype(sums[0].element)
             return loaded.split(self.instruction.lane_depth)
@@ -90,7 +90,7 @@ class WaveTile:
             range(len(left[0])), range(self.tiles_m), range(self.tiles_n)
         ):
             at = i * self.tiles_n + j
-            sums[at] = self.kernel.backend.multiply(
+            sums[at] = self.kernel.intrinsics.multiply(
                 self.precision, left[i][k], right[j][k], sums[at]
             )
         return sums

@@ -1,0 +1,147 @@
+"""AMD: buffer instructions, MFMA, WMMA and dot products."""
+
+from __future__ import annotations
+
+from mlir import ir
+from mlir.dialects import amdgpu, llvm, rocdl
+
+from rockfuse.lowering.analysis.access import Access
+from rockfuse.lowering.emit.builder import Builder
+from rockfuse.lowering.emit.intrinsics.portable import Intrinsics
+from rockfuse.lowering.emit.memory import Buffer, pointer_type
+from rockfuse.lowering.emit.values import Value, concat, constant, intrinsic, type_of, where
+from rockfuse_dialects import index
+from rockfuse_dialects.attributes import element_bytes
+
+_DESCRIPTOR_SPACE = 8
+# Offsets from here on are past the end of every buffer that gets a descriptor.
+_OUT_OF_RANGE = 1 << 31
+# A descriptor's last word: 32-bit data. RDNA also needs its resource level and a raw range check.
+_DESCRIPTOR_FLAGS = {64: 7 << 12 | 4 << 15, 32: 7 << 12 | 4 << 15 | 1 << 24 | 3 << 28}
+# v_perm_b32's selectors for the same half of each of two registers.
+_LOW_AND_HIGH_HALVES = (0x05040100, 0x07060302)
+
+
+class AmdIntrinsics(Intrinsics):
+    device_scope = "agent"
+
+    def load(self, builder: Builder, buffer: Buffer, access: Access, width: int) -> Value:
+        """A buffer instruction gives zeros past the end, so a mask costs one select."""
+        if buffer.nbytes >= _OUT_OF_RANGE:
+            return super().load(builder, buffer, access, width)
+        element, count = _as_words(buffer.element, width)
+        operands = self._addressing(builder, buffer, access)
+        loaded = rocdl.RawPtrBufferLoadOp(type_of(element, count), *operands).result
+        return Value(loaded, element, count).bitcast(buffer.element)
+
+    def store(self, builder: Builder, buffer: Buffer, access: Access, value: Value) -> None:
+        if buffer.nbytes >= _OUT_OF_RANGE:
+            return super().store(builder, buffer, access, value)
+        words = value.bitcast(_as_words(value.element, value.width)[0])
+        rocdl.RawPtrBufferStoreOp(words.raw, *self._addressing(builder, buffer, access))
+        return None
+
+    def _addressing(self, builder: Builder, buffer: Buffer, access: Access) -> list[ir.Value]:
+        """The descriptor, the lane's offset, the wave's offset, and the cache policy."""
+        offset = access.offset * element_bytes(buffer.element)
+        # What a loop moves alike for all lanes goes in a scalar register. The hardware adds the two
+        # as unsigned numbers, and only some chips check the scalar one against the range.
+        lane, wave = offset.partition(
+            lambda atom, _: builder.variation(atom).per_lane or not builder.variation(atom).depth
+        )
+        if not wave.terms or min(lane.low, wave.low) < 0 or wave.high >= _OUT_OF_RANGE:
+            lane, wave = offset, index.ZERO
+        # A mask for the whole wave empties the buffer instead, which leaves lanes nothing to do.
+        own = [guard for guard in access.guards if builder.variation(guard).per_lane]
+        valid = builder.test(own)
+        all_valid = builder.test([it for it in access.guards if it not in own])
+        if valid is None and 0 <= wave.constant <= wave.low:
+            # Then the lane's offset is worked out only once.
+            lane, wave = lane + wave.constant, wave - wave.constant
+        lane_offset, records = builder.emit(lane, "i32"), constant(buffer.nbytes, "i64")
+        if valid is not None:
+            lane_offset = where(valid, lane_offset, _OUT_OF_RANGE)
+        if all_valid is not None:
+            records = where(all_valid, records, 0)
+        descriptor = rocdl.MakeBufferRsrcOp(
+            pointer_type(_DESCRIPTOR_SPACE),
+            buffer.pointer,
+            stride=constant(0, "i16").raw,
+            numRecords=records.raw,
+            flags=constant(_DESCRIPTOR_FLAGS[self.chip.wave_size], "i32").raw,
+        )
+        return [
+            descriptor.result,
+            lane_offset.raw,
+            builder.emit(wave, "i32").raw,
+            constant(0, "i32").raw,
+        ]
+
+    def barrier(self, lds_only: bool) -> None:
+        """`gpu.barrier` would always wait for loads too, which are meant to overlap.
+
+        `amdgpu.lds_barrier` does not, but lowers to inline assembly on gfx908.
+        """
+
+        def fence(ordering: llvm.AtomicOrdering) -> None:
+            op = llvm.FenceOp(ordering, syncscope="workgroup")
+            if lds_only:
+                tag = '#llvm.mmra_tag<"amdgpu-synchronize-as":"local">'
+                op.attributes["llvm.mmra"] = ir.Attribute.parse(tag)
+
+        fence(llvm.AtomicOrdering.release)
+        rocdl.SBarrierOp()
+        fence(llvm.AtomicOrdering.acquire)
+
+    def sleep(self) -> None:
+        rocdl.SSleepOp(1)
+
+    def quick_exp2(self, x: Value) -> Value:
+        return intrinsic("llvm.amdgcn.exp2", x, x)
+
+    def quick_reciprocal(self, x: Value) -> Value:
+        return intrinsic("llvm.amdgcn.rcp", x, x)
+
+    def keep_order(self) -> None:
+        rocdl.SchedBarrier(0)
+
+    def transpose(self, matrix: Value, columns: int) -> Value:
+        """One byte permutation makes a register. For gfx11, LLVM would move each half apart."""
+        rows = matrix.width // columns
+        if element_bytes(matrix.element) != 2 or rows % 2 or columns % 2:
+            return super().transpose(matrix, columns)
+        words = [it.split(1) for it in matrix.bitcast("i32").split(columns // 2)]
+        picks = [constant(it, "i32") for it in _LOW_AND_HIGH_HALVES]
+        pairs = [
+            intrinsic(
+                "llvm.amdgcn.perm", picks[0], odd[column // 2], even[column // 2], picks[column % 2]
+            )
+            for column in range(columns)
+            for even, odd in zip(words[::2], words[1::2], strict=True)
+        ]
+        return concat(pairs).bitcast(matrix.element)
+
+    def multiply(self, precision: str, a: Value, b: Value, sums: Value) -> Value:
+        """b goes in as the first operand, which makes a lane's results run along n."""
+        instruction = self.chip.instructions[precision]
+        shape = (instruction.lanes.columns, instruction.lanes.rows, instruction.depth)
+        operands = (*shape, b.raw, a.raw, sums.raw)
+        match instruction.family:
+            case "mfma":
+                result = amdgpu.MFMAOp(*operands, reducePrecision=precision == "tf32").result
+            case "wmma":
+                result = amdgpu.WMMAOp(*operands).result
+            case "dot":
+                name, pair = "llvm.amdgcn.fdot2", [a, b]
+                if a.element == "i8":
+                    name, pair = "llvm.amdgcn.sdot4", [a.bitcast("i32"), b.bitcast("i32")]
+                return intrinsic(name, sums, *pair, sums, constant(0, "i1"))  # no clamping
+            case _:
+                return super().multiply(precision, a, b, sums)
+        return Value(result, sums.element, sums.width)
+
+
+def _as_words(element: str, width: int) -> tuple[str, int]:
+    """The integer type, and the count of it, that a buffer instruction moves these bytes as."""
+    nbytes = element_bytes(element) * width
+    return ("i32", nbytes // 4) if nbytes >= 4 else (f"i{8 * nbytes}", 1)

@@ -1,0 +1,79 @@
+"""The instructions that differ between vendors. The defaults use nothing that one lacks."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+from mlir import ir
+from mlir.dialects import gpu
+
+from rockfuse.hardware.chips import Chip
+from rockfuse.lowering.analysis.access import Access
+from rockfuse.lowering.emit import memory
+from rockfuse.lowering.emit.builder import Builder
+from rockfuse.lowering.emit.memory import Buffer
+from rockfuse.lowering.emit.values import Value, fma, where
+from rockfuse_dialects.attributes import element_bytes
+
+
+class Intrinsics(ABC):
+    # LLVM's name for the scope of an atomic that all workgroups see.
+    device_scope: str
+
+    def __init__(self, chip: Chip) -> None:
+        self.chip = chip
+
+    def load(self, builder: Builder, buffer: Buffer, access: Access, width: int) -> Value:
+        """Zeros where a guard fails. Such a lane reads the buffer's start, to save a branch."""
+        valid = builder.test(access.guards)
+        loaded = memory.load(address(builder, buffer, access, valid), buffer.element, width)
+        return loaded if valid is None else where(valid, loaded, 0)
+
+    def store(self, builder: Builder, buffer: Buffer, access: Access, value: Value) -> None:
+        with builder.when(builder.test(access.guards)):
+            memory.store(value, address(builder, buffer, access))
+
+    def begin(self) -> None:  # noqa: B027
+        """What comes first in every kernel."""
+
+    def prefetch(self, builder: Builder, buffer: Buffer, access: Access) -> None:  # noqa: B027
+        """Asks for memory to be brought into the cache, if the chip can do that without a load."""
+
+    def barrier(self, lds_only: bool) -> None:
+        gpu.barrier()
+
+    def sleep(self) -> None:  # noqa: B027
+        """Lets others run, in a loop that waits for them."""
+
+    @abstractmethod
+    def quick_exp2(self, x: Value) -> Value:
+        """One approximate instruction on a scalar. It may flush subnormals."""
+
+    @abstractmethod
+    def quick_reciprocal(self, x: Value) -> Value: ...
+
+    def keep_order(self) -> None:  # noqa: B027  (a hint, which a vendor may ignore)
+        """Asks the instruction scheduler to move nothing across this point."""
+
+    def coarse_tanh(self, x: Value) -> Value | None:
+        """To about 11 bits, if the chip has an instruction for that."""
+        return None
+
+    def transpose(self, matrix: Value, columns: int) -> Value:
+        return matrix[
+            [it for first in range(columns) for it in range(first, matrix.width, columns)]
+        ]
+
+    def multiply(self, precision: str, a: Value, b: Value, sums: Value) -> Value:
+        """One instruction of the chip's table, on one lane's fragments."""
+        return fma(a, b, sums)
+
+
+def address(
+    builder: Builder, buffer: Buffer, access: Access, valid: Value | None = None
+) -> ir.Value:
+    """An offset needs to be right only where it is in the buffer, so the buffer sets its width."""
+    element = "i32" if buffer.nbytes < 1 << 31 else "i64"
+    offset = builder.emit(access.offset * element_bytes(buffer.element), element)
+    offset = offset if valid is None else where(valid, offset, 0)
+    return memory.advance(buffer.pointer, offset.astype("i64", unsigned=True))

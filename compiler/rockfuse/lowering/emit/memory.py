@@ -1,0 +1,45 @@
+"""Pointers, and plain loads and stores through them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mlir import ir
+from mlir.dialects import llvm
+
+from rockfuse.lowering.emit.values import Value, type_of
+from rockfuse_dialects.attributes import element_bytes
+
+# LLVM's address spaces, on which both vendors agree.
+GLOBAL, LDS = 1, 3
+_DYNAMIC_INDEX = -(1 << 31)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A kernel argument. `element` is its type in memory, where an i1 is an i8."""
+
+    pointer: ir.Value
+    element: str
+    nbytes: int
+
+
+def pointer_type(space: int = 0) -> ir.Type:
+    return llvm.PointerType.get(space)
+
+
+def advance(pointer: ir.Value, byte_offset: Value) -> ir.Value:
+    offsets, in_bounds = [byte_offset.raw], None
+    return llvm.GEPOp(
+        pointer.type, pointer, offsets, [_DYNAMIC_INDEX], type_of("i8"), in_bounds
+    ).result
+
+
+def load(pointer: ir.Value, element: str, width: int) -> Value:
+    """From an address that is a multiple of the size loaded."""
+    nbytes = width * element_bytes(element)
+    return Value(llvm.load(type_of(element, width), pointer, alignment=nbytes), element, width)
+
+
+def store(value: Value, pointer: ir.Value) -> None:
+    llvm.store(value.raw, pointer, alignment=value.width * element_bytes(value.element))
