@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from rockfuse.graph.primitives import size_of
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import Shape, Size
-from rockfuse_runtime import Error
+from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.layout import Layout
 
+_TYPES = {getattr(torch, dtype.name) for dtype in dtypes.SPELLINGS}
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _OPERATIONS = {
     **dict.fromkeys(["Add", "ToFloat"], operator.add),
@@ -27,7 +30,15 @@ _OPERATIONS = {
 
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
-    return [it for it in tree_leaves(node.meta.get("val")) if isinstance(it, torch.Tensor)]
+    return tensors_in(node.meta.get("val"))
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def is_supported(fake: torch.Tensor) -> bool:
+    return fake.dtype in _TYPES and fake.layout == torch.strided and (fake.is_cpu or fake.is_cuda)
 
 
 def is_size(node: fx.Node) -> bool:
@@ -90,3 +101,31 @@ def shape_of(fake: torch.Tensor, symbols: Mapping[Any, Size]) -> Shape:
 
 def dense_layout(fake: torch.Tensor) -> Layout | None:
     return Layout.of_strides(hints(fake.shape), hints(fake.stride()))
+
+
+def may_overlap(fake: torch.Tensor) -> bool:
+    if fake.layout != torch.strided:
+        return False
+    return None not in hints([*fake.shape, *fake.stride()]) and dense_layout(fake) is None
+
+
+def lies_as(fake: torch.Tensor, order: Sequence[int]) -> bool:
+    """Whether it is dense with its axes in this order, at every value of its open sizes."""
+    stride = 1
+    for axis in reversed(order):
+        size = fake.shape[axis]
+        if not any(map(statically_known_true, (size == 1, fake.stride(axis) == stride))):
+            return False
+        stride *= size
+    return True
+
+
+def fills_storage(fake: torch.Tensor) -> bool:
+    """Whether it is dense, has strides that follow from its sizes, and is all of its storage."""
+    nbytes = math.prod(hints(fake.shape)) * fake.itemsize
+    return (
+        dense_layout(fake) is not None
+        and hints([fake.untyped_storage().nbytes(), fake.storage_offset()]) == [nbytes, 0]
+        and set(free_symbols([*fake.stride(), fake.storage_offset()]))
+        <= set(free_symbols(list(fake.shape)))
+    )

@@ -6,9 +6,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
 import rockfuse as rf
 from rockfuse.graph.ops import pooling
 from rockfuse.graph.tensor import Tensor
+
+# The backward ops whose last argument holds the places of the maxima, and the ops that find those.
+PLACES_OF_MAXIMA = {
+    torch.ops.aten.max_pool2d_with_indices_backward.default: torch.ops.aten.max_pool2d_with_indices,
+    torch.ops.aten.max_pool3d_with_indices_backward.default: torch.ops.aten.max_pool3d_with_indices,
+}
 
 
 def gradient(function: Callable[..., Tensor], dy: Tensor, x: Tensor, *arguments: Any) -> Tensor:
