@@ -16,12 +16,21 @@ from rockfuse.graph.primitives import convert as convert_type
 from rockfuse.graph.primitives import is_real, widen
 from rockfuse.graph.tensor import Tensor
 from rockfuse.torch import aten
-from rockfuse.torch.fakes import evaluate, shape_of, symbol_hints, tensors_of
+from rockfuse.torch.fakes import (
+    evaluate,
+    is_supported,
+    shape_of,
+    symbol_hints,
+    tensors_in,
+    tensors_of,
+)
 from rockfuse_dialects.sizes import Size
 from rockfuse_runtime import Error, dtypes
 
 # The traced result already shows what these ask for.
 _IGNORED = {"device", "layout", "memory_format", "non_blocking", "pin_memory", "implicit"}
+# These convert their operand, or only order its values.
+_READ_ANY_TYPE = {"_to_copy", "copy", "cat", "sum", "mean", "prod", "cumsum", "argmax", "argmin"}
 
 
 def draws(node: fx.Node) -> bool:
@@ -43,11 +52,10 @@ def obstacle(node: fx.Node) -> str:
             fake = operand.meta["val"]
             if fake.device != place and (fake.ndim or fake.device.type != "cpu"):
                 raise Error("it moves data between devices")
-            if fake.layout != torch.strided or not _is_supported(fake.dtype):
-                raise Error(f"on {fake.dtype if fake.layout == torch.strided else fake.layout}")
+            _check_supported("on", fake)
             operands[operand] = graph.input(operand.name, shape_of(fake, symbols), fake.dtype)
         convert(node, graph, operands, symbols)
-    except Exception as error:  # a converter knows only the arguments that it supports
+    except Error as error:
         return f"{node.target} ({error})"
     return ""
 
@@ -58,8 +66,8 @@ def convert(
     if node.target is operator.getitem:
         return tensors[node.args[0]][node.args[1]]
     traced, first = node.meta["val"], tensors_of(node)[0]
-    if not _is_supported(first.dtype):
-        raise Error(f"to {first.dtype}")
+    _check_supported("to", first)
+    _check_unsigned(node)
     dtype = dtypes.as_dtype(first.dtype)
     like = graph.add(Node("splat", (), shape_of(first, symbols), dtype, {"number": 0}))
 
@@ -80,7 +88,10 @@ def convert(
     arguments = [list(it) if isinstance(it, list) else it for it in arguments]
     keywords = {key: it for key, it in keywords.items() if key not in _IGNORED}
     with labelled(aten.name_of(node.target)):
-        results = aten.apply(node, like, arguments, keywords)
+        try:
+            results = aten.apply(node, like, arguments, keywords)
+        except Exception as error:  # a converter knows only the arguments that it supports
+            raise Error(str(error)) from None
         if isinstance(traced, torch.Tensor):
             return _as_traced(results, traced, symbols)
         return [_as_traced(*pair, symbols) for pair in zip(results, traced, strict=True)]
@@ -91,10 +102,34 @@ def _as_traced(result: Tensor | None, fake: Any, symbols: Mapping[Any, Size]) ->
         return None
     if result.shape != shape_of(fake, symbols):
         raise Error(f"its result has the shape {result.shape}, not {tuple(fake.shape)}")
-    if fake.dtype == torch.uint8:
-        raise Error(f"to {fake.dtype}")
-    return convert_type(result, dtypes.as_dtype(fake.dtype))
+    # Only a view gives uint8, and we hold that as int32.
+    return (
+        result if fake.dtype == torch.uint8 else convert_type(result, dtypes.as_dtype(fake.dtype))
+    )
 
 
-def _is_supported(dtype: torch.dtype) -> bool:
-    return any(dtype == getattr(torch, it.name) for it in dtypes.SPELLINGS)
+def _check_supported(preposition: str, fake: torch.Tensor) -> None:
+    if not is_supported(fake):
+        unusual = [fake.layout] * (fake.layout != torch.strided) + [fake.device] * fake.is_meta
+        raise Error(f"{preposition} {(*unusual, fake.dtype)[0]}")
+
+
+def _check_unsigned(node: fx.Node) -> None:
+    """We read uint8 as int32, which is right wherever nothing wraps and it is no mask."""
+    if aten.is_view(node.target):
+        return
+    if any(result.dtype == torch.uint8 for result in tensors_of(node)):
+        raise Error("to torch.uint8")
+    operands = fx.map_arg((*node.args, *node.kwargs.values()), lambda source: source.meta["val"])
+    if all(operand.dtype != torch.uint8 for operand in tensors_in(operands)):
+        return
+    if aten.name_of(node.target) in _READ_ANY_TYPE:
+        return
+    if torch.Tag.pointwise not in node.target.tags or aten.name_of(node.target) == "where":
+        raise Error("on torch.uint8")
+    # PyTorch first brings the operands to one type, also where the result has another.
+    if len(operands) > 1 and torch.result_type(*operands[:2]) in (torch.uint8, torch.int8):
+        for operand in operands[:2]:
+            is_byte = isinstance(operand, int) and 0 <= operand < 256
+            if not is_byte and getattr(operand, "dtype", None) != torch.uint8:
+                raise Error("on torch.uint8, with an operand that may wrap")

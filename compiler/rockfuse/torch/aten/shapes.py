@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import rockfuse as rf
+from rockfuse.graph.operation import fixed
 from rockfuse.graph.ops.shapes import flatten_front
 from rockfuse.graph.primitives import broadcast_shapes, expand, positions, size_of, splat
 from rockfuse.graph.tensor import Tensor
 from rockfuse.torch.aten.windows import gradient
-from rockfuse_dialects.sizes import Symbol, bound, bounds
 from rockfuse_runtime import Error, dtypes
 
 Indices = Sequence[Tensor | None]
@@ -55,7 +55,7 @@ def _index(x: Tensor, indices: Indices) -> Tensor:
         return x
     flat, inside = given[first], splat(x, True, (), dtypes.BOOL)
     for axis in range(first + 1, first + count):
-        size = bound(x.shape[axis])
+        size = fixed(x.shape[axis], "an indexed axis")
         flat, inside = flat * size + given[axis], inside & (given[axis] >= 0) & (given[axis] < size)
     rows = flatten_front(expand(rf.where(inside, flat, -1), shape), len(shape))
     taken = x.flatten(first, first + count - 1).index_select(first, rows)
@@ -102,9 +102,7 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def _split(x: Tensor, sizes: Sequence[Any], dim: int = 0) -> Sequence[Tensor]:
-    if any(isinstance(it, Symbol) for it in sizes):
-        raise Error("along an open size")
-    return rf.split(x, bounds(sizes), dim)
+    return rf.split(x, [fixed(size, "a part of a split") for size in sizes], dim)
 
 
 OPS: dict[str, Callable[..., Any]] = {
