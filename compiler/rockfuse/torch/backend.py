@@ -4,30 +4,19 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
-import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch import fx
-from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
 
-from rockfuse.torch import aten, conversion, fakes
+from rockfuse.torch import conversion, decompositions, fakes
+from rockfuse.torch.aten import resampling
+from rockfuse.torch.aten.windows import PLACES_OF_MAXIMA
 from rockfuse.torch.runner import Settings
 from rockfuse.torch.schedule import Schedule
-
-# Not in PyTorch's core set, or in it but without a converter of ours.
-_ALSO_DECOMPOSED = """_log_softmax_backward_data _native_batch_norm_legit
-    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
-    _softmax_backward_data _batch_norm_with_update
-    _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward cudnn_batch_norm
-    cudnn_batch_norm_backward miopen_batch_norm miopen_batch_norm_backward native_batch_norm
-    native_batch_norm_backward native_group_norm native_group_norm_backward native_layer_norm
-    native_layer_norm_backward max_pool2d_backward reflection_pad1d reflection_pad2d
-    reflection_pad3d replication_pad1d replication_pad2d replication_pad3d upsample_bicubic2d
-    upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
-    upsample_trilinear3d linalg_vector_norm"""
 
 
 def compile_graph(
@@ -45,25 +34,25 @@ def compile_graph(
             _warn(traced)
         return make_boxed_func(Schedule(traced, settings))
 
-    return aot_autograd(
-        fw_compiler=compiler,
-        inference_compiler=partial(compiler, warns=True),
-        partition_fn=_partition,
-        decompositions=_decompositions(),
-    )(module, example_inputs)
-
-
-@cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    packets = (getattr(torch.ops.aten, name, None) for name in _ALSO_DECOMPOSED.split())
-    table = {**core_aten_decompositions(), **get_decompositions(list(filter(None, packets)))}
-    return {op: rule for op, rule in table.items() if not aten.has(op)}
+    # PyTorch copies an output's gradient into that output's strides, even where they overlap.
+    outputs = [
+        node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes
+    ]
+    overlaps = any(y.requires_grad and fakes.may_overlap(y) for y in fakes.tensors_in(outputs))
+    tangents = config.patch({"guess_tangent_strides_as_outputs": False} if overlaps else {})
+    with resampling.kept_whole(), tangents:
+        return aot_autograd(
+            fw_compiler=compiler,
+            inference_compiler=partial(compiler, warns=True),
+            partition_fn=_partition,
+            decompositions=decompositions.table(),
+        )(module, example_inputs)
 
 
 def _partition(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
     """Our gradient of a maximum finds its place again, so the forward pass need not store it."""
     for node in joint.graph.nodes:
-        if "_with_indices_backward" in str(node.target) and not conversion.obstacle(node):
+        if node.target in PLACES_OF_MAXIMA and not conversion.obstacle(node):
             node.update_arg(len(node.args) - 1, None)
     joint.graph.eliminate_dead_code()
     _warn(joint)

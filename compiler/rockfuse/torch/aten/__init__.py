@@ -15,11 +15,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rockfuse.graph.tensor import Tensor
 from rockfuse.torch import fakes
-from rockfuse.torch.aten import arithmetic, factories, shapes, windows
+from rockfuse.torch.aten import arithmetic, factories, resampling, shapes, windows
 from rockfuse_runtime import Error
 
 _OPS = arithmetic.OPS | shapes.OPS | windows.OPS
-_NAMES = {*_OPS, *factories.OPS, "as_strided"}
+_NAMES = {*_OPS, *factories.OPS, *resampling.OPS, "as_strided"}
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 
 
@@ -47,6 +47,8 @@ def apply(
     if name in factories.OPS:
         kept = {key: it for key, it in keywords.items() if key != "dtype"}
         return factories.OPS[name](like, *arguments, **kept)
+    if name in resampling.OPS:
+        return resampling.OPS[name](node.args[0].meta["val"], *arguments, **keywords)
     if name == "as_strided":
         return _as_strided(node, arguments[0], like)
     return _OPS[name](*arguments, **keywords)
