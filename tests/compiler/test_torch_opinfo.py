@@ -1,0 +1,95 @@
+"""The samples of PyTorch's own operator tests, through torch.compile and against eager."""
+
+import random
+from functools import cache
+from itertools import islice
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+import rockfuse as rf
+from torch_eager import TOLERANCES, assert_same, compiled, observe
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+TYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.bool]
+SHARES = 200
+# Our generator draws other numbers than PyTorch's.
+RANDOM = ("rand", "dropout", "bernoulli", "uniform", "normal", "multinomial", "exponential",
+          "cauchy", "geometric", "rrelu", "fractional_max_pool", "_lowrank")  # fmt: skip
+
+
+@cache
+def cases():
+    """Each op with each type that it takes, shuffled. The import alone takes seconds."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    found = [(op, dtype) for op in op_db for dtype in TYPES if op.supports_dtype(dtype, "cpu")]
+    return random.Random(0).sample(found, len(found))
+
+
+def draw(op, dtype, place, seed):
+    """One of the op's samples, now and then with gaps between its elements; None if it has none."""
+    chance = random.Random(f"{op.full_name} {dtype} {seed}")
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(place)
+    torch.manual_seed(seed)
+    samples = op.sample_inputs(place, dtype, requires_grad=differentiable, set_seed=False)
+    if not (samples := list(islice(samples, 200))):
+        return None
+    sample = chance.choice(samples)
+    if chance.random() < 0.25 and "strided" not in op.name:
+        sample = sample.noncontiguous()
+    return (sample.input, *sample.args), sample.kwargs
+
+
+def widened(tensor):
+    wide = tensor.detach().float() if tensor.dtype in TOLERANCES else tensor
+    return wide.requires_grad_(tensor.requires_grad)
+
+
+def fault(op, dtype, place, seed=0, dynamic=False):
+    """What is wrong, or None. What eager or PyTorch's tracing alone gets wrong is not ours."""
+
+    def function(*arguments, **keywords):
+        return op.op(*arguments, **keywords)
+
+    try:
+        sample = draw(op, dtype, place, seed)
+        expected = observe(function, *sample)
+    except Exception:
+        return None
+    try:
+        is_narrow = dtype in TOLERANCES
+        exact = is_narrow and observe(function, *tree_map_only(torch.Tensor, widened, sample))
+    except Exception:
+        exact = None
+    is_random = any(word in op.name for word in RANDOM) or sample[1].get("dropout_p")
+    values = not is_random and not op.has_nondeterministic_output and "empty" not in op.name
+
+    def difference(backend):
+        try:
+            actual = observe(compiled(function, backend, dynamic=dynamic), *sample)
+            assert_same(actual, expected, TOLERANCES.get(dtype), exact or None, values)
+        except Exception as error:
+            cause = getattr(error, "inner_exception", error)
+            return None if isinstance(cause, rf.Error) else f"{type(cause).__name__}: {cause}"
+        return None
+
+    found = difference("rockfuse")
+    return found if found and not difference("aot_eager") else None
+
+
+def assert_right(chosen, place):
+    faults = {(op.full_name, dtype): fault(op, dtype, place) for op, dtype in chosen}
+    assert {case: found for case, found in faults.items() if found} == {}
+
+
+def test_a_quick_share(place):
+    assert_right(cases()[:24], place)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("share", range(SHARES))
+def test_every_op_in_every_type(share, place):
+    assert_right(cases()[share::SHARES], place)
