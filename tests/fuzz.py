@@ -8,6 +8,7 @@ import io
 import json
 import random
 import tempfile
+import warnings
 import zipfile
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,17 @@ LINES = [
     "convint8 -I NCHW -f GNC01 -O N01GC -L 4 -Z 1 -l 2 -j 2 -t 1 -i 10 -V 1",
     "CBAInferfp16 -F 4 -n 2 -c 8 -H 8 -W 8 -k 8 -y 1 -x 1 -m 3 -A 0.5",
     "rnnfp16 -m lstm -n 5,4,2 -k 6 -W 8 -H 16 -l 2 -r 1 -b 1 -U 1 -P 0.2 -F 4 -p 0",
+    "MIOpen(HIP): Command [Log] MIOpenDriver conv -c 4 -k 1 -g 4 -m trans -M 0 -S 137 -G 1",
+    "['MIOpenDriver', 'CAInfer', '-J', '5', '-n', 2] and MIOpenDriver: CBAInfer -J 2 -m 1 -I 0.",
+    "rnn_seq -n 3 -k 6 -K 5,3 -I 1 -m gru -F 2 -U 1 -P 0.5 -L 3000000000 -l 2",
+    "bnormfp16fp32 -n 2 -c 4 -D 2 -H 3 -W 3 -m 1 -b 1 -F 0 -s 1 -r 1 -f 10 -x 0 -y 6 -L NDHWC",
+    "poolfp16 --input 2x3x5x5,75x1x15x3 -y 3 -x 2 -p 1 -u 2 -m avg -z default -F 0",
+    "pool -d 3 -n 2 -c 2 -D 4 -H 5 -W 5 -Z 2 -s 2 -o 1 -m max -z same",
+    "gemm -b 2 -m 5 -n 6 -k 7 -C 1 -u 1 -A 2 -B 1 -F 7",
+    "activbfp16 -n 2 -c 3 -H 4 -W 4 -m 6 -A 1 -B 2 -G 0.5",
+    "softmax -n 2 -c 5 -H 2 -W 2 -a 2 -m 0 -A 2 -B 1 -L NHWC",
+    "layernormfp32 -n 2 -c 3 -W 8 -o 1 -m 1 -e 0.1 -F 2",
+    "groupnorm -n 2 -c 8 -H 3 -W 3 -g 2 -m 1 -F 0",
 ]
 WORDS = "0 -1 1 2 7 65536 2147483647 2147483648 1e9 nan inf 0x10 1,2 , -- - = -n=3".split()
 WORDS += ["''", *'"\\\u0663\u00b2\0\n']
@@ -49,7 +61,7 @@ def driver_line(seed):
         at = rng.randrange(len(words))
         words[at : at + rng.choice([0, 1, 1, 1, 2])] = rng.sample(WORDS, rng.choice([0, 1, 1, 1]))
     data = " ".join(words).encode(rng.choice(["utf-8", "utf-8", "utf-16"]))
-    with suppress(rf.Error):
+    with suppress(rf.Error), warnings.catch_warnings(action="ignore"):
         for line in lines.commands(
             lines.decode(mutated_bytes(rng, data) if seed % 8 == 0 else data)
         ):

@@ -16,9 +16,10 @@ from rockfuse import api
 from rockfuse.build import settings
 from rockfuse.cli import models
 from rockfuse.cli.output import BAD_INPUT, FAILED, complain, print_json, status_of
-from rockfuse.miopen import jobs, lines, replay
+from rockfuse.miopen import commands, jobs, lines, replay
+from rockfuse.miopen.command import Line
 from rockfuse.miopen.jobs import Job
-from rockfuse.miopen.lines import Line
+from rockfuse.miopen.lines import Mention
 from rockfuse.miopen.replay import Result
 from rockfuse.miopen.tasks import Task
 from rockfuse_runtime import Device, Error, Program, files
@@ -40,9 +41,9 @@ def command(
     ] = None,
 ) -> None:
     """Replay MIOpenDriver lines: build, verify and, on a GPU, time each direction."""
-    found = _find_lines(line, file)
-    target = api.resolve_target(target, device)
     report = _Report(as_json)
+    found = _find_lines(line, file, report)
+    target = api.resolve_target(target, device)
     distinct = list(_distinct_jobs(found, report))
     if output is not None and len(distinct) > 1:
         raise Error(f"-o saves one problem, but there are {len(distinct)}")
@@ -61,25 +62,36 @@ def command(
     report.finish(repeats=len(found) - len(report.entries))
 
 
-def _find_lines(line: str | None, file: Path | None) -> list[Line]:
+def _find_lines(line: str | None, file: Path | None, report: _Report) -> list[Line]:
     if (line is None) == (file is None):
         raise Error("give one line in quotes, such as 'convfp16 -n 2 -c 8 -k 16', or --file")
     if file is not None:
         line = lines.decode(sys.stdin.buffer.read() if str(file) == "-" else files.read(file))
-    found = list(lines.commands(line or ""))
+    found = []
+    for item in lines.scan(line or ""):
+        if isinstance(item, Mention):
+            report.note(item)
+        else:
+            found.append(item)
     if not found:
-        raise Error(f"{file or repr(line)} holds no driver command: {', '.join(jobs.COMMANDS)}")
+        names = ", ".join(commands.by_name())
+        raise Error(f"{file or repr(line)} holds no driver command: {names}")
     return found
 
 
 def _distinct_jobs(found: list[Line], report: _Report) -> Iterator[Job]:
-    seen = set()
+    seen, texts = set(), set()
     for line in found:
+        # A training run logs the same few lines a million times.
+        text = (str(line), *line.variables.items(), line.logged)
+        if text in texts:
+            continue
         try:
             job = jobs.read(line)
         except Error as error:
             report.refuse(line, error)
             continue
+        texts.add(text)
         if job.problem not in seen:
             seen.add(job.problem)
             yield job
@@ -107,6 +119,12 @@ class _Report:
         self.as_json = as_json
         self.entries: list[dict[str, Any]] = []
         self.statuses: list[int] = []
+        self.unknown = self.mentions = 0
+        self._complaints: set[tuple[str, str]] = set()
+
+    def note(self, mention: Mention) -> None:
+        self.mentions += 1
+        complain(mention, "note")
 
     def add(self, job: Job, target: str, device: Device | None, results: list[Result]) -> None:
         entry = {"line": job.line.number, "command": str(job.line), "target": target}
@@ -122,17 +140,21 @@ class _Report:
         message = str(error) or "out of memory"
         self.entries.append({"line": line.number, "command": str(line), "error": message})
         self.statuses.append(status_of(error))
-        complain(f"line {line.number}: {message}\n  in: {line}")
+        self.unknown += isinstance(error, commands.UnknownCommandError)
+        if (str(line), message) not in self._complaints:
+            self._complaints.add((str(line), message))
+            complain(f"line {line.number}: {message}\n  in: {line}")
 
     def finish(self, repeats: int) -> None:
         count = self.statuses.count
+        summary = (
+            f"{count(0)} ok, {count(FAILED)} failed, {count(BAD_INPUT) - self.unknown} refused, "
+            f"{repeats} repeats skipped, {self.unknown} unknown"
+        ) + f", {self.mentions} without a command" * bool(self.mentions)
         if self.as_json:
             print_json(sorted(self.entries, key=lambda entry: entry["line"]))
-        elif len(self.entries) + repeats > 1:
-            print(
-                f"{count(0)} ok, {count(FAILED)} failed, {count(BAD_INPUT)} refused, "
-                f"{repeats} repeats skipped"
-            )
+        if len(self.entries) + repeats + self.mentions > 1:
+            print(summary, file=sys.stderr if self.as_json else sys.stdout)
         raise typer.Exit(max(self.statuses))
 
 
@@ -147,7 +169,12 @@ def _describe(result: Result) -> str:
     if result.passed is not None:
         parts.append(f"error {result.error:.1e} {'ok' if result.passed else 'FAILED'}")
     if result.seconds is not None:
-        parts.append(f"{result.seconds * 1e6:9.1f} us  {result.tflops:6.1f} TFLOP/s")
+        rate = (
+            f"{result.tflops:6.1f} TFLOP/s"
+            if result.tflops
+            else f"{result.gb_per_second:6.0f} GB/s"
+        )
+        parts.append(f"{result.seconds * 1e6:9.1f} us  {rate}")
     if result.sampled_points is not None:
         parts.append(
             f"(verified on its corners and a random sample: {result.sampled_points} points)"

@@ -11,6 +11,7 @@ import typer
 from rockfuse.build.compilation import Source
 from rockfuse.build.options import Options
 from rockfuse.cli import models
+from rockfuse.cli.output import complain
 from rockfuse.miopen import jobs, lines
 from rockfuse_runtime import Error, files
 
@@ -27,7 +28,10 @@ def read(
         return [(models.read_model(subject, low, input_shapes)[0], options)]
     text = lines.decode(files.read(subject)) if os.path.isfile(subject) else subject  # noqa: PTH113  (it may be too long for a path)
     found = []
-    for line in lines.commands(text):
+    for line in lines.scan(text):
+        if isinstance(line, lines.Mention):
+            complain(line, "note")
+            continue
         try:
             problem = jobs.read(line).problem
             own = replace(options, **{key: it for key, it in problem.options().items() if it != ""})

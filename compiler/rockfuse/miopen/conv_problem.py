@@ -48,6 +48,7 @@ class ConvProblem:
     bias: bool
     fp16_alt: int
     solver: str
+    allow_tf32: bool = False
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.shapes["xwy".index(name[-1])]
@@ -69,7 +70,7 @@ class ConvProblem:
         return self.multiply_adds <= _FULL_MULTIPLY_ADDS and elements <= _FULL_ELEMENTS_TIMES_TAPS
 
     def options(self) -> dict[str, Any]:
-        return {"solver": self.solver}
+        return {"solver": self.solver} | ({"allow_tf32": True} if self.allow_tf32 else {})
 
     def tasks(self) -> list[Task]:
         return [

@@ -6,24 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rockfuse.build.tuning_database import Database
-from rockfuse.miopen import conv_flags, fused_problem, rnn_problem
-from rockfuse.miopen.flags import Flag, Values
-from rockfuse.miopen.lines import Line
+from rockfuse.miopen import commands
+from rockfuse.miopen.command import Line
+from rockfuse.miopen.flags import Flag
 from rockfuse.miopen.tasks import Problem
 from rockfuse.tuning.search import Limits
-from rockfuse_runtime import dtypes
-from rockfuse_runtime.errors import unknown
 
 _DATABASE_VARIABLE = "MIOPEN_USER_DB_PATH"
 _ITERATIONS_VARIABLE = "MIOPEN_DEBUG_TUNING_ITERATIONS_MAX"
-_FLOAT_SUFFIXES = {"": dtypes.FLOAT32, "fp16": dtypes.FLOAT16, "bfp16": dtypes.BFLOAT16}
-# Each command's element type, and the module that has its FLAGS and reads them.
-COMMANDS = {
-    **{f"conv{suffix}": (dtype, conv_flags) for suffix, dtype in _FLOAT_SUFFIXES.items()},
-    "convint8": (dtypes.INT8, conv_flags),
-    **{f"rnn{suffix}": (dtype, rnn_problem) for suffix, dtype in _FLOAT_SUFFIXES.items()},
-    **{f"CBAInfer{suffix}": (dtype, fused_problem) for suffix, dtype in _FLOAT_SUFFIXES.items()},
-}
 
 
 @dataclass(frozen=True)
@@ -38,16 +28,14 @@ class Job:
 
 
 def read(line: Line) -> Job:
-    if line.command not in COMMANDS:
-        raise unknown("command", line.command, COMMANDS)
-    dtype, reader = COMMANDS[line.command]
-    values = Values(reader.FLAGS, line.arguments)
+    command, dtype = commands.find(line.command)
+    values = command.values(line)
     folder = line.variables.get(_DATABASE_VARIABLE)
     cap = Flag("", _ITERATIONS_VARIABLE, 1, minimum=1)
     limits = Limits(int(cap.read(line.variables.get(_ITERATIONS_VARIABLE, str(Limits.iterations)))))
     return Job(
         line,
-        reader.read(line, values, dtype),
+        command.read(line, values, dtype),
         bool(values["verify"]),
         max(values["iter"], 1),
         Database(folder and Path(folder).expanduser() / "rockfuse.db"),

@@ -32,6 +32,8 @@ class Result:
     sampled_points: int | None = None
     seconds: float | None = None
     tflops: float | None = None
+    # The inputs and the outputs, each moved once.
+    gb_per_second: float | None = None
 
 
 def tune(job: Job, target: str, device: Device | None, limits: search.Limits) -> None:
@@ -50,14 +52,14 @@ def replay(job: Job, task: Task, program: Program, device: Device | None) -> Res
     spills = [kernel.resources.spilled_registers for kernel in program.kernels]
     result = Result(
         task.direction,
-        next(filter(None, (kernel.solver for kernel in reversed(program.kernels))), "elementwise"),
+        next(filter(None, (kernel.solver for kernel in reversed(program.kernels))), task.algorithm),
         len(program.launches),
         None if None in spills else sum(filter(None, spills)),
     )
     if device is None:
         return result
     model = Model(program, device)
-    inputs = sample_data.random_inputs(program, exact_in_bf16=_multiplies_as_bf16(program))
+    inputs = sample_data.random_inputs(program, exact_in_bf16=_drops_bits(job, program))
     if task.prepare is not None:
         task.prepare(inputs)
     placed = {
@@ -78,11 +80,18 @@ def replay(job: Job, task: Task, program: Program, device: Device | None) -> Res
         repeats = min(job.iterations, int(_SECONDS_PER_ROUND / once))
         result.seconds = model.time(placed, repeats=repeats) if repeats > 1 else once
         result.tflops = 2 * task.multiply_adds / result.seconds / 1e12
+        result.gb_per_second = port_bytes(program) / result.seconds / 1e9
     device.trim()
     return result
 
 
-def _multiplies_as_bf16(program: Program) -> bool:
-    """FP16 ALT drops three bits of each operand. Data without them keeps the check tight."""
+def port_bytes(program: Program) -> int:
+    return sum(port.nbytes(program.symbols) for port in (*program.inputs, *program.outputs))
+
+
+def _drops_bits(job: Job, program: Program) -> bool:
+    """FP16 ALT and TF32 drop an operand's last bits. Data without them keeps the check tight."""
+    if job.problem.options().get("allow_tf32"):
+        return True
     halves = any(port.dtype == dtypes.FLOAT16.name for port in program.inputs)
     return halves and any(launch.alt_kernel is not None for launch in program.launches)

@@ -1,4 +1,4 @@
-"""An `rnn` line's flags, its graphs, and the check of their results."""
+"""A recurrent line's problem: its graphs, and the check of their results."""
 
 from __future__ import annotations
 
@@ -14,12 +14,8 @@ from rockfuse.graph.autodiff.backward import grad
 from rockfuse.graph.graph import Graph
 from rockfuse.graph.ops import recurrent
 from rockfuse.graph.reference import reference
-from rockfuse.miopen import flags
-from rockfuse.miopen.flags import Flag, Values
-from rockfuse.miopen.lines import Line
 from rockfuse.miopen.tasks import Arrays, Task, Verdict, is_written
 from rockfuse.verification.accuracy import relative_error, tolerance
-from rockfuse_runtime import Error
 from rockfuse_runtime.dtypes import Array, DType
 
 GATES = {"relu": 1, "tanh": 1, "lstm": 4, "gru": 3}
@@ -27,73 +23,10 @@ DIRECTIONS = ("forward", "backward_data", "backward_weight")
 # Beyond this, only a few samples are checked. They do not depend on each other.
 _FULL_MULTIPLY_ADDS, _SAMPLES = 1 << 31, 4
 
-FLAGS = (
-    *(flag for flag in flags.COMMON if flag.short != "P"),
-    Flag("m", "mode", "tanh", choices=tuple(GATES)),
-    Flag("n", "batchsize", "4"),
-    Flag("k", "seq_len", 1, minimum=1, maximum=1 << 24),
-    Flag("W", "in_h", 32, minimum=1),
-    Flag("H", "hid_h", 32, minimum=1),
-    Flag("l", "num_layer", 1, minimum=1, maximum=256),
-    Flag("r", "bidirection", 0, choices=(0, 1)),
-    Flag("b", "bias", 0, choices=(0, 1)),
-    Flag("p", "inputmode", 0, choices=(0, 1)),
-    Flag("c", "fwdtype", 0, choices=(0, 1)),
-    Flag("F", "forw", 0, choices=range(8)),
-    Flag("U", "use_dropout", 0, choices=(0, 1)),
-    Flag("P", "dropout", 0.0, minimum=0),
-    Flag("L", "seed_low", 0),
-    Flag("M", "seed_high", 0),
-    # These choose among MIOpen's ways to compute the same values.
-    Flag("q", "use_padding", 0),
-    Flag("a", "rnnalgo", 0),
-    Flag("f", "datatype", 1),
-)
-
-
-def read(line: Line, values: Values, dtype: DType) -> RnnProblem:
-    steps, listed = values["seq_len"], Flag("n", "batchsize", 1, minimum=1)
-    sizes = [int(listed.read(it)) for it in values["batchsize"].rstrip(",").split(",")]
-    if len(sizes) > steps:
-        raise Error(f"{listed} lists {len(sizes)} steps, more than {values.show('seq_len')}")
-    for step in range(1, len(sizes)):
-        if sizes[step] > sizes[step - 1]:
-            raise Error(
-                f"{listed} must never grow, "
-                f"but goes from {sizes[step - 1]} to {sizes[step]} at step {step}"
-            )
-    if values["inputmode"] and values["in_h"] != values["hid_h"]:
-        raise Error(
-            f"{values.show('inputmode')} needs equal widths: {values.show('in_h', 'hid_h')}"
-        )
-    if values["dropout"] > 1:
-        raise Error(f"{values.show('dropout')} must be from 0 to 1")
-    if values["fwdtype"] and values["forw"] > 1:
-        raise Error(
-            f"{values.show('fwdtype')} is inference, but {values.show('forw')} asks for a gradient"
-        )
-    mask = values["forw"] or (1 if values["fwdtype"] else 7)
-    return RnnProblem(
-        values["mode"],
-        dtype,
-        steps,
-        sizes[0],
-        (*sizes, *sizes[-1:] * (steps - len(sizes))) if sizes[-1] < sizes[0] else None,
-        width=values["in_h"],
-        hidden=values["hid_h"],
-        layers=values["num_layer"],
-        bidirectional=bool(values["bidirection"]),
-        bias=bool(values["bias"]),
-        skip_input=bool(values["inputmode"]),
-        dropout=values["dropout"] * values["use_dropout"] * (1 - values["fwdtype"]),
-        seed=values["seed_high"] << 32 | values["seed_low"] % 2**32,
-        directions=tuple(name for bit, name in enumerate(DIRECTIONS) if mask >> bit & 1),
-    )
-
 
 @dataclass(frozen=True)
 class RnnProblem:
-    """With `batch_sizes`, the sequences are packed."""
+    """With `batch_sizes`, the sequences are packed. With `lengths`, they are padded."""
 
     cell: str
     dtype: DType
@@ -109,10 +42,14 @@ class RnnProblem:
     dropout: float
     seed: int
     directions: tuple[str, ...]
+    lengths: tuple[int, ...] | None = None
+    batch_first: bool = False
 
     @property
     def tokens(self) -> tuple[int, ...]:
-        return (sum(self.batch_sizes),) if self.batch_sizes else (self.steps, self.batch)
+        if self.batch_sizes:
+            return (sum(self.batch_sizes),)
+        return (self.batch, self.steps) if self.batch_first else (self.steps, self.batch)
 
     @property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -162,6 +99,8 @@ class RnnProblem:
         weights = {name: g.input(name, it, self.dtype) for name, it in self.weight_shapes.items()}
         options: dict[str, Any] = {
             "batch_sizes": self.batch_sizes,
+            "lengths": self.lengths,
+            "batch_first": self.batch_first,
             "dropout": self.dropout,
             "skip_input": self.skip_input,
         }
@@ -201,7 +140,10 @@ class RnnProblem:
         """The index of the checked samples in a tensor."""
         if name.removeprefix("d") in self.weight_shapes:
             return ...
-        if name[-1] == name.removeprefix("d") and self.batch_sizes:
+        is_sequence = name.removeprefix("d") in ("x", "y")
+        if is_sequence and self.batch_first:
+            return self._samples()
+        if is_sequence and self.batch_sizes:
             numbers = np.concatenate([np.arange(it) for it in self.batch_sizes])
             return np.isin(numbers, self._samples())
         return slice(None), self._samples()
@@ -220,7 +162,8 @@ class RnnProblem:
     def _verify(self, direction: str, inputs: Arrays, outputs: Arrays) -> Verdict:
         samples = self._samples()
         sizes = self.batch_sizes and tuple(int((samples < it).sum()) for it in self.batch_sizes)
-        few = replace(self, batch=len(samples), batch_sizes=sizes).graph(direction)
+        lengths = self.lengths and tuple(self.lengths[sample] for sample in samples)
+        few = replace(self, batch=len(samples), batch_sizes=sizes, lengths=lengths).graph(direction)
         expected = reference(few, {name: it[self._part(name)] for name, it in inputs.items()})
         error = max(
             relative_error(outputs[name][self._part(name)], it) for name, it in expected.items()

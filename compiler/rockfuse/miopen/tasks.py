@@ -33,6 +33,8 @@ class Task:
     multiply_adds: int
     verify: Callable[[Arrays, Arrays], Verdict]
     prepare: Callable[[dict[str, Array]], None] | None = None
+    # What to call the algorithm if no kernel names a solver.
+    algorithm: str = "elementwise"
 
 
 def is_written(output: Array) -> bool:

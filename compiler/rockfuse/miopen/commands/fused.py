@@ -1,8 +1,7 @@
-"""`CBAInfer` lines: a convolution, a bias, a batch norm and an activation, as one kernel."""
+"""`CBAInfer` and `CAInfer` lines: convolution, bias, batch norm and activation in one kernel."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,42 +10,38 @@ import numpy as np
 from rockfuse.graph import reference
 from rockfuse.graph.graph import Graph
 from rockfuse.graph.operation import labelled
-from rockfuse.graph.ops import activations, arithmetic, transcendental
+from rockfuse.graph.ops import transcendental
 from rockfuse.graph.primitives import convert, widen
 from rockfuse.graph.tensor import Tensor
-from rockfuse.miopen import conv_flags
+from rockfuse.miopen import flags
+from rockfuse.miopen.activation import MODES, Activation, coefficient
+from rockfuse.miopen.command import Command, Line
+from rockfuse.miopen.commands import conv as conv_command
 from rockfuse.miopen.conv_problem import ConvProblem, spread, verdict
 from rockfuse.miopen.flags import Flag, Values
-from rockfuse.miopen.lines import Line
 from rockfuse.miopen.tasks import Arrays, Task, Verdict
 from rockfuse.verification.accuracy import relative_error, tolerance
 from rockfuse_runtime.dtypes import Array, DType
 
-# The steps of each -F: c convolution, b bias, n batch norm, a activation.
+# The steps of each -J: c convolution, b bias, n batch norm, a activation.
 FUSIONS = ("cbna", "cna", "na", "cn", "cba", "ca", "cb")
-# By -m, as functions of x, alpha, beta and gamma.
-ACTIVATIONS: tuple[Callable[[Tensor, float, float, float], Tensor], ...] = (
-    lambda x, *_: x,
-    lambda x, *_: activations.sigmoid(x),
-    lambda x, alpha, beta, _: activations.tanh(x * alpha) * beta,
-    lambda x, *_: activations.relu(x),
-    lambda x, *_: activations.softplus(x),
-    lambda x, *_: abs(x),
-    lambda x, alpha, beta, gamma: arithmetic.where(
-        x * beta + alpha > 0, (x * beta + alpha) ** gamma, 0
-    ),
-    lambda x, alpha, *_: arithmetic.clamp(x, 0, alpha),
-    lambda x, alpha, *_: activations.leaky_relu(x, alpha),
-    lambda x, alpha, *_: activations.elu(x, alpha),
-)
 FLAGS = (
-    *(replace(it, default=32) if it.name == "batchsize" else it for it in conv_flags.SHAPE_FLAGS),
-    Flag("F", "fusion_mode", 0, choices=range(len(FUSIONS))),
-    Flag("m", "activMode", 3, choices=range(len(ACTIVATIONS))),
+    *conv_command.SHAPE_FLAGS,
+    Flag("n", "batchsize", 32, minimum=0),
+    Flag("J", "fusion_mode", 0, choices=range(len(FUSIONS)), also=("-F",)),
+    Flag("m", "activMode", 3, choices=MODES),
     Flag("M", "bnMode", 0, choices=(0, 1)),
-    Flag("A", "alpha", 1.0),
-    Flag("B", "beta", 0.0),
-    Flag("G", "gamma", 1.0),
+    coefficient("A", "alpha", 1.0),
+    coefficient("B", "beta", 0.0),
+    coefficient("G", "gamma", 1.0),
+    *flags.ignored(dot_graph="D"),
+)
+# Without a convolution, the log has a batch norm's letters.
+_LOGGED_NORM_FLAGS = (
+    *FLAGS,
+    Flag("m", "bnMode", 0, choices=(0, 1)),
+    Flag("D", "in_d", 32),
+    *flags.ignored(inverse_variance="I"),
 )
 _EPSILON = 1e-5
 
@@ -57,8 +52,7 @@ class FusedProblem:
 
     conv: ConvProblem
     steps: str
-    activation: int
-    coefficients: tuple[float, float, float]
+    activation: Activation
     spatial: bool
 
     @property
@@ -108,7 +102,7 @@ class FusedProblem:
             with labelled("batch_norm"):
                 scale = p["scale"] * transcendental.rsqrt(p["variance"] + _EPSILON)
                 x = x * scale + (p["shift"] - p["mean"] * scale)
-        return ACTIVATIONS[self.activation](x, *self.coefficients) if "a" in self.steps else x
+        return self.activation(x) if "a" in self.steps else x
 
     def _verify(self, inputs: Arrays, outputs: Arrays) -> Verdict:
         """The epilogue's reference runs on just the elements that the convolution's gives."""
@@ -127,11 +121,28 @@ class FusedProblem:
         return verdict(whole, where, expected, passed)
 
 
+def _is_logged_norm(line: Line) -> bool:
+    """Everywhere else, -I is a layout."""
+    return line.value_after("-I") in ("0", "1")
+
+
+def _flags(line: Line) -> tuple[Flag, ...]:
+    return _LOGGED_NORM_FLAGS if _is_logged_norm(line) else FLAGS
+
+
 def read(line: Line, values: Values, dtype: DType) -> FusedProblem:
+    named = line.command.startswith("CAInfer") and not values.given("fusion_mode")
+    steps = "ca" if named else FUSIONS[values["fusion_mode"]]
+    if "c" not in steps:  # the default filter must not be what refuses a small image
+        rank = ("-_", "3") if _is_logged_norm(line) and values.given("in_d") else ()
+        pointwise = (*line.arguments, *rank, "-@", "1", "-y", "1", "-x", "1")
+        values = COMMAND.values(replace(line, arguments=pointwise))
     return FusedProblem(
-        conv_flags.problem(line, values, dtype, directions=("forward",)),
-        FUSIONS[values["fusion_mode"]],
-        values["activMode"],
-        (values["alpha"], values["beta"], values["gamma"]),
+        conv_command.problem(line, values, dtype, directions=("forward",)),
+        steps,
+        Activation(values["activMode"], values["alpha"], values["beta"], values["gamma"]),
         spatial=values["bnMode"] == 1,
     )
+
+
+COMMAND: Command = Command(("CBAInfer", "CAInfer"), _flags, read)
