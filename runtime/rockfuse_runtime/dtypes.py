@@ -32,7 +32,7 @@ SPELLINGS: dict[DType, Spelling] = {
     np.dtype(np.int32): Spelling("i32", "I32", 0),
     np.dtype(np.int64): Spelling("i64", "I64", 0),
     np.dtype(np.bool_): Spelling("i1", "BOOL", 6),
-    np.dtype(np.uint8): Spelling("i8", "U8", 1),  # for inputs alone
+    np.dtype(np.uint8): Spelling("i8", "U8", 1),  # for inputs and outputs alone
 }
 FLOAT32, FLOAT16, BFLOAT16, INT8, INT32, INT64, BOOL, UINT8 = SPELLINGS
 BY_MLIR_NAME = {spelling.mlir: dtype for dtype, spelling in SPELLINGS.items() if dtype != UINT8}

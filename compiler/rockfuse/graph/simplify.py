@@ -16,7 +16,7 @@ from rockfuse.graph.nodes import Network, Node, Terminal, ancestors
 from rockfuse.graph.numpy_views import apply_view
 from rockfuse_dialects.sizes import Symbol, bounds, volume
 from rockfuse_dialects.transforms import Pad, View
-from rockfuse_runtime.dtypes import Array
+from rockfuse_runtime.dtypes import UINT8, Array
 
 # Folding may grow constants to this many elements; a larger broadcast is left to the kernel.
 _SMALL = 4096
@@ -73,7 +73,8 @@ class _Folder:
         return Node("splat", (), node.shape, node.dtype, {"number": number})
 
     def _fold(self, node: Node) -> Node:
-        if node.kind not in ("elementwise", "convert"):
+        # No constant is uint8: only an output is converted to it.
+        if node.kind not in ("elementwise", "convert") or node.dtype == UINT8:
             return node
         if not all(operand in self._known for operand in node.operands):
             return node

@@ -42,8 +42,9 @@ def import_network(network: Network) -> ir.Module:
             return rock.copy(rock.transform(values[terminal.node], *chain))
 
         for terminal in network.outputs:
-            shape = network.nodes[terminal.node].shape
-            rock.output(in_memory(terminal), terminal.name, _interface(shape, terminal))
+            node = network.nodes[terminal.node]
+            sign = {"unsigned": True} if node.dtype == UINT8 else {}
+            rock.output(in_memory(terminal), terminal.name, _interface(node.shape, terminal) | sign)
         parameters = {it.name: rock.split_view(values[it.node])[0] for it in network.parameters}
         for terminal in network.updates:
             rock.update(in_memory(terminal), parameters[terminal.name])

@@ -84,7 +84,7 @@ def _packing(op: ir.OpView, source: str) -> Packing:
 
 def _port(op: ir.OpView, value: ir.Value) -> Port:
     interface, dtype = attributes.get(op, "interface"), BY_MLIR_NAME[element_of(value)]
-    dtype = UINT8 if attributes.get(op, "unsigned") else dtype
+    dtype = UINT8 if attributes.get(op, "unsigned") or interface.get("unsigned") else dtype
     shape = tuple(map(extent_of, interface["shape"]))
     largest = extent_of(interface["largest"]) if "largest" in interface else None
     return Port(
