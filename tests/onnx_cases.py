@@ -28,6 +28,8 @@ def exclusion(case):
         return "a sequence or an optional value"
     if not TYPES.issuperset(it.tensor_type.elem_type for it in terminals):
         return "another element type"
+    if graph.node[0].op_type == "Mod" and "float" in case.name:
+        return "Mod of floats"
     if case.name.startswith("test_training_dropout") and "zero_ratio" not in case.name:
         return "masks from NumPy's random generator"
     return ""

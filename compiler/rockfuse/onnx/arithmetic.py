@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+
+import numpy as np
+from onnx import TensorProto
 
 import rockfuse as rf
+from rockfuse.graph.operation import axes_of, axis_of
 from rockfuse.graph.primitives import convert, is_real, positions, reduce, size_of, widen
 from rockfuse.graph.tensor import Tensor
-from rockfuse.onnx.values import Converter, Node, element_type
+from rockfuse.onnx.values import Converter, Known, Node, element_type, held_as
 from rockfuse_runtime import Error, dtypes
+from rockfuse_runtime.dtypes import DType
 
 _SAME_NAME = """Abs Acos Add Asin Atan Ceil Cos Cosh Erf Exp Floor HardSwish IsNaN Log MatMul Mish
-    Mul Neg Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt Sub Tan Tanh Where"""
+    Mul Neg Reciprocal Relu Round Sigmoid Sin Sinh Softplus Sqrt Sub Tan Tanh Where"""
 _RENAMED = {
     "And": rf.bitwise_and,
     "Or": rf.bitwise_or,
@@ -37,40 +43,71 @@ def _across(function: Callable[[Tensor, Tensor], Tensor]) -> Converter:
 
 
 def _clip(n: Node) -> Tensor:
-    low, high = (
-        n.get(name) if n[number] is None else n[number] for number, name in ((1, "min"), (2, "max"))
-    )
+    if 6 <= n.opset < 11:
+        largest = float(np.finfo(np.float32).max) if is_real(n[0]) else None
+        low, high = n.get("min", largest and -largest), n.get("max", largest)
+    else:
+        low, high = (n[1], n[2]) if n.opset >= 11 else (n.get("min"), n.get("max"))
     return n[0] if low is None and high is None else rf.clamp(n[0], low, high)
 
 
+def _celu(n: Node) -> Tensor:
+    x, alpha = n[0], n.get("alpha", 1.0)
+    return rf.where(x > 0, x, (x.clamp(max=0) / alpha).expm1() * alpha)
+
+
+def _cast(x: Tensor, dtype: DType) -> Tensor:
+    """A float becomes an 8-bit integer by way of int32, so that it wraps as in ONNX Runtime."""
+    narrows = is_real(x) and dtype == dtypes.INT8
+    return (x.to(dtypes.INT32) if narrows else x).to(held_as(dtypes.as_dtype(dtype)))
+
+
+def _mod(n: Node) -> Tensor:
+    a, b = n.tensors
+    if is_real(a):
+        raise Error("it is supported on integers, and on floats that are known at import")
+    return a - rf.div(a, b, rounding_mode="trunc" if n.get("fmod") else "floor") * b
+
+
 def _pow(n: Node) -> Tensor:
-    exponent = n.inputs[1]
-    number = (
-        not isinstance(exponent, Tensor) and exponent is not None and exponent.array.shape == ()
-    )
-    power = rf.pow(widen(n[0]), float(n.numbers(1)[0]) if number else widen(n[1]))
-    if is_real(n[0]):
-        return convert(power, n[0].dtype)
-    # A whole power must not come out just short, and be cut off.
-    return convert(
-        rf.where(abs(power - power.round()) < 1e-6 * abs(power), power.round(), power), n[0].dtype
-    )
+    base, given = n[0], n.inputs[1]
+    number = float(given.array) if isinstance(given, Known) and not given.shape else None
+    if is_real(base):
+        return convert(rf.pow(widen(base), widen(n[1]) if number is None else number), base.dtype)
+    if number is not None and number.is_integer() and 0 <= number < 64:
+        return rf.pow(base, int(number))
+    exponent = n[1]
+    exact = rf.pow(convert(base, dtypes.INT64), convert(exponent, dtypes.INT64))
+    if not is_real(exponent):
+        return convert(exact, base.dtype)
+    # A whole root must not come out just short, and be cut off.
+    power = rf.pow(widen(base), widen(exponent))
+    power = rf.where(abs(power - power.round()) < 1e-6 * abs(power), power.round(), power)
+    return convert(rf.where(exponent == exponent.floor(), exact, power.to("int64")), base.dtype)
 
 
 def _dropout(n: Node) -> list[Tensor]:
     if any(n.numbers(2, default=[])) and any(n.numbers(1, default=[0.5])):
         raise Error("training_mode is not supported")
-    return [n[0], rf.ones_like(n[0], dtype="bool")]
+    return [n[0], rf.ones_like(n[0], dtype="bool" if n.opset >= 10 else None)]
+
+
+def _selu(n: Node) -> Tensor:
+    alpha, gamma = (1.6732632, 1.050701) if n.opset >= 6 else (1.6732, 1.0507)
+    return rf.elu(n[0], n.get("alpha", alpha)) * n.get("gamma", gamma)
+
+
+def _reduced_axes(n: Node, x: Tensor) -> tuple[int, ...]:
+    given = {axis_of(axis, x.ndim) for axis in n.numbers(1, "axes", [])}
+    return () if not given and n.get("noop_with_empty_axes") else axes_of(list(given), x.ndim)
 
 
 def _reduction(function: Callable[[Tensor, Callable[[Tensor, str], Tensor]], Tensor]) -> Converter:
     """`function` takes the input, and what combines a tensor along the node's axes."""
 
     def converter(n: Node) -> Tensor:
-        x, given = n[0], n.numbers(1, "axes", [])
-        axes = sorted(it % x.ndim for it in given) or (
-            [] if n.get("noop_with_empty_axes") else range(x.ndim)
-        )
+        x = n[0]
+        axes = _reduced_axes(n, x)
 
         def combine(value: Tensor, kind: str) -> Tensor:
             kept = (1 if axis in axes else size for axis, size in enumerate(x.shape))
@@ -88,11 +125,25 @@ def _log_sum_exp(x: Tensor, combine: Callable[[Tensor, str], Tensor]) -> Tensor:
     return combine((x - peak).exp(), "sum").log() + peak
 
 
-def _mean(n: Node) -> Any:
-    axes = n.numbers(1, "axes", [])
-    if not axes and n.get("noop_with_empty_axes"):
-        return n[0]
-    return convert(rf.mean(n[0], axes, bool(n.get("keepdims", 1))), n[0].dtype)
+def _norm(x: Tensor, combine: Callable[[Tensor, str], Tensor]) -> Tensor:
+    if is_real(x):
+        return combine(x * x, "sum").sqrt()
+    wide = convert(x, dtypes.INT64)
+    square = combine(wide * wide, "sum")
+    # A step of Newton's method from float32's root is the whole root, or one more.
+    guess = square.sqrt().to("int64") + 1
+    root = rf.div(guess + rf.div(square, guess, rounding_mode="trunc"), 2, rounding_mode="trunc")
+    return rf.where(root * root > square, root - 1, root)
+
+
+def _mean(n: Node) -> Tensor:
+    x, keep = n[0], bool(n.get("keepdims", 1))
+    if not (axes := _reduced_axes(n, x)):
+        return x
+    if is_real(x):
+        return rf.mean(x, axes, keep)
+    count = math.prod(size_of(x, x.shape[axis]) for axis in axes)
+    return rf.div(x.sum(axes, keep), count, rounding_mode="trunc")
 
 
 def _position(function: Callable[..., Tensor]) -> Converter:
@@ -124,7 +175,7 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
 
 
 def _cumsum(n: Node) -> Tensor:
-    x, axis = n[0], n.numbers(1)[0] % n[0].ndim
+    x, axis = n[0], axis_of(n.numbers(1)[0], n[0].ndim)
     turned = x.flip(axis) if n.get("reverse") else x
     if n.get("exclusive"):
         turned = rf.pad(turned, [0, 0] * (x.ndim - 1 - axis) + [1, -1])
@@ -147,7 +198,12 @@ def _gemm(n: Node) -> Tensor:
 
 def _batch_norm(n: Node) -> list[Tensor]:
     x, scale, bias, mean, variance = n.tensors
-    training, keep = bool(n.get("training_mode")), n.get("momentum", 0.9)
+    # Before opset 14, a node trains if it has more outputs than one.
+    training = bool(n.get("training_mode")) if n.opset >= 14 else any(n.proto.output[1:])
+    training, keep = training and not n.get("is_test"), n.get("momentum", 0.9)
+    if not n.get("spatial", 1) and scale.ndim > 1:
+        flat = [x.flatten(1), *(it.flatten() for it in (scale, bias, mean, variance))]
+        return [_batch_norm(replace(n, inputs=flat))[0].reshape(x.shape)]
     fixed = (None, None) if training else (mean, variance)
     y = rf.batch_norm(x, fixed[0], fixed[1], scale, bias, training, eps=n.get("epsilon", 1e-5))
     if not training:
@@ -162,13 +218,14 @@ def _batch_norm(n: Node) -> list[Tensor]:
 
 def _layer_norm(n: Node) -> list[Tensor]:
     x, eps = n[0], n.get("epsilon", 1e-5)
-    axes = list(range(n.get("axis", -1) % x.ndim, x.ndim))
+    axes = list(range(axis_of(n.get("axis", -1), x.ndim), x.ndim))
     y = rf.layer_norm(widen(x), x.shape[axes[0] :], eps=eps) * n[1]
+    stashed = dtypes.BFLOAT16 if n.get("stash_type") == TensorProto.BFLOAT16 else dtypes.FLOAT32
     spread = rf.var(widen(x), axes, correction=0, keepdim=True)
     return [
         convert(y if n[2] is None else y + n[2], x.dtype),
-        widen(x).mean(axes, True),
-        (spread + eps).rsqrt(),
+        convert(widen(x).mean(axes, True), stashed),
+        convert((spread + eps).rsqrt(), stashed),
     ]
 
 
@@ -196,15 +253,17 @@ OPS: dict[str, Converter] = {
     "Min": _across(rf.minimum),
     "Mean": lambda n: functools.reduce(rf.add, n.tensors) / len(n.inputs),
     "Div": lambda n: rf.div(n[0], n[1], rounding_mode=None if is_real(n[0]) else "trunc"),
+    "Sign": lambda n: rf.where(n[0].isnan(), n[0], n[0].sign()),
+    "Mod": _mod,
     "Pow": _pow,
     "Clip": _clip,
-    "Cast": lambda n: n[0].to(element_type(n.get("to"))),
-    "CastLike": lambda n: n[0].to(n[1].dtype),
+    "Cast": lambda n: _cast(n[0], element_type(n.get("to"))),
+    "CastLike": lambda n: _cast(n[0], n[1].dtype),
     "Identity": lambda n: n[0],
     "Dropout": _dropout,
     "Elu": lambda n: rf.elu(n[0], n.get("alpha", 1.0)),
-    "Celu": lambda n: rf.elu(n[0] / n.get("alpha", 1.0)) * n.get("alpha", 1.0),
-    "Selu": lambda n: rf.elu(n[0], n.get("alpha", 1.6732632)) * n.get("gamma", 1.050701),
+    "Celu": _celu,
+    "Selu": _selu,
     "Gelu": lambda n: rf.gelu(n[0], n.get("approximate", "none")),
     "HardSigmoid": lambda n: rf.clamp(n[0] * n.get("alpha", 0.2) + n.get("beta", 0.5), 0, 1),
     "LeakyRelu": lambda n: rf.leaky_relu(n[0], n.get("alpha", 0.01)),
@@ -217,7 +276,7 @@ OPS: dict[str, Converter] = {
     "ReduceMax": _reduction(lambda x, combine: combine(x, "max")),
     "ReduceMin": _reduction(lambda x, combine: combine(x, "min")),
     "ReduceL1": _reduction(lambda x, combine: combine(abs(x), "sum")),
-    "ReduceL2": _reduction(lambda x, combine: combine(x * x, "sum").sqrt()),
+    "ReduceL2": _reduction(_norm),
     "ReduceSumSquare": _reduction(lambda x, combine: combine(x * x, "sum")),
     "ReduceLogSumExp": _reduction(_log_sum_exp),
     "ReduceMean": _mean,

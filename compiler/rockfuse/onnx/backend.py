@@ -37,10 +37,7 @@ class Prepared(base.BackendRep):  # type: ignore[misc]
         arrays = {name: np.asarray(it) for name, it in inputs.items()}
         model = self._model_for(arrays)
         results = model.run({name: it for name, it in arrays.items() if name not in self._fixed})
-        declared = [it.type.tensor_type.elem_type for it in self._model.graph.output]
-        return base.namedtupledict("Outputs", list(results))(
-            *map(_as_declared, results.values(), declared)
-        )
+        return base.namedtupledict("Outputs", list(results))(*results.values())
 
     def _model_for(self, arrays: Mapping[str, Array]) -> Model:
         while True:
@@ -56,11 +53,6 @@ class Prepared(base.BackendRep):  # type: ignore[misc]
                 if self._fixed.issuperset(error.inputs):
                     raise
                 self._fixed.update(error.inputs)
-
-
-def _as_declared(array: Array, code: int) -> Array:
-    """uint8 is computed as int32."""
-    return array.astype(np.uint8) if code == onnx.TensorProto.UINT8 else array
 
 
 def prepare(

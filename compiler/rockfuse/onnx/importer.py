@@ -2,105 +2,138 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from dataclasses import replace
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
-from onnx import helper, inliner, numpy_helper
-from onnx.reference import ReferenceEvaluator
+from onnx import numpy_helper
 
-from rockfuse.graph.graph import Dim, Graph, symbolic_first
+from rockfuse.graph.graph import Graph, symbolic_first
+from rockfuse.graph.primitives import convert, emit
+from rockfuse.graph.reference import reference
 from rockfuse.graph.tensor import Tensor
-from rockfuse.onnx import arithmetic, recurrent, shapes, windows
+from rockfuse.onnx import arithmetic, folding, opsets, recurrent, resizing, shapes, windows
+from rockfuse.onnx.inputs import InputShapes
+from rockfuse.onnx.reading import STANDARD_DOMAINS, ModelSource, Step, read, steps_of
 from rockfuse.onnx.values import (
     Converter,
     Known,
     NeedsValueError,
     Node,
+    Sizes,
+    Unsigned,
     Value,
     as_tensor,
     element_type,
+    held_as,
+    of_elements,
+    symbols_in,
 )
-from rockfuse_dialects.sizes import ShapeError, Size, Symbol, volume
-from rockfuse_runtime import Error
-from rockfuse_runtime.dtypes import Array
-from rockfuse_runtime.errors import unknown
+from rockfuse_dialects.sizes import Size, Symbol
+from rockfuse_runtime import Error, dtypes
+from rockfuse_runtime.dtypes import Array, DType
 
-CONVERTERS: dict[str, Converter] = {**arithmetic.OPS, **shapes.OPS, **windows.OPS, **recurrent.OPS}
-FIRST_OPSET = 9
-# The bound of an open size that the caller says nothing about, by what its name suggests.
-_BATCH_BOUND, _STEPS_BOUND, _STEPS = 64, 1024, re.compile("seq|step|time|len|frame", re.IGNORECASE)
-_STANDARD = ("", "ai.onnx")
-_MAX_FOLDED_FILL = 4096
-
-ModelSource: TypeAlias = onnx.ModelProto | str | os.PathLike[str]
+CONVERTERS: dict[str, Converter] = (
+    arithmetic.OPS | shapes.OPS | windows.OPS | resizing.OPS | recurrent.OPS
+)
+# ONNX's reference ignores some attributes or opsets of these, or picks other pixels. On constants
+# they are converted too, so that an op means the same whether or not it is folded.
+_FOLDED_BY_CONVERTER = {
+    *(windows.OPS | resizing.OPS | recurrent.OPS),
+    *"BatchNormalization Dropout GroupNormalization LogSoftmax LRN Selu Softmax".split(),
+}
+# What a node that does not fit its inputs raises, in our code or in NumPy.
+_FAULTS = (Error, ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
 
 
 def import_model(
     source: ModelSource, input_shapes: Mapping[str, Sequence[Size]], fixed: Mapping[str, Array]
 ) -> Graph:
     """`fixed` gives inputs that are to be constants."""
-    model, graph = _read(source), Graph()
-    opset = max(
-        (it.version for it in model.opset_import if it.domain in _STANDARD), default=FIRST_OPSET
-    )
-    values: dict[str, Value] = {it.name: Known(_array(it), {}) for it in model.graph.initializer}
-    values |= {name: Known(np.asarray(array), {}) for name, array in fixed.items()}
-    _check_ops(model, set(values))
-    inputs = {it.name: it for it in model.graph.input if it.name not in values}
-    for name in input_shapes.keys() - inputs.keys():
-        raise unknown("input", name, inputs)
-    for name, info in inputs.items():
-        shape = _input_shape(info, input_shapes.get(name))
-        values[name] = graph.input(
-            name, shape, element_type(info.type.tensor_type.elem_type), symbolic_first(shape)
+    model = read(source)
+    steps = steps_of(model)
+    constants = {tensor.name: Known(_array(tensor)) for tensor in model.graph.initializer}
+    constants |= {name: Known(np.asarray(array)) for name, array in fixed.items()}
+    _check_ops(steps, set(constants))
+    inputs = [info for info in model.graph.input if info.name not in constants]
+    walk = _Walk(model, steps, constants, InputShapes.of(inputs, input_shapes))
+    while walk.error is not None:
+        retries = (
+            _Walk(model, steps, constants, equated) for equated in walk.inputs.equated(walk.symbols)
         )
+        further = next((retry for retry in retries if retry.done > walk.done), None)
+        if further is None:
+            raise walk.error
+        walk = further
+    return walk.graph
 
-    used = {name for node in model.graph.node for name in node.input} | {
-        it.name for it in model.graph.output
-    }
-    for proto in model.graph.node:
-        where = f"{proto.op_type} node {proto.name or proto.output[0]!r}"
+
+class _Walk:
+    """An import with given input shapes. If it fails, it tells how far it got, and on what."""
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        steps: Sequence[Step],
+        constants: Mapping[str, Known],
+        inputs: InputShapes,
+    ) -> None:
+        self.graph, self.inputs = Graph(), inputs
+        self.error: Error | None = None
+        self.done = 0
+        # The open sizes in what the latest node read.
+        self.symbols: set[Symbol] = set()
+        self._values: dict[str, Value] = dict(constants)
+        self._used = {name for step in steps for name in step.proto.input if name}
+        self._used |= {info.name for info in model.graph.output}
+        for info in model.graph.input:
+            if info.name in inputs.shapes:
+                self._add_input(info)
         try:
-            given = [_value(values, name) if name else None for name in proto.input]
-            for number, name in enumerate(proto.output):
-                proto.output[number] = name if name in used or not number else ""
-            results = _convert(Node(proto, opset, given, graph))
+            for step in steps:
+                self._add_step(step)
+                self.done += 1
+            for info in model.graph.output:
+                self._add_output(info.name)
+                self.done += 1
+        except Error as error:
+            self.error = error
+
+    def _add_input(self, info: onnx.ValueInfoProto) -> None:
+        shape, dtype = self.inputs.shapes[info.name], element_type(info.type.tensor_type.elem_type)
+        tensor = self.graph.input(info.name, shape, dtype, symbolic_first(shape))
+        self._values[info.name] = Unsigned(tensor) if dtype == dtypes.UINT8 else tensor
+
+    def _add_step(self, step: Step) -> None:
+        proto = step.proto
+        where = f"{proto.op_type} node {proto.name or ', '.join(proto.output[:1])!r}"
+        try:
+            given = [self._value(name) if name else None for name in proto.input]
+            self.symbols = set().union(*map(symbols_in, given))
+            results = _results(
+                opsets.checked(Node(proto, step.opset, given, self.graph, self._used))
+            )
         except NeedsValueError as error:
             raise NeedsValueError(f"{where}: {error}", error.inputs) from None
-        except (Error, ShapeError, ValueError, IndexError, TypeError, AttributeError) as error:
+        except _FAULTS as error:
             raise Error(f"{where}: {error}") from error
-        if any(proto.output[len(results) :]):
+        if self._used.intersection(proto.output[len(results) :]):
             raise Error(f"{where}: only its first {len(results)} outputs are supported")
-        values.update(zip(proto.output, results, strict=False))
-    for output in model.graph.output:
-        result = as_tensor(_value(values, output.name), graph)
-        graph.output(output.name, result, symbolic_first(result.shape))
-    return graph
+        self._values.update(zip(proto.output, results, strict=False))
 
+    def _add_output(self, name: str) -> None:
+        value = self._value(name)
+        result = as_tensor(value, self.graph)
+        if value.dtype == dtypes.UINT8:
+            result = emit("convert", [result], result.shape, dtypes.UINT8, rounds=True)
+        self.graph.output(name, result, symbolic_first(result.shape))
 
-def _read(source: ModelSource) -> onnx.ModelProto:
-    """A private copy, with its functions inlined."""
-    if isinstance(source, onnx.ModelProto):
-        model = onnx.ModelProto()
-        model.CopyFrom(source)
-    elif isinstance(source, str | os.PathLike):
-        try:
-            model = onnx.load(source, format="protobuf")
-        except OSError as error:
-            raise Error(f"cannot read {error.filename or source}: {error.strerror}") from error
-        except (DecodeError, onnx.checker.ValidationError, ValueError) as error:
-            raise Error(f"{source} is no whole ONNX model: {error}") from error
-    else:
-        raise Error(f"expected an ONNX model or its path, but got a {type(source).__name__}")
-    if not model.graph.output:
-        raise Error("the ONNX model has no outputs")
-    return inliner.inline_local_functions(model) if model.functions else model
+    def _value(self, name: str) -> Value:
+        if name not in self._values:
+            raise Error(f"nothing in the model gives {name!r}")
+        return self._values[name]
 
 
 def _array(initializer: onnx.TensorProto) -> Array:
@@ -109,106 +142,97 @@ def _array(initializer: onnx.TensorProto) -> Array:
     return numpy_helper.to_array(initializer)
 
 
-def _value(values: Mapping[str, Value], name: str) -> Value:
-    if name not in values:
-        raise Error(f"nothing earlier in the model gives {name!r}")
-    return values[name]
-
-
 def _can_fold(proto: onnx.NodeProto) -> bool:
-    has_subgraph = any(it.type == onnx.AttributeProto.GRAPH for it in proto.attribute)
+    has_subgraph = any(own.type == onnx.AttributeProto.GRAPH for own in proto.attribute)
     draws = proto.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
     return (
-        proto.domain in _STANDARD
+        proto.domain in STANDARD_DOMAINS
         and onnx.defs.has(proto.op_type)
         and not has_subgraph
         and not draws
     )
 
 
-def _check_ops(model: onnx.ModelProto, known: set[str]) -> None:
+def _check_ops(steps: Sequence[Step], known: set[str]) -> None:
     missing: Counter[str] = Counter()
-    for proto in model.graph.node:
+    for proto, _ in steps:
         if _can_fold(proto) and (
             proto.op_type in ("Shape", "Size") or known.issuperset(filter(None, proto.input))
         ):
             known.update(proto.output)
-        elif proto.domain not in _STANDARD or proto.op_type not in CONVERTERS:
+        elif proto.domain not in STANDARD_DOMAINS or proto.op_type not in CONVERTERS:
             missing[f"{proto.domain}.{proto.op_type}".lstrip(".")] += 1
     if missing:
         listed = ", ".join(f"{name} ({count})" for name, count in sorted(missing.items()))
         raise Error(f"the model has ops that are not supported: {listed}")
 
 
-def _input_shape(info: onnx.ValueInfoProto, given: Sequence[Size] | None) -> tuple[Size, ...]:
-    if not info.type.HasField("tensor_type"):
-        raise Error(f"input {info.name!r} is no tensor")
-    dims = info.type.tensor_type.shape.dim
-    declared = [
-        it.dim_value if it.HasField("dim_value") and it.dim_value >= 0 else it.dim_param or "?"
-        for it in dims
-    ]
-    if given is not None:
-        pairs = zip(declared, given, strict=False)
-        if dims and (
-            len(given) != len(dims) or any(isinstance(a, int) and a != b for a, b in pairs)
-        ):
-            raise Error(
-                f"input {info.name!r} has the shape {declared}, which {list(given)} does not fit"
-            )
-        return tuple(given)
-    if sum(isinstance(it, str) for it in declared) > 1 or not info.type.tensor_type.HasField(
-        "shape"
-    ):
-        raise Error(
-            f"input {info.name!r} has the shape {declared}, and only one size can stay open: "
-            "give the others with input_shapes, "
-            f"or as in --input-shape {info.name}=1x3x224x224"
-        )
-
-    def opened(name: str) -> Dim:
-        return Dim(
-            name.replace("?", "batch"), _STEPS_BOUND if _STEPS.search(name) else _BATCH_BOUND
-        )
-
-    return tuple(opened(it) if isinstance(it, str) else it for it in declared)
+def _results(node: Node) -> Sequence[Value]:
+    given = [value for value in node.inputs if value is not None]
+    if not all(isinstance(value, Known | Sizes) for value in given) or shapes.fills_much(node):
+        return _converted(node)
+    if all(isinstance(value, Known) for value in given):
+        return _folded(node)
+    found = folding.on_sizes(node)
+    if found is None:
+        return _converted(node)
+    return [_sizes(node, number, *result) for number, result in enumerate(found)]
 
 
-def _convert(node: Node) -> Sequence[Value]:
-    kind, known = node.proto.op_type, [it for it in node.inputs if isinstance(it, Known)]
-    if len(known) == sum(it is not None for it in node.inputs) and not _fills_much(node):
-        return _fold(node, known)
-    if kind not in CONVERTERS:
-        raise Error("it is supported only on values that are known at import")
-    results = CONVERTERS[kind](node)
-    return [results] if isinstance(results, Tensor | Known) else results
+def _folds_by_converter(node: Node) -> bool:
+    kind = node.proto.op_type
+    if kind in ("Pow", "ReduceL2"):
+        return opsets.result_type(node, 0) in (dtypes.INT32, dtypes.INT64)
+    if kind in ("Concat", "Reshape"):
+        return node.opset < 5
+    return kind in _FOLDED_BY_CONVERTER
 
 
-def _fills_much(node: Node) -> bool:
-    if node.proto.op_type == "Range":
-        return isinstance(node.numbers(1)[0], Symbol)
-    if node.proto.op_type not in ("ConstantOfShape", "Expand"):
-        return False
-    shape = node.numbers(len(node.inputs) - 1)
-    return volume(shape) > _MAX_FOLDED_FILL or any(isinstance(it, Symbol) for it in shape)
-
-
-def _fold(node: Node, known: Sequence[Known]) -> list[Known]:
-    names = list(filter(None, node.proto.input))
-    # The evaluator heeds the opset of a graph, but not that of a lone node.
-    ends = (map(helper.make_empty_tensor_value_info, it) for it in (set(names), node.proto.output))
-    graph = helper.make_graph([node.proto], "folded", *map(list, ends))
-    evaluator = ReferenceEvaluator(graph, opsets={"": node.opset})
-
-    def run(symbol: Symbol | None) -> list[Array]:
-        arrays = (it.tripled.get(symbol, it.array) if symbol else it.array for it in known)
-        return list(map(np.asarray, evaluator.run(None, dict(zip(names, arrays, strict=True)))))
-
-    usual, tripled = run(None), {symbol: run(symbol) for it in known for symbol in it.tripled}
-    if any(
-        a.shape != b.shape for other in tripled.values() for a, b in zip(usual, other, strict=True)
-    ):
-        raise Error("its shape follows an open size; give the input a fixed shape")
+def _folded(node: Node) -> list[Known]:
+    if _folds_by_converter(node):
+        graph = Graph()
+        results = _converted(replace(node, graph=graph))
+        for number, result in enumerate(results):
+            graph.output(str(number), as_tensor(result, graph))
+        pairs = zip(reference(graph, {}).values(), results, strict=True)
+        arrays = [array.astype(result.dtype) for array, result in pairs]
+    else:
+        given = [value.array if isinstance(value, Known) else None for value in node.inputs]
+        arrays = folding.evaluate(node, given)
     return [
-        Known(it, {key: other[i] for key, other in tripled.items()}) for i, it in enumerate(usual)
+        Known(array.astype(opsets.result_type(node, number) or array.dtype, copy=False))
+        for number, array in enumerate(arrays)
     ]
+
+
+def _sizes(node: Node, number: int, elements: Array, dtype: DType) -> Value:
+    """Where an element has no formula, kernels compute the array, should anything read it."""
+    if all(element is not None for element in elements.flat):
+        return of_elements(elements, dtype)
+    at_run_time: Tensor | Error
+    try:
+        at_run_time = as_tensor(_converted(node)[number], node.graph)
+    except _FAULTS as error:
+        at_run_time = Error(f"{node.proto.op_type} of an open size: {error}")
+    return Sizes(elements, dtype, frozenset().union(*map(symbols_in, node.inputs)), at_run_time)
+
+
+def _converted(node: Node) -> list[Value]:
+    if node.proto.op_type not in CONVERTERS:
+        raise Error("it is supported only on values that are known at import")
+    results = CONVERTERS[node.proto.op_type](node)
+    if isinstance(results, Known | Sizes):
+        return [results]
+    tensors = [results] if isinstance(results, Tensor) else results
+    return [_as_declared(node, number, tensor) for number, tensor in enumerate(tensors)]
+
+
+def _as_declared(node: Node, number: int, result: Tensor) -> Value:
+    """Integers wrap to the type that ONNX gives the result. Floats keep theirs, for autocast."""
+    dtype = opsets.result_type(node, number)
+    if dtype is None or dtype.kind not in "iu":
+        return result
+    result = convert(result, held_as(dtypes.as_dtype(dtype)))
+    if dtype != dtypes.UINT8:
+        return result
+    return Unsigned(result if node.proto.op_type in shapes.OPS else result & 0xFF)

@@ -11,6 +11,7 @@ from rockfuse.graph.ops.recurrent import network
 from rockfuse.graph.recurrence.cells import ACTIVATIONS, Activation, Cell, Gru, Lstm, Plain
 from rockfuse.graph.tensor import Tensor
 from rockfuse.onnx.values import Converter, Node
+from rockfuse_runtime import Error
 from rockfuse_runtime.errors import unknown
 
 # Each op's usual activations, and where PyTorch's gates are among its own.
@@ -32,8 +33,11 @@ _PARAMETERS = {
 
 def _recurrent(n: Node) -> list[Tensor]:
     suffixes = {"forward": [""], "reverse": ["_reverse"], "bidirectional": ["", "_reverse"]}[
-        n.get("direction", "forward")
+        n.choice("direction", "forward", "reverse", "bidirectional")
     ]
+    directions, _, hidden = n.inputs[2].shape  # type: ignore[union-attr]
+    if (directions, hidden) != (len(suffixes), n.get("hidden_size", hidden)):
+        raise Error("direction and hidden_size must agree with the shape of R")
     cells = _cells(n, len(suffixes))
     # Directions share a kernel unless their activations differ.
     groups = [range(len(cells))] if len(set(cells)) == 1 else [range(0, 1), range(1, 2)]

@@ -1,9 +1,10 @@
-"""What flows through an ONNX graph: tensors, and arrays that are known at import."""
+"""What flows through an ONNX graph, and a node as its converter sees it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,15 @@ from onnx import helper, numpy_helper
 from rockfuse.graph.graph import Graph
 from rockfuse.graph.nodes import Node as GraphNode
 from rockfuse.graph.nodes import ancestors
-from rockfuse.graph.numpy_views import concrete
-from rockfuse.graph.primitives import as_element
+from rockfuse.graph.ops.arithmetic import where
+from rockfuse.graph.primitives import as_element, convert
 from rockfuse.graph.tensor import Tensor
+from rockfuse.onnx import formulas
+from rockfuse.onnx.formulas import NoFormulaError, Polynomial
 from rockfuse_dialects.sizes import Shape, Size, Symbol
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.dtypes import Array, DType
+from rockfuse_runtime.errors import unknown
 
 
 class NeedsValueError(Error):
@@ -31,97 +35,176 @@ class NeedsValueError(Error):
 
 @dataclass(frozen=True)
 class Known:
-    """`array` holds with each symbol at its bound, and each of `tripled` with one at thrice that.
+    """An array that is known at import."""
 
-    So shape arithmetic runs on plain numbers, and a result that follows a symbol shows it.
+    array: Array
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.array.dtype
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A small array that follows open sizes, such as a shape.
+
+    An element is a number, a polynomial, or None if it has no formula. With a None, `at_run_time`
+    is the whole array as kernels compute it, or the reason why they cannot.
     """
 
     array: Array
-    tripled: Mapping[Symbol, Array]
+    dtype: DType
+    symbols: frozenset[Symbol]
+    at_run_time: Tensor | Error | None = None
 
-    @staticmethod
-    def of_sizes(sizes: Shape) -> Known:
-        symbols = {Symbol(it.name, it.max) for it in sizes if isinstance(it, Symbol)}
-        bounds = {it.name: it.max for it in symbols}
-        tripled = {it: np.array(concrete(sizes, bounds | {it.name: 3 * it.max})) for it in symbols}
-        return Known(np.array(concrete(sizes, bounds), np.int64), tripled)
-
-    def sizes(self) -> list[Size]:
-        found: list[Size] = self.array.ravel().tolist()
-        for symbol, other in self.tripled.items():
-            for place, (usual, more) in enumerate(zip(self.array.flat, other.flat, strict=True)):
-                if more != usual:
-                    if (
-                        more != 3 * usual
-                        or usual % symbol.max
-                        or usual < 0
-                        or found[place] != usual
-                    ):
-                        raise Error(
-                            f"a size is no multiple of {symbol}; give the input a fixed shape"
-                        )
-                    found[place] = symbol * int(usual // symbol.max)
-        return found
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
 
 
-Value = Tensor | Known
+@dataclass(frozen=True)
+class Unsigned:
+    """A uint8 tensor. Graphs hold it as int32, from 0 to 255."""
+
+    tensor: Tensor
+    dtype = dtypes.UINT8
+
+    @property
+    def shape(self) -> Shape:
+        return self.tensor.shape
 
 
+Value = Tensor | Unsigned | Known | Sizes
+
+
+@dataclass(frozen=True)
 class Node:
     """One ONNX node. `node[i]` is an input as a tensor, and None where it is left out."""
 
-    def __init__(
-        self, proto: onnx.NodeProto, opset: int, inputs: Sequence[Value | None], graph: Graph
-    ) -> None:
-        self.proto, self.opset, self.inputs, self.graph = proto, opset, inputs, graph
-        self._attributes = {
-            it.name: _plain(helper.get_attribute_value(it)) for it in proto.attribute
+    proto: onnx.NodeProto
+    opset: int
+    inputs: Sequence[Value | None]
+    graph: Graph
+    # The names that other nodes read, or that the model gives out.
+    used: Collection[str]
+
+    @cached_property
+    def _attributes(self) -> dict[str, Any]:
+        return {
+            attribute.name: _plain(helper.get_attribute_value(attribute))
+            for attribute in self.proto.attribute
         }
 
     def get(self, name: str, default: Any = None) -> Any:
         return self._attributes.get(name, default)
 
+    def choice(self, name: str, *options: str) -> str:
+        """An attribute that is one of `options`, and the first of them by default."""
+        chosen: str = self.get(name) or options[0]
+        if chosen not in options:
+            raise unknown(name, chosen, options)
+        return chosen
+
+    def value(self, number: int) -> Value | None:
+        return self.inputs[number] if number < len(self.inputs) else None
+
     def __getitem__(self, number: int) -> Any:
-        value = self.inputs[number] if number < len(self.inputs) else None
+        value = self.value(number)
         return None if value is None else as_tensor(value, self.graph)
 
     @property
     def tensors(self) -> list[Tensor]:
         return [self[number] for number in range(len(self.inputs))]
 
-    def known(self, number: int) -> Known | None:
-        value = self.inputs[number] if number < len(self.inputs) else None
-        if isinstance(value, Tensor):
-            nodes = (self.graph.nodes[it] for it in ancestors(self.graph.nodes, [value.position]))
-            names = [it.settings["name"] for it in nodes if it.kind == "input"]
-            raise NeedsValueError(
-                f"{self.proto.input[number]!r} must be known at import, but depends on data", names
-            )
-        return value
+    def formulas(self, number: int, attribute: str = "", default: Any = None) -> Any:
+        """A list that later opsets take as an input, and earlier ones as an attribute."""
+        value = self.value(number)
+        if value is None:
+            return self.get(attribute, default)
+        needed = f"{self.proto.input[number]!r} must be known at import"
+        if isinstance(value, Tensor | Unsigned):
+            places = ancestors(self.graph.nodes, [self[number].position])
+            nodes = (self.graph.nodes[place] for place in places)
+            names = [node.settings["name"] for node in nodes if node.kind == "input"]
+            cause = "depends on data" if names else "follows an open size, or is too large to fold"
+            raise NeedsValueError(f"{needed}, but {cause}", names)
+        if isinstance(value, Sizes) and value.at_run_time is not None:
+            listed = " and ".join(sorted(map(str, value.symbols)))
+            raise NoFormulaError(f"{needed}, but is no multiple of the open size {listed}")
+        return value.array.ravel().tolist()
+
+    def sizes(self, number: int, attribute: str = "", default: Any = None) -> Any:
+        """Such a list, of sizes that may be open."""
+        found = self.formulas(number, attribute, default)
+        return found and list(map(formulas.as_size, found))
 
     def numbers(self, number: int, attribute: str = "", default: Any = None) -> Any:
-        """A list that later opsets take as an input, and earlier ones as an attribute."""
-        known = self.known(number)
-        return self.get(attribute, default) if known is None else known.sizes()
+        """Such a list, of plain numbers."""
+        found = self.formulas(number, attribute, default)
+        if isinstance(self.value(number), Sizes):
+            raise NoFormulaError(f"{self.proto.input[number]!r} is {found}, and must be fixed")
+        return found
 
     def full(self, shape: Sequence[Size], number: float, dtype: DType) -> Tensor:
-        return self.graph.add(
-            GraphNode("splat", (), tuple(shape), dtype, {"number": as_element(number, dtype)})
-        )
+        settings = {"number": as_element(number, dtype)}
+        return self.graph.add(GraphNode("splat", (), tuple(shape), held_as(dtype), settings))
 
     def wants(self, number: int) -> bool:
-        return bool("".join(self.proto.output[number : number + 1]))
+        return number < len(self.proto.output) and self.proto.output[number] in self.used
 
 
-Converter = Callable[[Node], Tensor | Known | Sequence[Tensor]]
+Converter = Callable[[Node], Tensor | Known | Sizes | Sequence[Tensor]]
+
+
+def of_elements(elements: Array, dtype: DType) -> Known | Sizes:
+    """From an array of numbers and formulas."""
+    open_ones = [element for element in elements.flat if isinstance(element, Polynomial)]
+    if not open_ones:
+        return Known(elements.astype(dtype))
+    return Sizes(elements, dtype, frozenset().union(*map(formulas.symbols, open_ones)))
+
+
+def symbols_in(value: Value | None) -> set[Symbol]:
+    """The open sizes that a value's shape or elements follow."""
+    if isinstance(value, Sizes):
+        return set(value.symbols)
+    shape = () if value is None else value.shape
+    return {symbol for size in shape for symbol in formulas.symbols(formulas.of_size(size))}
 
 
 def as_tensor(value: Value, graph: Graph) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
-    if any(not np.array_equal(value.array, other) for other in value.tripled.values()):
-        raise Error("an open size is used as data; give the input a fixed shape")
-    return graph.constant(value.array)
+    if isinstance(value, Known):
+        return graph.constant(value.array)
+    if isinstance(value, Sizes):
+        return _computed(value, graph)
+    return value.tensor if isinstance(value, Unsigned) else value
+
+
+def _computed(sizes: Sizes, graph: Graph) -> Tensor:
+    if isinstance(sizes.at_run_time, Error):
+        raise sizes.at_run_time
+    if sizes.at_run_time is not None:
+        return sizes.at_run_time
+    dtype = held_as(dtypes.as_dtype(sizes.dtype))
+    result = graph.constant(np.where(is_open(sizes.array), 0, sizes.array), dtype)
+    for formula in dict.fromkeys(sizes.array[is_open(sizes.array)]):
+        value: Any = formulas.as_value(formula, result)
+        result = where(graph.constant(sizes.array == formula), convert(value, dtype), result)
+    return result
+
+
+def is_open(elements: Array) -> Array:
+    """Which elements of a `Sizes` are no plain numbers."""
+    flags = [element is None or isinstance(element, Polynomial) for element in elements.flat]
+    return np.array(flags, bool).reshape(elements.shape)
+
+
+def held_as(dtype: DType) -> DType:
+    return dtypes.INT32 if dtype == dtypes.UINT8 else dtype
 
 
 def element_type(code: int) -> DType:
