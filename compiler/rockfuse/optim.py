@@ -21,7 +21,7 @@ import numpy as np
 
 from rockfuse.graph.autodiff.backward import backward
 from rockfuse.graph.nodes import ancestors
-from rockfuse.graph.operation import labelled, tensor
+from rockfuse.graph.operation import guarded, tensor
 from rockfuse.graph.ops.arithmetic import clamp, isfinite, where
 from rockfuse.graph.ops.transcendental import expm1, sqrt
 from rockfuse.graph.primitives import Operand, convert, is_real, splat, widen
@@ -38,6 +38,7 @@ LossScale = float | str | None
 _FIRST_SCALE, _GROWTH_INTERVAL = 65536.0, 2000
 
 
+@guarded
 def sgd(
     loss: Tensor,
     params: Parameters = None,
@@ -51,23 +52,23 @@ def sgd(
     loss_scale: LossScale = "auto",
 ) -> None:
     """`torch.optim.SGD`."""
-    with labelled("sgd"):
-        _check(lr=lr, momentum=momentum, weight_decay=weight_decay)
-        if nesterov and (dampening or not momentum):
-            raise Error("nesterov needs a momentum, and no dampening")
-        step = _Step(loss, params, max_grad_norm, loss_scale)
-        share = where(step.count() == 1, 1.0, 1.0 - dampening) if dampening else None
-        for name, parameter, gradient in step.gradients:
-            if weight_decay:
-                gradient += widen(parameter) * weight_decay
-            if momentum:
-                velocity = step.state(f"momentum.{name}", parameter)
-                moving = velocity * momentum + (gradient if share is None else gradient * share)
-                step.update(velocity, moving)
-                gradient = gradient + moving * momentum if nesterov else moving
-            step.update(parameter, widen(parameter) - gradient * lr)
+    _check(lr=lr, momentum=momentum, weight_decay=weight_decay)
+    if nesterov and (dampening or not momentum):
+        raise Error("nesterov needs a momentum, and no dampening")
+    step = _Step(loss, params, max_grad_norm, loss_scale)
+    share = where(step.count() == 1, 1.0, 1.0 - dampening) if dampening else None
+    for name, parameter, gradient in step.gradients:
+        if weight_decay:
+            gradient += widen(parameter) * weight_decay
+        if momentum:
+            velocity = step.state(f"momentum.{name}", parameter)
+            moving = velocity * momentum + (gradient if share is None else gradient * share)
+            step.update(velocity, moving)
+            gradient = gradient + moving * momentum if nesterov else moving
+        step.update(parameter, widen(parameter) - gradient * lr)
 
 
+@guarded
 def adamw(
     loss: Tensor,
     params: Parameters = None,
@@ -80,35 +81,34 @@ def adamw(
     loss_scale: LossScale = "auto",
 ) -> None:
     """`torch.optim.AdamW`."""
-    with labelled("adamw"):
-        _check(lr=lr, eps=eps, weight_decay=weight_decay)
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise Error(f"betas must be two numbers, at least 0 and under 1, not {betas}")
-        step = _Step(loss, params, max_grad_norm, loss_scale)
-        count = widen(step.count())
-        corrections = [-expm1(count * (math.log(it) if it else -math.inf)) for it in betas]
-        rate, damping = lr / corrections[0], 1 / sqrt(corrections[1])
-        for name, parameter, gradient in step.gradients:
-            averages = []
-            for kind, beta, observed in zip(
-                ("exp_avg", "exp_avg_sq"), betas, (gradient, gradient * gradient), strict=True
-            ):
-                old = step.state(f"{kind}.{name}", parameter)
-                averages.append(old * beta + observed * (1 - beta))
-                step.update(old, averages[-1])
-            change = averages[0] * rate / (sqrt(averages[1]) * damping + eps)
-            step.update(parameter, widen(parameter) * (1 - lr * weight_decay) - change)
+    _check(lr=lr, eps=eps, weight_decay=weight_decay)
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise Error(f"betas must be two numbers, at least 0 and under 1, not {betas}")
+    step = _Step(loss, params, max_grad_norm, loss_scale)
+    count = widen(step.count())
+    corrections = [-expm1(count * (math.log(it) if it else -math.inf)) for it in betas]
+    rate, damping = lr / corrections[0], 1 / sqrt(corrections[1])
+    for name, parameter, gradient in step.gradients:
+        averages = []
+        for kind, beta, observed in zip(
+            ("exp_avg", "exp_avg_sq"), betas, (gradient, gradient * gradient), strict=True
+        ):
+            old = step.state(f"{kind}.{name}", parameter)
+            averages.append(old * beta + observed * (1 - beta))
+            step.update(old, averages[-1])
+        change = averages[0] * rate / (sqrt(averages[1]) * damping + eps)
+        step.update(parameter, widen(parameter) * (1 - lr * weight_decay) - change)
 
 
+@guarded
 def clip_grad_norm(gradients: Sequence[Tensor], max_norm: float) -> tuple[list[Tensor], Tensor]:
     """The gradients, scaled down to a joint length of at most `max_norm`, and their old length."""
-    with labelled("clip_grad_norm"):
-        _check(max_norm=max_norm)
-        if not isinstance(gradients, tuple | list) or not gradients:
-            raise Error("needs a list of gradients")
-        length = sqrt(_total([widen(it) * widen(it) for it in gradients]))
-        factor = clamp(max_norm / (length + 1e-6), max=1.0)
-        return [convert(widen(it) * factor, it.dtype) for it in gradients], length
+    _check(max_norm=max_norm)
+    if not isinstance(gradients, tuple | list) or not gradients:
+        raise Error("needs a list of gradients")
+    length = sqrt(_total([widen(it) * widen(it) for it in gradients]))
+    factor = clamp(max_norm / (length + 1e-6), max=1.0)
+    return [convert(widen(it) * factor, it.dtype) for it in gradients], length
 
 
 class _Step:

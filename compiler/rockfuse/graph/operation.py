@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from rockfuse.graph.arguments import blamed, own_keywords
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import ShapeError, Size, Symbol
 from rockfuse_runtime import Error
@@ -38,18 +39,29 @@ def labelled(name: str) -> Iterator[None]:
         current_label.reset(token)
 
 
+def guarded(function: F) -> F:
+    """The function's nodes and errors carry its name, and a bad argument gives an Error."""
+
+    @functools.wraps(function)
+    def called(*arguments: Any, **keywords: Any) -> Any:
+        with labelled(function.__name__), blamed(function, arguments, keywords):
+            return function(*arguments, **keywords)
+
+    return cast(F, called)
+
+
 def operation(function: F) -> F:
-    """Labels the function's nodes, takes NumPy arrays as constants, and names it in errors."""
-    name = function.__name__
+    """A `guarded` function of tensors, which is also their method and takes arrays as constants."""
+    name, guarded_function = function.__name__, guarded(function)
 
     @functools.wraps(function)
     def called(*arguments: Any, **keywords: Any) -> Any:
         if current_label.get():
             return function(*arguments, **keywords)
         with labelled(name):
-            given = _lifter([arguments, keywords])([arguments, keywords])
-            positional, named = adapted(name, given)
-            return function(*positional, **named)
+            given = [arguments, own_keywords(function, keywords)]
+            positional, named = adapted(name, _lifter(given)(given))
+        return guarded_function(*positional, **named)
 
     Tensor.ops[name] = called
     return cast(F, called)
@@ -72,7 +84,8 @@ def _lifter(arguments: Any) -> Callable[[Any], Any]:
     def lift(value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
-        return graph.constant(value) if hasattr(value, "__array__") else value
+        is_array = hasattr(value, "__array__") and not isinstance(value, type)
+        return graph.constant(value) if is_array else value
 
     return functools.partial(map_tensors, lift)
 
@@ -123,6 +136,11 @@ def axes_of(dim: Ints | None, rank: int) -> tuple[int, ...]:
     if len(set(axes)) < len(axes):
         raise Error(f"dim {dim} names an axis twice")
     return tuple(axes) if axes and rank else tuple(range(rank))
+
+
+def listed_axes(dim: Ints | None, rank: int) -> tuple[int, ...]:
+    """As `axes_of`, for the ops to which an empty list means no axis."""
+    return () if isinstance(dim, tuple | list) and not dim else axes_of(dim, rank)
 
 
 def per_axis(name: str, value: Any, count: int, minimum: int) -> tuple[int, ...]:

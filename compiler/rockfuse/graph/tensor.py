@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 Method = Callable[..., "Tensor"]
 
 
-def _operator(name: str, *, reflected: bool = False) -> Method:
+def _operator(name: str, *, reflected: bool = False, **keywords: Any) -> Method:
     def apply(self: Tensor, *others: Any) -> Tensor:
-        return Tensor.ops[name](*others, self) if reflected else Tensor.ops[name](self, *others)
+        return Tensor.ops[name](*((*others, self) if reflected else (self, *others)), **keywords)
 
     return apply
 
@@ -71,21 +71,35 @@ class Tensor:
         return self.permute(*reversed(range(self.ndim)))
 
     def size(self, dim: int | None = None) -> Shape | Size:
-        return self.shape if dim is None else self.shape[dim]
+        if dim is not None and dim not in range(-self.ndim, self.ndim):
+            raise Error(f"size: dim {dim!r} is out of range for a tensor with {self.ndim} axes")
+        return self.shape if dim is None else self.shape[int(dim)]
 
-    def reshape(self, *shape: Any) -> Tensor:
-        return self.ops["reshape"](self, _spread(shape))
+    def reshape(self, *shape: Any, **keywords: Any) -> Tensor:
+        return self._listing("reshape", shape, keywords)
 
     view = reshape
 
-    def permute(self, *dims: Any) -> Tensor:
-        return self.ops["permute"](self, _spread(dims))
+    def permute(self, *dims: Any, **keywords: Any) -> Tensor:
+        return self._listing("permute", dims, keywords)
 
-    def expand(self, *sizes: Any) -> Tensor:
-        return self.ops["broadcast_to"](self, _spread(sizes))
+    def expand(self, *sizes: Any, **keywords: Any) -> Tensor:
+        return self._listing("broadcast_to", sizes, keywords)
 
-    def to(self, dtype: Any) -> Tensor:
-        return self.ops["cast"](self, dtype)
+    def flip(self, *dims: Any, **keywords: Any) -> Tensor:
+        return self._listing("flip", dims, keywords)
+
+    def tile(self, *dims: Any, **keywords: Any) -> Tensor:
+        return self._listing("tile", dims, keywords)
+
+    def _listing(self, op: str, items: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:
+        """Lets `f(1, 2)`, `f((1, 2))` and `f(shape=(1, 2))` mean the same."""
+        nested = len(items) == 1 and isinstance(items[0], tuple | list)
+        listed = items if nested or (keywords and not items) else (items,)
+        return self.ops[op](self, *listed, **keywords)
+
+    def to(self, *arguments: Any, **keywords: Any) -> Tensor:
+        return self.ops["cast"](self, *arguments, **keywords)
 
     def half(self) -> Tensor:
         return self.to(dtypes.FLOAT16)
@@ -106,6 +120,8 @@ class Tensor:
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __floordiv__ = _operator("div", rounding_mode="floor")
+    __rfloordiv__ = _operator("div", reflected=True, rounding_mode="floor")
     __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
     __and__ = __rand__ = _operator("bitwise_and")
@@ -128,9 +144,3 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"<Tensor {self.type} from {self.node.label or self.node.kind}>"
-
-
-def _spread(arguments: tuple[Any, ...]) -> Any:
-    """Lets `f(1, 2)` and `f((1, 2))` mean the same."""
-    nested = len(arguments) == 1 and isinstance(arguments[0], tuple | list)
-    return arguments[0] if nested else arguments

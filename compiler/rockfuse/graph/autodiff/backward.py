@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from rockfuse.graph.autodiff.rules import RULES, Gradients
 from rockfuse.graph.nodes import Node
-from rockfuse.graph.operation import labelled, tensor, tensors_in
+from rockfuse.graph.operation import guarded, labelled, tensor, tensors_in
 from rockfuse.graph.primitives import convert, is_real, splat
 from rockfuse.graph.recurrence import gradient as recurrence
 from rockfuse.graph.tensor import Tensor
@@ -17,19 +17,19 @@ from rockfuse_runtime import Error, dtypes
 Tensors = Tensor | Sequence[Tensor]
 
 
+@guarded
 def grad(y: Tensors, xs: Tensors, dy: Tensors | None = None) -> list[Tensor]:
     """The gradient of `sum(y * dy)` for each of `xs`. `dy` may be left out for a scalar `y`.
 
     `y` and `dy` may be lists. An `x` that `y` does not depend on gets zeros.
     """
-    with labelled("grad"):
-        ys, wanted = _real_tensors("y", y), _real_tensors("x", xs)
-        if len({id(it.graph) for it in tensors_in([ys, wanted, dy])}) != 1:
-            raise Error("needs tensors of one graph")
-        given = [None] * len(ys) if dy is None else _listed(dy)
-        if len(given) != len(ys):
-            raise Error(f"there are {len(ys)} tensors in y, but {len(given)} in dy")
-        seeds = [(it, _seed(it, start)) for it, start in zip(ys, given, strict=True)]
+    ys, wanted = _real_tensors("y", y), _real_tensors("x", xs)
+    if len({id(it.graph) for it in tensors_in([ys, wanted, dy])}) != 1:
+        raise Error("needs tensors of one graph")
+    given = [None] * len(ys) if dy is None else _listed(dy)
+    if len(given) != len(ys):
+        raise Error(f"there are {len(ys)} tensors in y, but {len(given)} in dy")
+    seeds = [(it, _seed(it, start)) for it, start in zip(ys, given, strict=True)]
     found = backward(seeds, wanted)
     return [found.get(x.position, splat(x, 0, x.shape, x.dtype)) for x in wanted]
 
