@@ -63,6 +63,7 @@ class Graph:
         """
         _check_name("an input", name, self._inputs)
         node = Node("input", (), _as_shape(name, shape), dtypes.as_dtype(dtype), {"name": name})
+        check_shape(node.shape)
         order = _terminal_layout(name, node.shape, layout)
         for size in node.shape:
             if (
@@ -183,9 +184,12 @@ def as_weights(array: Any, dtype: Any = None) -> Array:
     """A private copy of `array`, in a supported type."""
     try:
         data = np.asarray(array)
+        check_shape(data.shape)
         wanted = dtypes.for_array(data) if dtype is None else dtypes.as_dtype(dtype)
         return np.array(data, dtypes.INT32 if wanted == dtypes.UINT8 else wanted, order="C")
-    except (TypeError, ValueError, RuntimeError) as error:
+    except MemoryError:
+        raise Error("the host has too little memory for a copy of the array") from None
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise Error(f"expected a NumPy array, but got a {type(array).__name__}: {error}") from None
 
 

@@ -7,6 +7,7 @@ from rockfuse_runtime import Error
 from rockfuse_runtime.soundness import MAX_ELEMENTS, MAX_RANK
 
 MAX_NODES = 1_000_000
+MAX_TABLE = 2**27
 
 
 def check_shape(shape: Shape) -> None:
@@ -19,3 +20,9 @@ def check_shape(shape: Shape) -> None:
 def check_node_count(count: int) -> None:
     if count > MAX_NODES:
         raise Error(f"the graph is past the limit of {MAX_NODES:,} primitive operations")
+
+
+def check_table(entries: int, what: str) -> None:
+    """A table is a constant that an op works out on the host."""
+    if entries > MAX_TABLE:
+        raise Error(f"{what} need a table of {entries:,} entries, past the limit of {MAX_TABLE:,}")

@@ -76,9 +76,13 @@ def convert(x: Tensor, dtype: DType, *, rounds: bool = False) -> Tensor:
     """Unless it `rounds`, a kernel may keep more precision than the narrower float type has."""
     if tensor("the input", x).dtype == dtype:
         return x
+    return emit("convert", [x], x.shape, computable(dtype), rounds=rounds)
+
+
+def computable(dtype: DType) -> DType:
     if dtype == dtypes.UINT8:
         raise Error("uint8 is for inputs alone: compute in int32")
-    return emit("convert", [x], x.shape, dtype, rounds=rounds)
+    return dtype
 
 
 def widen(x: Tensor) -> Tensor:

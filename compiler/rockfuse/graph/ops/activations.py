@@ -27,8 +27,11 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 def hardtanh(
     input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
-    if not is_real(input) and isinstance(min_val, float | int) and isinstance(max_val, float | int):
-        min_val, max_val = int(min_val), int(max_val)  # as in PyTorch, integers stay integers
+    if not is_real(input):  # as in PyTorch, integers stay integers
+        min_val, max_val = (
+            int(limit) if isinstance(limit, float) and math.isfinite(limit) else limit
+            for limit in (min_val, max_val)
+        )
     return where(input <= min_val, min_val, where(input >= max_val, max_val, input))
 
 

@@ -3,10 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-from rockfuse.graph.operation import operation, tensor
-from rockfuse.graph.primitives import Operand, convert, elementwise, emit, result_type, splat, widen
+from rockfuse.graph.operation import is_integer, operation, tensor
+from rockfuse.graph.primitives import (
+    Operand,
+    computable,
+    convert,
+    elementwise,
+    emit,
+    expand,
+    is_real,
+    result_type,
+    splat,
+    widen,
+    widest,
+)
 from rockfuse.graph.tensor import Tensor
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.errors import unknown
@@ -26,12 +39,21 @@ def detach(input: Tensor) -> Tensor:
 
 @operation
 def add(input: Operand, other: Operand, *, alpha: float = 1) -> Tensor:
-    return elementwise("add", input, other if alpha == 1 else other * alpha)
+    return elementwise("add", input, _scaled(other, alpha, input))
 
 
 @operation
 def sub(input: Operand, other: Operand, *, alpha: float = 1) -> Tensor:
-    return elementwise("sub", input, other if alpha == 1 else other * alpha)
+    return elementwise("sub", input, _scaled(other, alpha, input))
+
+
+def _scaled(x: Operand, alpha: float, beside: Operand) -> Operand:
+    """The product is formed in the type of the sum, so that a narrower `x` does not overflow."""
+    if not isinstance(alpha, Tensor) and alpha == 1:
+        return x
+    return (
+        convert(x, widest(x.dtype, result_type(x, beside))) if isinstance(x, Tensor) else x
+    ) * alpha
 
 
 @operation
@@ -97,8 +119,17 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     if min is None and max is None:
         raise Error("needs min, max or both")
     # A selection, unlike maximum and minimum, passes the whole gradient on at the limits.
-    raised = input if min is None else where(input < min, min, input)
-    return raised if max is None else where(raised > max, max, raised)
+    raised = input if min is None else where(_or_nan(input < min, min), min, input)
+    return raised if max is None else where(_or_nan(raised > max, max), max, raised)
+
+
+def _or_nan(past: Tensor, limit: Operand) -> Tensor:
+    """A limit that is NaN gives NaN."""
+    return (
+        past | (limit != limit)
+        if is_real(limit) or (isinstance(limit, float) and math.isnan(limit))
+        else past
+    )
 
 
 @operation
@@ -119,9 +150,16 @@ def ceil(input: Tensor) -> Tensor:
 
 
 @operation
-def round(input: Tensor) -> Tensor:
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     """Halves go to the even neighbour."""
-    return _to_whole("round", input)
+    if not decimals:
+        return _to_whole("round", input)
+    if not is_real(input) or not is_integer(decimals) or not -308 <= decimals <= 308:
+        raise Error(f"cannot round {input.dtype} to {decimals!r} decimals")
+    x, power = widen(input), 10.0 ** max(decimals, -decimals)
+    return convert(
+        round(x * power) / power if decimals > 0 else round(x / power) * power, input.dtype
+    )
 
 
 def _to_whole(function: str, x: Tensor) -> Tensor:
@@ -216,15 +254,41 @@ def bitwise_not(input: Tensor) -> Tensor:
 
 
 @operation
-def full_like(input: Tensor, fill_value: float, *, dtype: Any = None) -> Tensor:
-    return splat(input, fill_value, input.shape, dtypes.as_dtype(dtype or input.dtype))
+def full_like(
+    input: Tensor,
+    fill_value: Operand,
+    *,
+    dtype: Any = None,
+    layout: Any = None,
+    device: Any = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+    memory_format: Any = None,
+) -> Tensor:
+    """The keywords after `dtype` change nothing: the compiler places tensors."""
+    if str(layout) not in ("None", "torch.strided"):
+        raise Error(f"every tensor is dense, so the layout cannot be {layout}")
+    wanted = input.dtype if dtype is None else dtypes.as_dtype(dtype)
+    if isinstance(fill_value, Tensor) and not fill_value.ndim:
+        return expand(cast(detach(fill_value), wanted), input.shape)
+    return splat(input, fill_value, input.shape, computable(wanted))
 
 
-@operation
-def zeros_like(input: Tensor, *, dtype: Any = None) -> Tensor:
-    return full_like(input, 0, dtype=dtype)
+def _constant_like(name: str, number: int) -> Callable[..., Tensor]:
+    def like(
+        input: Tensor,
+        *,
+        dtype: Any = None,
+        layout: Any = None,
+        device: Any = None,
+        requires_grad: bool = False,
+        pin_memory: bool = False,
+        memory_format: Any = None,
+    ) -> Tensor:
+        return full_like(input, number, dtype=dtype, layout=layout)
+
+    like.__name__ = like.__qualname__ = name
+    return operation(like)
 
 
-@operation
-def ones_like(input: Tensor, *, dtype: Any = None) -> Tensor:
-    return full_like(input, 1, dtype=dtype)
+zeros_like, ones_like = _constant_like("zeros_like", 0), _constant_like("ones_like", 1)

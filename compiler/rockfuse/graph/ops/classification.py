@@ -101,13 +101,16 @@ def multi_margin_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
+    input = input if input.ndim else input[None]
     if p not in (1, 2) or input.ndim not in (1, 2):
         raise Error(f"needs p of 1 or 2 and one or two axes, not p={p} and shape {input.shape}")
-    target = target.reshape(input.shape[:-1])
+    if weight is not None and weight.shape != input.shape[-1:]:
+        raise Error(f"weight has shape {weight.shape}, but must have {input.shape[-1:]}")
+    shape, target = input.shape[:-1] or target.shape, target.reshape(input.shape[:-1])
     shortfalls = relu(margin - _picked(input, target)[..., None] + input) ** int(p)
     losses = where(positions(input, -1) == target[..., None], 0, shortfalls).mean(-1)
     losses = losses if weight is None else losses * take_rows(weight, target)
-    return reduced(losses, size_average, reduce, reduction)
+    return reduced(losses.reshape(shape), size_average, reduce, reduction)
 
 
 @operation
@@ -120,6 +123,8 @@ def multilabel_margin_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """Each row of `target` lists classes, up to its first negative number."""
+    if not input.ndim and not target.ndim:
+        input, target = input[None], target[None]
     if integers("the target", target).shape != input.shape or input.ndim not in (1, 2):
         raise Error(
             f"input {input.shape} and target {target.shape} must be one shape, of 1 or 2 axes"

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rockfuse.graph.limits import check_table
 from rockfuse.graph.operation import Ints, axis_of, operation
 from rockfuse.graph.ops.arithmetic import cast, clamp, where
 from rockfuse.graph.ops.indexing import index_select
@@ -55,7 +56,8 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
         raise Error(f"needs two axes or more and a positive p, not shape {input.shape} and p={p}")
     others = [axis for axis in range(input.ndim) if axis != axis_of(dim, input.ndim)]
     lengths = _norm(input, p, others, keepdim=True)
-    return input * where(lengths > maxnorm, maxnorm / (lengths + 1e-7), 1)
+    too_long = lengths > maxnorm
+    return input * (where(too_long, maxnorm, 1) / where(too_long, lengths + 1e-7, 1))
 
 
 @operation
@@ -80,7 +82,12 @@ def pairwise_distance(
 
 @operation
 @in_float32
-def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Tensor:
+def cdist(
+    x1: Tensor,
+    x2: Tensor,
+    p: float = 2.0,
+    compute_mode: str = "use_mm_for_euclid_dist_if_necessary",
+) -> Tensor:
     """Always from the differences, whatever the `compute_mode`: a product would lose digits."""
     if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1]:
         raise Error(f"needs rows of one length, but the shapes are {x1.shape} and {x2.shape}")
@@ -91,6 +98,7 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Ten
 def pdist(input: Tensor, p: float = 2) -> Tensor:
     if input.ndim != 2 or not isinstance(rows := input.shape[0], int):
         raise Error(f"needs a matrix of fixed size, but the shape is {input.shape}")
+    check_table(rows * (rows - 1) // 2, f"the pairs of {rows} rows")
     first, second = (
         index_select(input, 0, input.graph.constant(it, "int32")) for it in np.triu_indices(rows, 1)
     )

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rockfuse.graph.operation import axis_of, operation, per_axis, tensor
+from rockfuse.graph.operation import axis_of, is_integer, operation, per_axis, tensor
 from rockfuse.graph.ops.arithmetic import detach, where
 from rockfuse.graph.ops.scans import cumsum
 from rockfuse.graph.ops.shapes import flatten_front, unflatten_front
@@ -20,11 +20,12 @@ from rockfuse.graph.primitives import (
     iota,
     reduce,
     scatter_rows,
+    size_of,
     splat,
     view,
 )
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Symbol, bound, bounds, volume
+from rockfuse_dialects.sizes import Size, Symbol, bound, bounds, volume
 from rockfuse_dialects.transforms import Merge, Slice, Unmerge
 from rockfuse_runtime import Error, dtypes
 
@@ -43,19 +44,42 @@ def take_rows(source: Tensor, rows: Tensor) -> Tensor:
 
 
 @operation
-def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """The weight's gradient is dense, whatever `sparse` says."""
+    if max_norm is not None:
+        raise Error("max_norm would change the weight in place: use rf.renorm and graph.update")
     if tensor("weight", weight).ndim != 2:
         raise Error(f"weight must be (entries, width), but its shape is {weight.shape}")
-    rows, entries = take_rows(weight, integers("the input", input)), bound(weight.shape[0])
+    rows, entries = take_rows(weight, integers("the input", input)), weight.shape[0]
+    if scale_grad_by_freq:
+        shares = 1 / take_rows(_frequencies(input, entries), input)
+        rows = convert(detach(rows) + (rows - detach(rows)) * shares, rows.dtype)
     if padding_idx is None:
         return rows
-    if not -entries <= padding_idx < entries:
-        raise Error(f"padding_idx {padding_idx} is out of range for {entries} entries")
-    return where((input == padding_idx % entries)[..., None], detach(rows), rows)
+    if not is_integer(padding_idx) or not -bound(entries) <= padding_idx < bound(entries):
+        raise Error(f"padding_idx {padding_idx!r} is out of range for {entries} entries")
+    padding = padding_idx if padding_idx >= 0 else size_of(weight, entries) + padding_idx
+    return where((input == padding)[..., None], detach(rows), rows)
+
+
+def _frequencies(rows: Tensor, entries: Size) -> Tensor:
+    """How often each entry is named, as (entries, 1)."""
+    ones = flatten_front(splat(rows, 1, (*rows.shape, 1), dtypes.FLOAT32), rows.ndim)
+    return scatter_rows(ones[None], flatten_front(rows, rows.ndim)[None], entries)[0]
 
 
 @operation
-def one_hot(tensor: Tensor, num_classes: int) -> Tensor:
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    if is_integer(num_classes) and num_classes == -1:
+        raise Error("needs num_classes: a shape cannot depend on the values of a tensor")
     classes = iota(tensor, per_axis("num_classes", num_classes, 1, 1)[0])
     return convert(integers("the input", tensor)[..., None] == classes, dtypes.INT64)
 
@@ -63,6 +87,8 @@ def one_hot(tensor: Tensor, num_classes: int) -> Tensor:
 @operation
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     axis, rows = axis_of(dim, input.ndim), integers("index", index).flatten()
+    if not input.ndim and rows.shape == (1,):
+        return index_select(input[None], 0, rows)[0]
     if index.ndim > 1 or not input.ndim:
         raise Error(f"cannot select from {input.shape} with an index of shape {index.shape}")
     source = flatten_front(view(input, Merge(axis + 1, input.ndim - axis - 1)), axis)
@@ -71,9 +97,13 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 @operation
-def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     axis = axis_of(dim, input.ndim)
-    if integers("index", index).ndim != input.ndim or not input.ndim:
+    if input.ndim <= 1 and integers("index", index).ndim <= 1:
+        return take_rows(input.flatten(), index)
+    if not volume(index.shape):
+        return splat(input, 0, index.shape, input.dtype)
+    if integers("index", index).ndim != input.ndim:
         raise Error(f"index {index.shape} must have as many axes as the input {input.shape}")
     crops = (Slice(other, 0, size) for other, size in enumerate(index.shape) if other != axis)
     order = [*range(axis), *range(axis + 1, input.ndim), axis]

@@ -10,7 +10,7 @@ from rockfuse.graph.ops.arithmetic import clamp, detach, minimum, where
 from rockfuse.graph.ops.distances import pairwise_distance
 from rockfuse.graph.ops.reductions import count
 from rockfuse.graph.ops.transcendental import exp, log, log1p, rsqrt
-from rockfuse.graph.primitives import in_float32
+from rockfuse.graph.primitives import in_float32, widen
 from rockfuse.graph.tensor import Tensor
 from rockfuse_runtime import Error
 from rockfuse_runtime.errors import unknown
@@ -19,7 +19,8 @@ from rockfuse_runtime.errors import unknown
 def reduction_of(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
     """PyTorch's two older arguments win where they are given."""
     if size_average is not None or reduce is not None:
-        return "none" if reduce is False else "sum" if size_average is False else "mean"
+        averages, reduces = (flag is None or flag for flag in (size_average, reduce))
+        return ("mean" if averages else "sum") if reduces else "none"
     if reduction not in ("none", "mean", "sum"):
         raise unknown("reduction", reduction, ["none", "mean", "sum"])
     return reduction
@@ -36,6 +37,15 @@ def _weighted(losses: Tensor, weight: Tensor | None) -> Tensor:
     return losses if weight is None else losses * weight
 
 
+def _weighted_mean(losses: Tensor, weight: Tensor | None, kind: str) -> Tensor:
+    """Here a mean divides by the sum of the weights."""
+    if weight is not None and weight.shape != losses.shape:
+        raise Error(f"weight has shape {weight.shape}, but must have {losses.shape}")
+    if weight is not None and kind == "mean":
+        return (losses * weight).sum() / weight.sum()
+    return reduced(_weighted(losses, weight), None, None, kind)
+
+
 def _same_shape(x: Tensor, target: Tensor) -> None:
     if x.shape != target.shape:
         raise Error(f"the input has shape {x.shape}, but the target has {target.shape}")
@@ -49,8 +59,11 @@ def l1_loss(
     size_average: bool | None = None,
     reduce: bool | None = None,
     reduction: str = "mean",
+    weight: Tensor | None = None,
 ) -> Tensor:
-    return reduced(abs(input - target), size_average, reduce, reduction)
+    return _weighted_mean(
+        abs(input - target), weight, reduction_of(size_average, reduce, reduction)
+    )
 
 
 @operation
@@ -61,8 +74,11 @@ def mse_loss(
     size_average: bool | None = None,
     reduce: bool | None = None,
     reduction: str = "mean",
+    weight: Tensor | None = None,
 ) -> Tensor:
-    return reduced((input - target) ** 2, size_average, reduce, reduction)
+    return _weighted_mean(
+        (input - target) ** 2, weight, reduction_of(size_average, reduce, reduction)
+    )
 
 
 @operation
@@ -94,7 +110,7 @@ def kl_div(
         losses = exp(target) * (target - input)
     else:
         losses = target * (log(where(target == 0, 1, target)) - input)
-    if reduction == "batchmean":
+    if reduction == "batchmean" and size_average is None and reduce is None:
         return losses.sum() / count(input, 0)
     return reduced(losses, size_average, reduce, reduction)
 
@@ -191,7 +207,7 @@ def margin_ranking_loss(
     reduction: str = "mean",
 ) -> Tensor:
     return reduced(
-        clamp(margin - target * (input1 - input2), min=0), size_average, reduce, reduction
+        clamp(margin - widen(target * (input1 - input2)), min=0), size_average, reduce, reduction
     )
 
 

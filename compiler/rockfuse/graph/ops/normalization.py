@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rockfuse.graph.operation import Ints, operation, per_axis, tensor
+from rockfuse.graph.operation import Ints, fixed, operation, per_axis, tensor
 from rockfuse.graph.ops.arithmetic import clamp, detach
 from rockfuse.graph.ops.convolution import per_channel
 from rockfuse.graph.ops.reductions import count, mean
 from rockfuse.graph.ops.transcendental import rsqrt
 from rockfuse.graph.primitives import Operand, convert, float_type, view, widen
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import bound, volume
+from rockfuse_dialects.sizes import volume
 from rockfuse_dialects.transforms import Merge, Pad, Slice, Unmerge
 from rockfuse_runtime import Error
 
@@ -83,7 +83,7 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     channels, (groups,) = (
-        bound(_with_channels(input).shape[1]),
+        fixed(_with_channels(input).shape[1], "the axis of channels"),
         per_axis("num_groups", num_groups, 1, 1),
     )
     if channels % groups:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from rockfuse.graph import pointwise
-from rockfuse.graph.limits import check_shape
-from rockfuse.graph.operation import Ints, operation, per_axis
+from rockfuse.graph.limits import check_shape, check_table
+from rockfuse.graph.operation import Ints, fixed, operation, per_axis
 from rockfuse.graph.ops.arithmetic import div, maximum, where
 from rockfuse.graph.ops.indexing import index_select
 from rockfuse.graph.ops.reductions import mean
@@ -32,7 +32,7 @@ from rockfuse.graph.primitives import (
 )
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.convolution import Geometry
-from rockfuse_dialects.sizes import Symbol, bound, bounds, ceil_div
+from rockfuse_dialects.sizes import bound, ceil_div
 from rockfuse_dialects.transforms import Merge, Unmerge
 from rockfuse_runtime import Error, dtypes
 
@@ -76,17 +76,18 @@ def _avg_pool(rank: int) -> Any:
     ) -> Tensor:
         taps, geometry = geometry_of(input, rank, kernel_size, stride, padding, 1, ceil_mode)
         margins = [(it, it) if count_include_pad else (0, 0) for it in geometry.pads_before]
-        counts = window_sizes(_image(input, rank), taps, geometry, margins)
-        divisor: Any = divisor_override or int(counts.max())
-        if not divisor_override and counts.min() != counts.max():
-            divisor = input.graph.constant(counts, "float32")
+        totals = pool(input if input.dtype == dtypes.INT64 else widen(input), "sum", taps, geometry)
+        divisor: Any = divisor_override or math.prod(taps)
+        if not divisor_override and geometry.pads_after != tuple(after for _, after in margins):
+            counts = window_sizes(_image(input, rank), taps, geometry, margins)
+            uniform = counts.min() == counts.max()
+            divisor = int(counts.max()) if uniform else input.graph.constant(counts, "float32")
         if input.dtype == dtypes.INT64:
-            totals = pool(input, "sum", taps, geometry)
             whole = convert(divisor, input.dtype) if isinstance(divisor, Tensor) else divisor
             return div(totals, whole, rounding_mode="trunc")
-        sums, dtype = pool(widen(input), "sum", taps, geometry), float_type(input)
+        dtype = float_type(input)
         # Rounding to 16 bits hides the reciprocal's error, and the gradient divides at every tap.
-        return convert(sums * (1 / divisor) if dtype.itemsize == 2 else sums / divisor, dtype)
+        return convert(totals * (1 / divisor) if dtype.itemsize == 2 else totals / divisor, dtype)
 
     return _named(avg_pool, f"avg_pool{rank}d")
 
@@ -146,16 +147,16 @@ def _image(x: Tensor, rank: int) -> tuple[int, ...]:
         raise Error(
             f"the input must have {rank + 1} or {rank + 2} axes, but its shape is {x.shape}"
         )
-    if any(isinstance(size, Symbol) or not size for size in x.shape[-rank:]):
-        raise Error(f"the pooled axes of {x.shape} must have a fixed size above zero")
-    return bounds(x.shape[-rank:])
+    if 0 in x.shape[-rank:]:
+        raise Error(f"the pooled axes of {x.shape} must not be empty")
+    return tuple(fixed(size, "a pooled axis") for size in x.shape[-rank:])
 
 
 def geometry_of(
     x: Tensor, rank: int, size: Ints, stride: Ints | None, padding: Ints, gap: Ints, ceil_mode: bool
 ) -> tuple[tuple[int, ...], Geometry]:
     taps, pads = per_axis("kernel_size", size, rank, 1), per_axis("padding", padding, rank, 0)
-    strides = taps if stride in (None, [], ()) else per_axis("stride", stride, rank, 1)
+    strides = taps if stride is None or stride in ([], ()) else per_axis("stride", stride, rank, 1)
     dilations, after = per_axis("dilation", gap, rank, 1), list(pads)
     for axis, length in enumerate(_image(x, rank)):
         pad, step, span = pads[axis], strides[axis], dilations[axis] * (taps[axis] - 1) + 1
@@ -233,10 +234,11 @@ def window_sizes(
     margins: Sequence[tuple[int, int]],
 ) -> Any:
     """How many taps of each window lie in the image, or in the `margins` around each axis."""
-    lengths = []
-    for axis, count in enumerate(geometry.positions(image, taps)):
-        before, behind = margins[axis]
+    lengths, windows = [], geometry.positions(image, taps)
+    check_table(math.prod(windows), "the sizes of the windows")
+    for axis, count in enumerate(windows):
+        (before, behind), gap = margins[axis], geometry.dilations[axis]
         starts = np.arange(count) * geometry.strides[axis] - geometry.pads_before[axis]
-        places = starts[:, None] + np.arange(taps[axis]) * geometry.dilations[axis]
-        lengths.append(((places >= -before) & (places < image[axis] + behind)).sum(1))
+        first, stop = (-((starts - edge) // gap) for edge in (-before, image[axis] + behind))
+        lengths.append(stop.clip(0, taps[axis]) - first.clip(0, taps[axis]))
     return functools.reduce(np.multiply.outer, lengths)

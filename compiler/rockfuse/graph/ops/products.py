@@ -14,10 +14,11 @@ from rockfuse.graph.primitives import (
     emit,
     expand,
     product_type,
+    result_type,
 )
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import bound
-from rockfuse_runtime import Error
+from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.settings import check_fp16_alt
 
 
@@ -59,11 +60,7 @@ def linear(
     y = matmul(input, weight.T, fp16_alt=fp16_alt)
     if bias is None:
         return y
-    if tensor("bias", bias).shape not in (weight.shape[:-1], (1,), ()):
-        raise Error(
-            f"bias has shape {bias.shape}, but weight {weight.shape} needs {weight.shape[:-1]}"
-        )
-    return y + convert(bias, y.dtype)
+    return y + convert(tensor("bias", bias), y.dtype)
 
 
 def _ranked(first: Tensor, second: Tensor, *ranks: int) -> Tensor:
@@ -130,6 +127,8 @@ def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: float = 1, alpha: fl
 
 @operation
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    if result_type(input, vec1, vec2) == dtypes.BOOL:
+        beta, alpha = bool(beta), bool(alpha)
     return _added(input, outer(vec1, vec2), beta, alpha)
 
 
@@ -175,6 +174,8 @@ def chain_matmul(*matrices: Tensor) -> Tensor:
 @operation
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> Tensor:
     pairs = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    if len(pairs) != 2 or not all(isinstance(own, Sequence) for own in pairs):
+        raise Error(f"dims must be a number, or a list of axes for each operand, not {dims}")
     left, right = (
         [axis_of(it, x.ndim) for it in own] for own, x in zip(pairs, (a, b), strict=True)
     )

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from rockfuse.graph.operation import is_integer, operation, tensor
+from rockfuse.graph.operation import fixed, is_integer, operation, tensor
 from rockfuse.graph.ops import dropout as dropping
 from rockfuse.graph.ops.arithmetic import where
 from rockfuse.graph.ops.indexing import integers
@@ -28,7 +28,7 @@ from rockfuse.graph.recurrence.cells import Cell, Gru, Lstm, Plain
 from rockfuse.graph.recurrence.primitive import Layer, run_layer
 from rockfuse.graph.tensor import Tensor
 from rockfuse.tiling.recurrence import STRATEGIES
-from rockfuse_dialects.sizes import Size, bound, volume
+from rockfuse_dialects.sizes import Size, volume
 from rockfuse_dialects.transforms import Merge, Unmerge
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.errors import unknown
@@ -115,7 +115,8 @@ def network(
     if not volume(x.shape):
         raise Error(f"the input must not be empty, but its shape is {x.shape}")
 
-    stack = layer_weights.read(cell, weights, bound(x.shape[2]), x.dtype, skip_input)
+    width = fixed(x.shape[2], "the input's last axis")
+    stack = layer_weights.read(cell, weights, width, x.dtype, skip_input)
     cell = replace(cell, projected=stack.projected) if isinstance(cell, Lstm) else cell
     layer = Layer(cell, stack.reverse, bool(recompute), strategy)
     count, widths = len(stack.reverse), [stack.output, stack.hidden][: 1 + isinstance(cell, Lstm)]

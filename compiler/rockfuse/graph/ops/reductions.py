@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import builtins
+import itertools
 from typing import Any
 
-from rockfuse.graph.operation import Ints, axes_of, axis_of, operation
-from rockfuse.graph.ops.arithmetic import cast, detach, where
+from rockfuse.graph.operation import Ints, axes_of, axis_of, listed_axes, operation
+from rockfuse.graph.ops.arithmetic import cast, clamp, detach, where
 from rockfuse.graph.ops.transcendental import exp, log, sqrt
 from rockfuse.graph.primitives import (
     Operand,
@@ -21,7 +23,7 @@ from rockfuse.graph.primitives import (
     widen,
 )
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Symbol, volume
+from rockfuse_dialects.sizes import Size, Symbol, bound, volume
 from rockfuse_dialects.transforms import Merge
 from rockfuse_runtime import Error, dtypes
 
@@ -92,12 +94,23 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 @operation
 def equal(input: Tensor, other: Tensor) -> Tensor:
     """A boolean tensor without axes, since the answer is known only when the program runs."""
-    return all(input == other) if input.shape == other.shape else splat(input, 0, (), dtypes.BOOL)
+    pairs = list(zip(input.shape, other.shape, strict=False))
+    if input.shape == other.shape:
+        return all(input == other)
+    if input.ndim == other.ndim and builtins.all(itertools.starmap(_may_match, pairs)):
+        raise Error(f"whether {input.shape} is {other.shape} depends on an open size")
+    return splat(input, 0, (), dtypes.BOOL)
+
+
+def _may_match(first: Size, second: Size) -> bool:
+    least = (size.scale if isinstance(size, Symbol) else size for size in (first, second))
+    return max(least) <= min(bound(first), bound(second))
 
 
 @operation
 def any(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
-    return sum(convert(input, dtypes.BOOL), dim, keepdim) > 0
+    truths = convert(input, dtypes.BOOL)
+    return sum(truths, dim, keepdim) > 0 if listed_axes(dim, input.ndim) else truths
 
 
 @operation
@@ -115,19 +128,43 @@ def mean(
 
 @operation
 def var(
-    input: Tensor, dim: Ints | None = None, *, correction: int = 1, keepdim: bool = False
+    input: Tensor,
+    dim: Ints | None = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
 ) -> Tensor:
+    """As in PyTorch, a boolean in the place of `dim` is `unbiased`."""
+    if isinstance(dim, bool) and unbiased is None:
+        dim, unbiased = None, dim
+    if correction is None:
+        correction = 1 if unbiased is None else int(bool(unbiased))
+    elif unbiased is not None:
+        raise Error("give unbiased or correction, not both")
+    freedom = count(input, dim) - correction
+    freedom = clamp(freedom, min=0) if isinstance(freedom, Tensor) else max(freedom, 0)
     centred = widen(input) - mean(widen(input), dim, keepdim=True)
-    spread = sum(centred * centred, dim, keepdim) / (count(input, dim) - correction)
-    return convert(spread, float_type(input))
+    return convert(sum(centred * centred, dim, keepdim) / freedom, float_type(input))
 
 
 @operation
 def std(
-    input: Tensor, dim: Ints | None = None, *, correction: int = 1, keepdim: bool = False
+    input: Tensor,
+    dim: Ints | None = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
 ) -> Tensor:
-    spread = var(widen(input), dim, correction=correction, keepdim=keepdim)
-    return convert(sqrt(spread), float_type(input))
+    spread = var(widen(input), dim, unbiased, keepdim, correction=correction)
+    # Where all values are equal, the root has no gradient. PyTorch gives zero.
+    return convert(where(spread == 0, 0, sqrt(where(spread == 0, 1, spread))), float_type(input))
+
+
+def _softmax_axis(x: Tensor, dim: int | None) -> int:
+    """Without a `dim`, torch.nn.functional guesses where the classes are."""
+    return int(x.ndim not in (0, 1, 3)) if dim is None else dim
 
 
 def _below_peak(input: Tensor, dim: int, dtype: Any) -> tuple[Tensor, Any]:
@@ -139,14 +176,20 @@ def _below_peak(input: Tensor, dim: int, dtype: Any) -> tuple[Tensor, Any]:
 
 
 @operation
-def softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+def softmax(
+    input: Tensor, dim: int | None = None, dtype: Any = None, *, _stacklevel: int = 3
+) -> Tensor:
+    dim = _softmax_axis(input, dim)
     shifted, dtype = _below_peak(input, dim, dtype)
     powers = exp(shifted)
     return convert(powers * (1 / sum(powers, dim, keepdim=True)), dtype)
 
 
 @operation
-def log_softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+def log_softmax(
+    input: Tensor, dim: int | None = None, dtype: Any = None, *, _stacklevel: int = 3
+) -> Tensor:
+    dim = _softmax_axis(input, dim)
     shifted, dtype = _below_peak(input, dim, dtype)
     return convert(shifted - log(sum(exp(shifted), dim, keepdim=True)), dtype)
 
@@ -154,7 +197,8 @@ def log_softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
 @operation
 @in_float32
 def logsumexp(input: Tensor, dim: Ints, keepdim: bool = False) -> Tensor:
-    peak = detach(amax(widen(input), dim, keepdim=True))
+    axes = axes_of(dim, input.ndim)
+    peak = view(detach(reduce(widen(input), "max", axes)), *(Merge(axis, 0) for axis in axes))
     peak = where(peak.isfinite(), peak, 0)
-    result = log(sum(exp(input - peak), dim, keepdim=True)) + peak
-    return result if keepdim else result.squeeze(dim)
+    result = log(sum(exp(input - peak), axes, keepdim=True)) + peak
+    return result if keepdim else result.squeeze(axes)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rockfuse.graph.limits import check_shape
+from rockfuse.graph.limits import check_shape, check_table
 from rockfuse.graph.operation import Ints, fixed, operation, per_axis
 from rockfuse.graph.ops.indexing import index_select
 from rockfuse.graph.ops.pooling import adaptive_average
@@ -89,6 +89,10 @@ def resize(
         raise Error(f"cannot resize {x.shape[2:]} to {tuple(sizes)}: no size may be zero")
     if mode == "area":
         return adaptive_average(x, [fixed(size, "an averaged axis") for size in sizes])
+    check_table(
+        sum(bound(new) for new, old in zip(sizes, x.shape[2:], strict=True) if new != old),
+        "the result's positions",
+    )
     if channels_last is None:
         channels_last = len(sizes) == 2 and sum(map(bound, sizes)) <= _SMALL_IMAGE
     y = x
@@ -165,6 +169,7 @@ def _antialiased(length: int, count: int, step: float, mode: str) -> tuple[Array
 def taps(places: Array, cubic: float | None, stretch: float = 1.0) -> tuple[Array, Array]:
     """Each place's neighbours and their weights: linear, or by Keys's cubic of that slope."""
     reach = math.ceil((1 if cubic is None else 2) * stretch)
+    check_table(len(places) * reach, "the weights")
     neighbours = np.floor(places)[:, None] + np.arange(1 - reach, reach + 1)
     d = np.abs(neighbours - places[:, None]) / stretch
     if cubic is None:

@@ -4,23 +4,35 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
-from rockfuse.graph.operation import Ints, axes_of, axis_of, operation, per_axis, tensor
+from rockfuse.graph.limits import check_node_count, check_shape
+from rockfuse.graph.operation import (
+    Ints,
+    axis_of,
+    fixed,
+    is_integer,
+    listed_axes,
+    operation,
+    per_axis,
+    tensor,
+)
 from rockfuse.graph.primitives import (
     as_element,
     convert,
     elementwise,
     expand,
+    is_real,
     result_type,
     size_of,
     view,
 )
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects import transforms
-from rockfuse_dialects.sizes import Shape, Size, Symbol, bound, bounds, volume
+from rockfuse_dialects.sizes import Shape, Size, Symbol, bound, bounds, ceil_div, volume
 from rockfuse_dialects.transforms import Broadcast, Embed, Merge, Pad, Permute, Slice, Unmerge
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.errors import unknown
@@ -41,6 +53,7 @@ def _sizes(shape: Any) -> Shape:
         isinstance(size, Symbol) or (isinstance(size, int) and size >= -1) for size in shape
     ):
         raise Error(f"{shape!r} is no shape")
+    check_shape(tuple(size for size in shape if size != -1))
     return tuple(shape)
 
 
@@ -86,7 +99,7 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
 
 @operation
 def squeeze(input: Tensor, dim: Ints | None = None) -> Tensor:
-    axes = [axis for axis in axes_of(dim, input.ndim) if input.shape[axis] == 1]
+    axes = [axis for axis in listed_axes(dim, input.ndim) if input.shape[axis] == 1]
     return view(input, *(Unmerge(axis, ()) for axis in reversed(axes)))
 
 
@@ -119,6 +132,7 @@ def tile(input: Tensor, dims: Sequence[int]) -> Tensor:
     counts = per_axis(
         "dims", [1] * (input.ndim - len(dims)) + list(dims), max(len(dims), input.ndim), 0
     )
+    check_shape(counts)
     x = expand(input, (1,) * (len(counts) - input.ndim) + input.shape)
     for axis, count in enumerate(counts):
         x = view(x, Merge(axis, 0), Broadcast(axis, count), Merge(axis, 2))
@@ -127,14 +141,24 @@ def tile(input: Tensor, dims: Sequence[int]) -> Tensor:
 
 @operation
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
-    axis = axis_of(dim, input.ndim)
-    start += bound(input.shape[axis]) if start < 0 else 0
+    axis, size = _fixed_axis(input, dim)
+    if not is_integer(start):
+        raise Error(f"start must be an integer, not {start!r:.60}")
+    start += size if start < 0 else 0
     return view(input, Slice(axis, start, per_axis("length", length, 1, 0)[0]))
+
+
+def _fixed_axis(x: Tensor, dim: int) -> tuple[int, int]:
+    """The axis that `dim` names, and its size."""
+    if not tensor("the input", x).ndim:
+        raise Error("needs a tensor with at least one axis")
+    axis = axis_of(dim, x.ndim)
+    return axis, fixed(x.shape[axis], f"dim {dim}")
 
 
 @operation
 def flip(input: Tensor, dims: Ints) -> Tensor:
-    sizes = {axis: bound(input.shape[axis]) for axis in axes_of(dims, input.ndim)}
+    sizes = dict(_fixed_axis(input, axis) for axis in listed_axes(dims, input.ndim))
     return view(input, *(Embed(axis, (size,), (-1,), size - 1) for axis, size in sizes.items()))
 
 
@@ -154,13 +178,7 @@ def index(input: Tensor, key: Any) -> Tensor:
         elif isinstance(item, slice):
             x, axis = _slice(x, axis, item), axis + 1
         elif isinstance(item, Integral) and not isinstance(item, bool):
-            size = bound(x.shape[axis])
-            if not -size <= int(item) < size:
-                raise Error(f"index {item} is out of range for an axis of size {x.shape[axis]}")
-            if int(item) < 0 and isinstance(x.shape[axis], Symbol):
-                x = x.index_select(axis, size_of(x, x.shape[axis]) + int(item)).squeeze(axis)
-            else:
-                x = view(x, Pad(axis, 0, 0), Slice(axis, int(item) % size, 1), Unmerge(axis, ()))
+            x = _select(x, axis, int(item))
         else:
             raise Error(
                 f"cannot index with {item!r:.60}: use integers, slices, None or ...; "
@@ -169,13 +187,27 @@ def index(input: Tensor, key: Any) -> Tensor:
     return x
 
 
+def _select(x: Tensor, axis: int, position: int) -> Tensor:
+    size = x.shape[axis]
+    if not -bound(size) <= position < bound(size):
+        raise Error(f"index {position} is out of range for an axis of size {size}")
+    if not isinstance(size, Symbol):
+        return view(x, Slice(axis, position % size, 1), Unmerge(axis, ()))
+    if position < 0:
+        return x.index_select(axis, size_of(x, size) + position).squeeze(axis)
+    # A call's size may leave the position out of range.
+    fill = math.nan if is_real(x) and position >= size.scale else 0.0
+    return view(x, Pad(axis, 0, 0, fill), Slice(axis, position, 1), Unmerge(axis, ()))
+
+
 def _slice(x: Tensor, axis: int, span: slice) -> Tensor:
-    if span == slice(None):
+    if not all(part is None or is_integer(part) for part in (span.start, span.stop, span.step)):
+        raise Error(f"a slice must hold integers, not {span!r:.80}")
+    if span.step == 0:
+        raise Error("the step of a slice cannot be zero")
+    if not span.start and span.stop is None and span.step in (None, 1):
         return x
-    try:
-        picked = range(bound(x.shape[axis]))[span]
-    except (TypeError, ValueError) as error:
-        raise Error(str(error)) from None
+    picked = range(fixed(x.shape[axis], "a sliced axis"))[span]
     if picked.step == 1:
         return view(x, Slice(axis, picked.start, len(picked)))
     return view(x, Embed(axis, (len(picked),), (picked.step,), picked.start))
@@ -183,53 +215,65 @@ def _slice(x: Tensor, axis: int, span: slice) -> Tensor:
 
 @operation
 def split(tensor: Tensor, split_size_or_sections: Ints, dim: int = 0) -> tuple[Tensor, ...]:
-    size, sections = bound(tensor.shape[axis_of(dim, tensor.ndim)]), split_size_or_sections
+    (axis, size), sections = _fixed_axis(tensor, dim), split_size_or_sections
     if not isinstance(sections, Sequence):
-        (step,) = per_axis("split_size", sections, 1, 1)
-        sections = [min(step, size - start) for start in range(0, max(size, 1), step)]
-    if sum(sections) != size:
-        raise Error(f"sections {list(sections)} do not add up to {size}")
-    starts = itertools.accumulate(sections, initial=0)
-    return tuple(narrow(tensor, dim, *part) for part in zip(starts, sections, strict=False))
+        (step,) = per_axis("split_size", sections, 1, min(size, 1))
+        starts = range(0, max(size, 1), max(step, 1))
+        check_node_count(len(tensor.graph.nodes) + len(starts))
+        sections = [min(step, size - start) for start in starts]
+    check_node_count(len(tensor.graph.nodes) + len(sections))
+    if not all(is_integer(length) and length >= 0 for length in sections) or sum(sections) != size:
+        raise Error(f"sections {list(sections)!r:.80} must be sizes that add up to {size}")
+    spans = zip(itertools.accumulate(sections, initial=0), sections, strict=False)
+    return tuple(view(tensor, Slice(axis, start, length)) for start, length in spans)
 
 
 @operation
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-    size = bound(input.shape[axis_of(dim, input.ndim)])
-    return split(input, max(-(-size // per_axis("chunks", chunks, 1, 1)[0]), 1), dim)
+    (_, size), (count,) = _fixed_axis(input, dim), per_axis("chunks", chunks, 1, 1)
+    if size:
+        return split(input, ceil_div(size, count), dim)
+    check_node_count(count)
+    return (input,) * count
 
 
 @operation
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
-    return tuple(squeeze(part, dim) for part in split(input, 1, dim))
+    axis, size = _fixed_axis(input, dim)
+    check_node_count(len(input.graph.nodes) + size)
+    return tuple(_select(input, axis, position) for position in range(size))
 
 
 @operation
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if isinstance(tensors, Tensor):
         raise Error("needs a list of tensors")
-    parts = [tensor("each item", item) for item in tensors]
-    axis, dtype = axis_of(dim, parts[0].ndim), result_type(*parts)
+    given = [tensor("each item", item) for item in tensors]
+    check_node_count(2 * len(given))
+    # As in PyTorch, an empty vector joins a tensor of any shape.
+    parts, dtype = [part for part in given if part.shape != (0,)] or given, result_type(*given)
+    axis = axis_of(dim, parts[0].ndim)
     shapes = [part.shape for part in parts]
     if len({(len(it), it[:axis], it[axis + 1 :]) for it in shapes}) > 1 or not shapes[0]:
         raise Error(f"shapes {', '.join(map(str, shapes))} must differ only along dim {dim}")
-    if any(isinstance(shape[axis], Symbol) for shape in shapes):
-        raise Error(f"cannot join along the symbolic dim {dim}")
+    sizes = [fixed(shape[axis], f"dim {dim}") for shape in shapes]
     if len(parts) == 1:
-        return parts[0]
+        return convert(parts[0], dtype)
     # Adding -0.0 changes no float, not even the sign of a zero.
     fill = -0.0 if dtypes.is_float(dtype) else 0
-    ends = list(itertools.accumulate(bound(shape[axis]) for shape in shapes))
+    ends = list(itertools.accumulate(sizes))
     placed = [
-        view(convert(part, dtype), Pad(axis, end - bound(part.shape[axis]), ends[-1] - end, fill))
-        for part, end in zip(parts, ends, strict=True)
+        view(convert(part, dtype), Pad(axis, end - size, ends[-1] - end, fill))
+        for part, size, end in zip(parts, sizes, ends, strict=True)
     ]
     return functools.reduce(functools.partial(elementwise, "add"), placed)
 
 
 @operation
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return cat([unsqueeze(item, dim) for item in tensors], dim)
+    items = list(tensors)
+    check_node_count(3 * len(items))
+    return cat([unsqueeze(item, dim) for item in items], dim)
 
 
 @operation
@@ -244,23 +288,25 @@ def pad(
         raise Error(f"pad must hold two integers for each padded axis of {input.shape}, not {pad}")
     x = input
     for axis, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2], strict=False):
-        size = x.shape[axis]
         if not before and not after:
             continue
-        if isinstance(size, Symbol) or size + before + after < 0:
+        size = fixed(x.shape[axis], "a padded axis")
+        if size + before + after < 0:
             raise Error(f"cannot pad an axis of size {size} by {before, after}")
+        added, cropped = (max(before, 0), max(after, 0)), (max(-before, 0), max(-after, 0))
         if mode == "constant":
-            fill = as_element(value or 0, x.dtype)
+            fill = as_element(0 if value is None else value, x.dtype)
             x = view(x, *transforms.fit(axis, size, before, before + size + after, fill))
+        elif mode == "circular":  # only what is left wraps around
+            x = _extend(narrow(x, axis, cropped[0], size - sum(cropped)), axis, *added, mode)
         else:
-            x = _extend(x, axis, max(before, 0), max(after, 0), mode)
-            x = narrow(x, axis, max(-before, 0), before + size + after)
+            x = narrow(_extend(x, axis, *added, mode), axis, cropped[0], before + size + after)
     return x
 
 
 def _extend(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
     """Pads with the tensor's own elements."""
-    size = bound(x.shape[axis])
+    size = fixed(x.shape[axis], "a padded axis")
     start, resume, step = {
         "reflect": (before, size - 2, -1),
         "replicate": (0, size - 1, 0),

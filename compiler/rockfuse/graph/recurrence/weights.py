@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rockfuse.graph.operation import tensor
+from rockfuse.graph.operation import fixed, tensor
 from rockfuse.graph.ops.products import linear
 from rockfuse.graph.ops.shapes import stack
 from rockfuse.graph.primitives import expand, splat, view
@@ -51,12 +51,13 @@ def read(
     if "weight_hr" in roles and not isinstance(cell, Lstm):
         raise Error("only an LSTM has a projection, weight_hr")
     gates, first = cell.gates, _named(weights, f"weight_hh_l0{suffixes[0]}")
-    if first.ndim != 2 or bound(first.shape[0]) % gates or 0 in first.shape:
+    sizes = [fixed(size, "each axis of a weight") for size in first.shape]
+    if len(sizes) != 2 or sizes[0] % gates or 0 in sizes:
         raise Error(
             f"weight_hh_l0 must be ({gates} * hidden, width of the state), not {first.shape}"
         )
-    hidden = bound(first.shape[0]) // gates
-    output = bound(first.shape[1]) if "weight_hr" in roles else hidden
+    hidden = sizes[0] // gates
+    output = sizes[1] if "weight_hr" in roles else hidden
     if skip_input and (width != hidden or f"weight_ih_l0{suffixes[0]}" in weights):
         raise Error(f"skip_input needs no weight_ih_l0, and an input {hidden} wide: it is {width}")
 
