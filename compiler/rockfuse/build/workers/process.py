@@ -14,12 +14,12 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rockfuse.build import settings
-from rockfuse.build.workers.protocol import Request
 from rockfuse_runtime.errors import RunError
 
 _COMMAND = [sys.executable, "-P", "-m", "rockfuse.lowering.worker"]
@@ -30,14 +30,17 @@ class CrashError(RunError):
 
 
 class Worker:
-    def __init__(self) -> None:
+    """It compiles, unless it is given another `command`, and a `title` for messages."""
+
+    def __init__(self, command: Sequence[str] = (), title: str = "a compile worker") -> None:
+        self._title = title
         # It finds the packages where we did. It does no linear algebra, so BLAS gets no threads.
         paths = os.pathsep.join(filter(None, _package_roots()))
         environment = {**os.environ, "PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"}
         try:
             self._log = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the process)
             self.process = subprocess.Popen(
-                [*_COMMAND, str(os.getpid())],
+                [*(command or _COMMAND), str(os.getpid())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
@@ -45,12 +48,12 @@ class Worker:
                 start_new_session=True,  # Ctrl-C is the parent's to handle
             )
         except OSError as error:
-            raise RunError(f"cannot start a compile worker: {error}") from error
+            raise RunError(f"cannot start {title}: {error}") from error
 
-    def ask(self, request: Request) -> Any:
+    def ask(self, request: object, time_limit: float | None = None) -> Any:
         requests, replies = self.process.stdin, self.process.stdout
         assert requests is not None and replies is not None
-        seconds = settings.compile_timeout()
+        seconds = time_limit or settings.compile_timeout()
         watchdog = threading.Timer(seconds, self.kill)
         watchdog.daemon = True
         watchdog.start()
@@ -63,9 +66,9 @@ class Worker:
             status = self.process.wait()
             watchdog.join(0.1)
             if watchdog.finished.is_set():
+                advice = "" if time_limit else f"; {settings.COMPILE_TIMEOUT} sets that limit"
                 raise RunError(
-                    f"a compile worker gave no answer in {seconds} s, and was stopped; "
-                    f"{settings.COMPILE_TIMEOUT} sets that limit"
+                    f"{self._title} gave no answer in {seconds} s, and was stopped{advice}"
                 ) from None
             raise self._failure(status) from None
         finally:
@@ -94,7 +97,7 @@ class Worker:
             )
         guess = f"out of memory? {settings.WORKERS}=1 needs the least"
         reason = said or (guess if status == -signal.SIGKILL else "no message")
-        return CrashError(f"a compile worker ended with status {status}: {reason}")
+        return CrashError(f"{self._title} ended with status {status}: {reason}")
 
 
 def _package_roots() -> list[str]:
