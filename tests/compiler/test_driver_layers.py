@@ -245,6 +245,10 @@ def test_one_wrong_element_fails(line, monkeypatch):
     assert " ok" not in rockfuse("driver", line, status=1).out
 
 
+def test_a_root_is_checked_away_from_its_pole():
+    assert all(run["passed"] for run in results("activ -n 64 -m 6 -A 0.3 -B 0.7 -G 0.1"))
+
+
 def test_both_directions_are_saved_in_one_program(tmp_path):
     rockfuse("driver", "softmax -n 2 -c 3 -H 1 -W 1", "--compile-only", "-o", tmp_path / "a.rfp")
     ones = np.ones((2, 3, 1, 1), np.float32)

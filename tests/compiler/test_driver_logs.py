@@ -84,6 +84,7 @@ def test_a_broken_value_is_refused_and_not_cut_short(text):
         ("conv --conv_stride_d 0 --dilation_d 0 --in_d 0 --pad_d -1", "conv"),
         ("conv -G 1 -C /tmp/x -N 1 -o 1 --tuning_policy 3 --gpubuffer_check 2 -& 1 -Q 1", "conv"),
         ("convfp32", "conv"),
+        ("activ -m 10 -A -inf", "activ -m 10 --alpha=-inf"),
         ("CBAInferfp16 -J 4 -g 1", "CBAInferfp16 -F 4"),
         ("CAInferbfp16 -J 5", "CBAInferbfp16 -F 5"),
         ("CAInfer", "CBAInfer -F 5"),

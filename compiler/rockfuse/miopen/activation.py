@@ -33,6 +33,7 @@ _FUNCTIONS: tuple[Callable[[Tensor, float, float, float], Tensor], ...] = (
     lambda x, alpha, beta, _: clamp(clamp(x, max=beta), min=alpha),
 )
 MODES = range(len(_FUNCTIONS))
+POWER = _FUNCTIONS.index(_power)
 
 
 def coefficient(short: str, name: str, default: float) -> Flag:
@@ -51,6 +52,11 @@ class Activation:
         return _FUNCTIONS[self.mode](x, self.alpha, self.beta, self.gamma)
 
     @property
+    def root(self) -> float:
+        """Where the base of a power is 0."""
+        return -self.alpha / (self.beta or 1)
+
+    @property
     def kinks(self) -> tuple[float, ...]:
         """Every value at which the slope of some mode jumps."""
-        return 0, self.alpha, self.beta, -self.alpha / (self.beta or 1)
+        return 0, self.alpha, self.beta, self.root

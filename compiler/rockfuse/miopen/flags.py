@@ -97,7 +97,7 @@ class Values:
                     f"{what} {spelling}" + "".join(f" (did you mean {it}?)" for it in close)
                 )
             flag, text = spellings[spelling], attached if equals else next(words, "")
-            if not text or re.match(r"-[^\d.]", text):
+            if not text or re.match(r"-(?!inf$)[^\d.]", text):
                 raise Error(f"{flag} has no value")
             self._values[flag.name] = flag.read(text)
             self._given.add(flag.name)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from rockfuse.graph.autodiff.backward import grad
 from rockfuse.miopen import flags, layer
-from rockfuse.miopen.activation import MODES, Activation, coefficient
+from rockfuse.miopen.activation import MODES, POWER, Activation, coefficient
 from rockfuse.miopen.command import Command, Line
 from rockfuse.miopen.flags import Flag, Values
 from rockfuse.miopen.layer import Layer, Ports
-from rockfuse_runtime.dtypes import DType
+from rockfuse_runtime.dtypes import Array, DType
 from rockfuse_runtime.layout import Layout
 
 FLAGS = (
@@ -21,6 +23,7 @@ FLAGS = (
     coefficient("B", "beta", 1.0),
     coefficient("G", "gamma", 1.0),
 )
+_NEAR_THE_ROOT = 0.01
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,13 @@ class Activ(Layer):
     @property
     def independent_axis(self) -> int:
         return self.shape.index(max(self.shape))
+
+    def prepare(self, inputs: dict[str, Array]) -> None:
+        """Where its base is nearly 0, a power has no correct digits in any arithmetic."""
+        if self.activation.mode == POWER:
+            x, root = inputs["x"].astype(np.float32), self.activation.root
+            near = np.abs(x - root) < _NEAR_THE_ROOT
+            inputs["x"] = np.where(near, root + _NEAR_THE_ROOT, x).astype(self.dtype)
 
     def build(self, direction: str, ports: Ports) -> None:
         x = ports.input("x")

@@ -33,6 +33,11 @@ class Softmax(Layer):
     alpha: float
     beta: float
 
+    @property
+    def independent_axis(self) -> int:
+        axes = (0, *range(2, len(self.shape))) if self.over_channels else (0,)
+        return max(axes, key=self.shape.__getitem__)
+
     def build(self, direction: str, ports: Ports) -> None:
         rows = self.shape if self.over_channels else (self.shape[0], -1)
         if direction == "forward":
