@@ -7,7 +7,7 @@ import warnings
 
 import typer
 
-from rockfuse.cli import compile, doctor, driver, inspect, run, solvers, tune
+from rockfuse.cli import check, compile, doctor, driver, inspect, run, solvers, tune
 from rockfuse.cli.output import complain, status_of
 from rockfuse_runtime import Error
 
@@ -25,6 +25,7 @@ app.command("driver")(driver.command)
 app.command("solvers")(solvers.command)
 app.command("tune")(tune.command)
 app.command("doctor")(doctor.command)
+app.command("check")(check.command)
 
 
 def main() -> None:

@@ -22,6 +22,10 @@ def complain(message: object, kind: str = "error") -> None:
 
 
 def print_json(data: Any) -> None:
+    print(to_json(data))
+
+
+def to_json(data: Any) -> str:
     """JSON has no infinity, so a number that is not finite becomes null."""
 
     def finite(item: Any) -> Any:
@@ -31,7 +35,7 @@ def print_json(data: Any) -> None:
             return list(map(finite, item))
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
-    print(json.dumps(finite(data), indent=1))
+    return json.dumps(finite(data), indent=1)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

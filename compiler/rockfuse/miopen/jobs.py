@@ -21,6 +21,7 @@ class Job:
     line: Line
     problem: Problem
     verify: bool
+    # With none, the job is not timed.
     iterations: int
     database: Database
     # The limits of the search, if the line asks for one.

@@ -75,7 +75,7 @@ def replay(job: Job, task: Task, program: Program, device: Device | None) -> Res
             verdict.points,
         )
     del outputs
-    if device.kind != "sim" and program.launches:
+    if device.kind != "sim" and program.launches and job.iterations:
         once = model.time(placed, repeats=1)
         repeats = min(job.iterations, int(_SECONDS_PER_ROUND / once))
         result.seconds = model.time(placed, repeats=repeats) if repeats > 1 else once

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from rockfuse_runtime import Device, DeviceArray, Program, dtypes
-from rockfuse_runtime.dtypes import Array
+from rockfuse_runtime.dtypes import Array, DType
 from rockfuse_runtime.program import Port, resolve
 
 # Larger arrays repeat this many values. A prime, so that no wrapped offset finds the same value.
@@ -51,11 +51,16 @@ def place(device: Device, port: Port, array: Array) -> DeviceArray:
     return device.empty(array.shape, array.dtype, port.layout).write(array)
 
 
+def poison(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Every bit is set: a NaN in each float type."""
+    return np.full(shape, -1, f"i{dtype.itemsize}").view(dtype)
+
+
 def poisoned_outputs(device: Device, program: Program) -> dict[str, DeviceArray]:
-    """Every bit is set: a NaN in each float type. Symbolic sizes are at their bounds."""
+    """Symbolic sizes are at their bounds."""
     outputs = {}
     for port in program.outputs:
         shape, dtype = resolve(port.shape, program.symbols), dtypes.as_dtype(port.dtype)
-        bits = np.full(port.layout.stored_shape(shape), -1, f"i{dtype.itemsize}")
-        outputs[port.name] = place(device, port, port.layout.unpack(bits.view(dtype), shape))
+        stored = poison(port.layout.stored_shape(shape), dtype)
+        outputs[port.name] = place(device, port, port.layout.unpack(stored, shape))
     return outputs
