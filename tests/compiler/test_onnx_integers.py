@@ -47,6 +47,12 @@ def test_casts_to_bytes_wrap(one_target):
     check(model, {"wide": wide, "x": x}, target=one_target)
 
 
+def test_an_integer_is_rounded_by_a_cast_to_16_bits(one_target):
+    body = "h = Cast<to=10>(x) y = Cast<to=7>(h) b = Cast<to=16>(x) z = Cast<to=1>(b)"
+    model = parse("int64[3] x", body, outputs="y z")
+    check(model, {"x": np.array([7007, 259, -2049])}, target=one_target)
+
+
 def test_bytes_are_pooled_and_resized(one_target):
     body = 'y = MaxPool<kernel_shape=[2, 2], pads=[1, 1, 1, 1]>(x) z = Resize(x, "", s)'
     model = parse("uint8[1, 2, 5, 5] x", body, outputs="y z", s=[1, 1, 1.4, 0.7])

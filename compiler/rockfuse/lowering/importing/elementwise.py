@@ -86,6 +86,9 @@ def convert(x: ir.Value, element: str, rounds: bool, unsigned: bool) -> ir.Value
     source, shape = element_of(x), shape_of(x)
     if element == "i1":
         return elementwise("ne", x, rock.splat(0, shape, source))
+    if rounds and not is_float(source) and element in ("f16", "bf16"):
+        # Kernels hold 16-bit floats in f32, and only a truncf rounds them.
+        return convert(convert(x, "f32", rounds, unsigned), element, rounds, unsigned)
     if is_float(source) and is_float(element):
         wide = x if source == "f32" else rock.create("arith.extf", [x], shape, "f32")
         if element == "f32":
