@@ -124,7 +124,8 @@ class Sample:
     def fault(self, actual):
         """Why `actual` is not PyTorch's answer, or None.
 
-        Where rounding matters, PyTorch's float32 and float64 differ. Either one will do.
+        Where terms cancel, PyTorch's float32 is itself off from its float64. Then ours may be
+        off from the float64 by a few times as much.
         """
         expected = self.expected()
         if len(actual) < len(expected):
@@ -139,7 +140,8 @@ class Sample:
                 )
             wrong = ~_close(ours, theirs)
             if wrong.any() and theirs.dtype.kind == "f":
-                wrong &= ~_close(ours, self.expected(torch.float64)[number])
+                precise = self.expected(torch.float64)[number]
+                wrong &= ~_close(ours, precise, 4 * _largest_difference(theirs, precise))
             if wrong.any():
                 return f"result {number} has {ours[wrong][:4]} for {theirs[wrong][:4]}"
         return None
@@ -154,7 +156,12 @@ def _narrowed(dtype):
     return np.dtype(np.float32) if dtype == np.float64 else dtype
 
 
-def _close(actual, expected):
+def _largest_difference(first, second):
+    finite = np.isfinite(first) & np.isfinite(second)
+    return np.abs(first[finite] - second[finite]).max(initial=0)
+
+
+def _close(actual, expected, slack=0):
     if expected.dtype.kind != "f":
         return np.asarray(actual == expected)
     with np.errstate(all="ignore"):
@@ -164,7 +171,7 @@ def _close(actual, expected):
         finite = expected[np.isfinite(expected)]
         typical = max(np.sqrt(np.mean(finite**2)) if finite.size else 0, 0.1)
         return np.asarray(
-            np.isclose(actual, expected, TOLERANCE, TOLERANCE * typical, equal_nan=True)
+            np.isclose(actual, expected, TOLERANCE, TOLERANCE * typical + slack, equal_nan=True)
         )
 
 
