@@ -38,6 +38,7 @@ def finished(g, x):
         (lambda g, x: rf.compile(g), "no outputs"),
         (lambda g, x: rf.compile(x), "expected an rf.Graph"),
         (lambda g, x: rf.compile(finished(g, x), "gfx924"), "did you mean 'gfx942'"),
+        (lambda g, x: rf.reference(x, {}), "needs an rf.Graph"),
         (lambda g, x: rf.load(g), "expected a compiled program"),
         (lambda g, x: rf.load(rf.compile(finished(g, x)), "gpu"), "auto, hip, cuda, sim"),
         (lambda g, x: rf.load(rf.compile(finished(g, x), "sm_90"), "sim"), "runs AMD kernels"),

@@ -15,7 +15,7 @@ from rockfuse.graph.numpy_convolutions import convolve
 from rockfuse.graph.numpy_views import apply_view, concrete
 from rockfuse.graph.ports import port_of, symbols_of
 from rockfuse_dialects.transforms import View
-from rockfuse_runtime import binding, dtypes
+from rockfuse_runtime import Error, binding, dtypes
 from rockfuse_runtime.dtypes import Array, DType
 
 _COMBINE: dict[str, Any] = {"sum": np.sum, "prod": np.prod, "max": np.max, "min": np.min}
@@ -28,6 +28,8 @@ def reference(
 
     Parameters come from `state` where it has them, and their updates are written to it.
     """
+    if not isinstance(graph, Graph) or not isinstance(inputs, Mapping):
+        raise Error("reference: needs an rf.Graph, and a dictionary of its inputs by name")
     state = {} if state is None else state
     network = graph.network()
     ports = [port_of(network, terminal) for terminal in network.inputs]
