@@ -1,6 +1,6 @@
 """Seeded random graphs, fused and run, against the float64 reference.
 
-python tests/random_graphs.py --count 2000
+python tests/random_graphs.py --count 2000 [--hard]
 
 Graphs take turns on one chip of each AMD family, in the simulator, unless --gpu is given.
 """
@@ -16,6 +16,7 @@ import support
 from rockfuse import api
 from rockfuse.build import settings
 from rockfuse.graph.graph import symbolic_first
+from rockfuse.graph.primitives import convert
 from rockfuse.verification.accuracy import relative_error
 from rockfuse_dialects.sizes import bound, volume
 
@@ -25,10 +26,13 @@ MAX_ELEMENTS = 1 << 16
 UNARY = [rf.relu, rf.tanh, rf.sigmoid, rf.gelu, rf.hardswish, rf.abs, rf.neg, lambda x: x * 0.7 + 1]
 BINARY = [rf.add, rf.sub, rf.maximum, rf.minimum, lambda a, b: a * b.tanh()]
 STEPS = {"float32": 2.0**-23 * 16, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+HARD_DATA = ["outliers", "large mean", "infinities", "equal values"]
 
 
 class Builder:
     """Each `op_` method applies one kind of op to a tensor, or raises rf.Error if none fits."""
+
+    LENGTHS = (3, 16)
 
     def __init__(self, seed):
         self.rng, self.graph, self.inputs = np.random.default_rng(seed), rf.Graph(), {}
@@ -36,9 +40,8 @@ class Builder:
         rank, self.batch = self.pick([2, 3, 4, 4, 4]), self.pick(SIZES[:6])
         first = rf.Dim("n", self.batch + self.pick([0, 1, 6])) if self.chance(0.25) else self.batch
         self.values = [self.input((first, *(self.pick(SIZES) for _ in range(rank - 1))))]
-        ops = [getattr(self, it) for it in dir(self) if it.startswith("op_")]
-        ops += [self.op_unary, self.op_binary, self.op_binary, self.op_conv]
-        for _ in range(self.rng.integers(3, 16)):
+        ops = self.ops()
+        for _ in range(self.rng.integers(*self.LENGTHS)):
             try:
                 y = self.pick(ops)(self.values[-1] if self.chance(0.7) else self.pick(self.values))
             except rf.Error:
@@ -51,6 +54,10 @@ class Builder:
             results += rf.grad(results[0], self.values[:1], results[0].tanh())
         for number, y in enumerate(results):
             self.graph.output(f"y{number}", y, self.layout(y.shape))
+
+    def ops(self):
+        ops = [getattr(self, name) for name in dir(self) if name.startswith("op_")]
+        return [*ops, self.op_unary, self.op_binary, self.op_binary, self.op_conv]
 
     def pick(self, items):
         return items[self.rng.integers(len(items))]
@@ -69,9 +76,11 @@ class Builder:
     def input(self, shape, scale=1.0):
         name = f"x{len(self.inputs)}"
         tensor = self.graph.input(name, shape, self.dtype, self.layout(shape))
-        actual = [it if isinstance(it, int) else self.batch * it.scale for it in shape]
-        self.inputs[name] = (self.rng.normal(size=actual) * scale).astype(tensor.dtype)
+        self.inputs[name] = (self.rng.normal(size=self.actual(shape)) * scale).astype(tensor.dtype)
         return tensor
+
+    def actual(self, shape):
+        return [size if isinstance(size, int) else self.batch * size.scale for size in shape]
 
     def weights(self, shape, depth=1):
         if self.chance(0.5) or not all(isinstance(it, int) for it in shape):
@@ -145,6 +154,94 @@ class Builder:
         return rf.cat([x, self.pick([self.op_unary, lambda it: it])(x)], self.axis(x))
 
 
+class HardBuilder(Builder):
+    """Its first input is hard data, and norms are among its ops.
+
+    With a `shake` seed, each op that rounds has its operand and its result moved by a rounding
+    step. How far that moves an output is what a stable kernel may be off by. The steps within
+    an op are not shaken, so an unstable formula for it is not excused.
+    """
+
+    LENGTHS = (1, 6)
+
+    def __init__(self, seed, shake=None):
+        self.kind = HARD_DATA[
+            (seed + seed // len(HARD_DATA)) % len(HARD_DATA)
+        ]  # out of step with the chips
+        self.noise = None if shake is None else np.random.default_rng(shake)
+        self.noises = {}
+        super().__init__(seed)
+
+    def input(self, shape, scale=1.0):
+        tensor = super().input(shape, scale)
+        if len(self.inputs) == 1:
+            self.inputs["x0"] = self.harden(self.inputs["x0"].astype(float)).astype(tensor.dtype)
+        return tensor
+
+    def harden(self, data):
+        large = self.pick([1e3, 1e4]) if self.dtype == "float32" else self.pick([20, 200])
+        scattered = self.rng.random(data.shape) < self.pick([0, 0.01])
+        # Half of the blocks start at the first element, beside the padding.
+        starts = [self.rng.integers(size) * self.chance(0.5) for size in data.shape]
+        block = tuple(slice(start, start + self.pick([3, 6, 32])) for start in starts)
+        if self.kind == "outliers":
+            scattered.flat[0] = True
+            data[scattered] = large * np.sign(data[scattered])
+        elif self.kind == "large mean":
+            data += large
+        elif self.kind == "infinities":
+            data[scattered] *= np.inf
+            data[block] = -np.inf
+        else:
+            data[block] = self.pick([0, 0.1, -3, data.max() + 1])
+        return data
+
+    def ops(self):
+        exact = [self.max_pool, self.max_pool, self.op_permute, self.op_reshape, self.op_slice]
+        rounding = [self.op_unary, self.op_binary, self.op_linear, self.op_product, self.op_pool]
+        rounding += [self.op_reduce, self.op_softmax, self.op_cat, self.norm, self.norm, self.norm]
+        if self.kind != "infinities":  # a filter's zero padding may spread them, as documented
+            rounding.append(self.op_conv)
+        shaken = [lambda x, op=op: self.shaken(op(self.shaken(x))) for op in rounding]
+        return [*exact, self.op_pad, *shaken]
+
+    def shaken(self, x):
+        if self.noise is None:
+            return rf.Tensor(x.graph, x.position)  # another object, as the twins get
+        name, actual = f"noise{len(self.noises)}", self.actual(x.shape)
+        self.noises[name] = self.noise.uniform(-1, 1, actual) * STEPS[self.dtype]
+        noise = self.graph.input(name, x.shape, "float32", symbolic_first(x.shape))
+        return convert(x * (1 + noise), x.dtype)
+
+    def max_pool(self, x):
+        return self.pick([rf.max_pool1d, rf.max_pool2d])(x, 3, self.pick([1, 2]), 1)
+
+    def norm(self, x):
+        norms = [
+            lambda: rf.batch_norm(x, None, None, training=True),
+            lambda: rf.layer_norm(x, x.shape[self.axis(x) :]),
+            lambda: rf.group_norm(x, self.pick([1, 2])),
+        ]
+        return self.pick(norms)()
+
+
+def check_hard(seed, target):
+    """Element by element, since an outlier would hide all the others in a norm."""
+    built = HardBuilder(seed)
+    actual = support.run(rf.compile(built.graph, target), built.inputs)
+    twins = (HardBuilder(seed, shake) for shake in range(8))
+    shaken = [rf.reference(twin.graph, twin.inputs | twin.noises) for twin in twins]
+    for name, expected in rf.reference(built.graph, built.inputs).items():
+        finite, ours = np.isfinite(expected), actual[name].astype(float)
+        label = f"{name} of hard graph {seed} ({built.kind})"
+        np.testing.assert_array_equal(ours[~finite], expected[~finite], label)
+        ours, expected = ours[finite], expected[finite]
+        spread = np.max([np.abs(twin[name][finite] - expected) for twin in shaken], 0)
+        allowed = 8 * spread + 4 * STEPS[built.dtype] * (1 + np.abs(expected))
+        excess = (np.abs(ours - expected) / allowed).max(initial=0)
+        assert excess <= 1, f"{label} is off by {excess:.1f} times what rounding explains"
+
+
 def check(seed, target):
     built = Builder(seed)
     actual = support.run(rf.compile(built.graph, target), built.inputs)
@@ -160,12 +257,13 @@ def main():
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--hard", action="store_true", help=", ".join(HARD_DATA))
     args = parser.parse_args()
     targets = [api.resolve_target(None)] if args.gpu else support.FAMILIES
 
     def fails(seed):
         try:
-            check(seed, target := targets[seed % len(targets)])
+            (check_hard if args.hard else check)(seed, target := targets[seed % len(targets)])
         except (AssertionError, rf.Error) as error:
             print(f"graph {seed} on {target}: {error}", flush=True)
             return True

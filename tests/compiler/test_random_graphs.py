@@ -7,3 +7,11 @@ from support import FAMILIES
 @pytest.mark.parametrize("number", range(6))
 def test_a_random_graph_matches_the_reference(number, target):
     random_graphs.check(number * len(FAMILIES) + [*FAMILIES, target].index(target), target)
+
+
+@pytest.mark.parametrize(
+    "number",
+    [*range(2), *(pytest.param(number, marks=pytest.mark.slow) for number in range(2, 40))],
+)
+def test_a_random_graph_holds_on_hard_data(number, target):
+    random_graphs.check_hard(number * len(FAMILIES) + [*FAMILIES, target].index(target), target)
