@@ -1,4 +1,4 @@
 """The `rock` dialect, and the index algebra that its views are made of.
 
-`sizes`, `index`, `transforms` and `convolution` are plain Python. The other modules load MLIR.
+`sizes`, `elements`, `index`, `transforms` and `convolution` are plain Python. The others load MLIR.
 """

@@ -3,25 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 from mlir import ir
 
+from rockfuse_dialects.elements import ELEMENTS, element_bytes
 from rockfuse_dialects.sizes import Shape, Symbol, bounds, volume
 from rockfuse_dialects.transforms import TRANSFORMS, Transform
-
-ELEMENT_TYPES: dict[str, Callable[[], ir.Type]] = {
-    "f64": ir.F64Type.get,
-    "f32": ir.F32Type.get,
-    "f16": ir.F16Type.get,
-    "bf16": ir.BF16Type.get,
-    "i1": lambda: ir.IntegerType.get_signless(1),
-    "i8": lambda: ir.IntegerType.get_signless(8),
-    "i16": lambda: ir.IntegerType.get_signless(16),
-    "i32": lambda: ir.IntegerType.get_signless(32),
-    "i64": lambda: ir.IntegerType.get_signless(64),
-}
 
 
 def encode(value: Any) -> ir.Attribute:
@@ -68,11 +58,20 @@ def put(op: ir.OpView, **attributes: Any) -> None:
         op.attributes[name] = encode(value)
 
 
+def scalar_type(element: str) -> ir.Type:
+    return _parsed_in(ir.Context.current, ELEMENTS[element].storage)
+
+
+@cache
+def _parsed_in(context: ir.Context, text: str) -> ir.Type:
+    return ir.Type.parse(text, context)
+
+
 def tensor_type(shape: Iterable[int | Symbol], element: str) -> ir.RankedTensorType:
     """Sizes are given at their bounds. Where one is symbolic, the encoding holds the true shape."""
     shape = tuple(shape)
     encoding = encode(shape) if any(isinstance(size, Symbol) for size in shape) else None
-    return ir.RankedTensorType.get(list(bounds(shape)), ELEMENT_TYPES[element](), encoding)
+    return ir.RankedTensorType.get(list(bounds(shape)), scalar_type(element), encoding)
 
 
 def shape_of(value: ir.Value) -> Shape:
@@ -82,20 +81,6 @@ def shape_of(value: ir.Value) -> Shape:
 
 def element_of(value: ir.Value) -> str:
     return str(value.type.element_type)
-
-
-def element_bytes(element: str) -> int:
-    """The size in memory, where an i1 takes a byte."""
-    return max(int(element.lstrip("bfi")) // 8, 1)
-
-
-def is_float(element: str) -> bool:
-    return not element.startswith("i")
-
-
-def accumulator_of(element: str) -> str:
-    """The type in which products and sums of `element` are added up."""
-    return "f32" if is_float(element) else "i64" if element == "i64" else "i32"
 
 
 def nbytes_of(value: ir.Value) -> int:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from rockfuse_dialects import attributes
 from rockfuse_dialects.attributes import element_of, shape_of, tensor_type
 from rockfuse_dialects.convolution import Geometry
+from rockfuse_dialects.elements import is_float
 from rockfuse_dialects.sizes import Shape
 from rockfuse_dialects.transforms import Transform, View
 
@@ -61,7 +62,7 @@ def update(value: ir.Value, parameter: ir.Value) -> None:
 def splat(number: float, shape: Shape, element: str) -> ir.Value:
     """One number everywhere."""
     tensor = tensor_type(shape, element)
-    if attributes.is_float(element):
+    if is_float(element):
         scalar: ir.Attribute = ir.FloatAttr.get(tensor.element_type, float(number))
     else:
         scalar = ir.IntegerAttr.get(tensor.element_type, int(number))

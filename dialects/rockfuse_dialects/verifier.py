@@ -8,6 +8,7 @@ from mlir import ir
 
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of
+from rockfuse_dialects.elements import is_float
 from rockfuse_dialects.rnn import Rnn
 from rockfuse_dialects.sizes import Shape, ShapeError, bound
 from rockfuse_dialects.transforms import View
@@ -108,7 +109,7 @@ def _rnn(op: ir.OpView) -> None:
 
 
 def _iota(op: ir.OpView) -> None:
-    if len(shape_of(op.result)) != 1 or attributes.is_float(element_of(op.result)):
+    if len(shape_of(op.result)) != 1 or is_float(element_of(op.result)):
         raise TypeError("the result must be a vector of integers")
 
 

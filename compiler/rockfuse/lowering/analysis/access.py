@@ -15,7 +15,8 @@ from mlir import ir
 
 from rockfuse.tiling.configs import ACCESS_BYTES
 from rockfuse_dialects import index, rock
-from rockfuse_dialects.attributes import element_bytes, element_of, shape_of
+from rockfuse_dialects.attributes import element_of, shape_of
+from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.index import Index, Remainder, Variable
 from rockfuse_dialects.sizes import Shape, bound
 from rockfuse_dialects.transforms import Coordinates, View, linearize, size_index

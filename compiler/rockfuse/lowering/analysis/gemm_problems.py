@@ -10,7 +10,8 @@ from rockfuse.build.options import Options
 from rockfuse.lowering.analysis.contiguity import contiguity
 from rockfuse.tiling.configs import GemmConfig, GemmProblem, fitting
 from rockfuse_dialects import attributes, rock
-from rockfuse_dialects.attributes import element_bytes, element_of, shape_of
+from rockfuse_dialects.attributes import element_of, shape_of
+from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.sizes import bounds, ceil_div, volume
 
 

@@ -8,7 +8,7 @@ from mlir import ir
 from mlir.dialects import llvm
 
 from rockfuse.lowering.emit.values import Value, type_of
-from rockfuse_dialects.attributes import element_bytes
+from rockfuse_dialects.elements import element_bytes
 
 # LLVM's address spaces, on which both vendors agree.
 GLOBAL, LDS = 1, 3

@@ -19,7 +19,8 @@ from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.lowering.emit.memory import Buffer
 from rockfuse.lowering.emit.values import Value, apply, concat, constant, where
 from rockfuse_dialects import attributes, index, rock
-from rockfuse_dialects.attributes import element_of, is_float, shape_of
+from rockfuse_dialects.attributes import element_of, shape_of
+from rockfuse_dialects.elements import is_float
 from rockfuse_dialects.index import Index, Variable
 from rockfuse_dialects.sizes import bound
 from rockfuse_dialects.transforms import Coordinates, Padding, linearize, size_index

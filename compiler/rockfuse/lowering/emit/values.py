@@ -9,7 +9,8 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import arith, llvm, vector
 
-from rockfuse_dialects.attributes import ELEMENT_TYPES, element_bytes, is_float
+from rockfuse_dialects.attributes import scalar_type
+from rockfuse_dialects.elements import element_bytes, is_float, is_unsigned
 
 
 def type_of(element: str, width: int = 1) -> ir.Type:
@@ -18,7 +19,7 @@ def type_of(element: str, width: int = 1) -> ir.Type:
 
 @lru_cache(256)
 def _type_in(context: ir.Context, element: str, width: int) -> ir.Type:
-    scalar = ELEMENT_TYPES[element]()
+    scalar = scalar_type(element)
     return scalar if width == 1 else ir.VectorType.get([width], scalar)
 
 
@@ -89,7 +90,7 @@ class Value:
         """Converts by value. Narrowing an integer keeps its low bits."""
         if element == self.element:
             return self
-        source, sign = self.element, "ui" if unsigned or self.element == "i1" else "si"
+        source, sign = self.element, "ui" if unsigned or is_unsigned(self.element) else "si"
         wider = element_bytes(element) > element_bytes(source) or source == "i1"
         if is_float(source) and is_float(element):
             if "f32" not in (source, element):

@@ -9,7 +9,8 @@ from mlir.dialects import arith
 
 from rockfuse.lowering.emit.tensors import contract
 from rockfuse_dialects import rock
-from rockfuse_dialects.attributes import element_bytes, element_of, is_float, shape_of, tensor_type
+from rockfuse_dialects.attributes import element_of, shape_of, tensor_type
+from rockfuse_dialects.elements import element_bytes, is_float
 
 # A function's op on floats, on integers, and on booleans. Any other is the `math` op of its name.
 _OPS = {

@@ -8,7 +8,8 @@ from rockfuse.lowering.analysis.contiguity import contiguity
 from rockfuse.lowering.rewriting import before, canonicalize, main_of, ops_named, replace
 from rockfuse.tiling.configs import ACCESS_BYTES
 from rockfuse_dialects import attributes, rock
-from rockfuse_dialects.attributes import element_bytes, element_of, shape_of
+from rockfuse_dialects.attributes import element_of, shape_of
+from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.sizes import Symbol, volume
 
 # A view that shows a constant more often than this, as a convolution of it does, stays a view.

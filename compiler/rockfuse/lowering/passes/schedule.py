@@ -16,7 +16,7 @@ from rockfuse.tiling import cost
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse.tiling.recurrence import RnnConfig, weight_placements
 from rockfuse_dialects import attributes
-from rockfuse_dialects.attributes import element_bytes
+from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.rnn import Rnn
 
 # Set on a kernel's module after an attempt has spilled. Each step asks for fewer registers.

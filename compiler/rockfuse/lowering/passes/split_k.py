@@ -20,7 +20,8 @@ from rockfuse.lowering.rewriting import (
 from rockfuse.tiling import cost
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse_dialects import attributes, rock
-from rockfuse_dialects.attributes import accumulator_of, element_of, shape_of, tensor_type
+from rockfuse_dialects.attributes import element_of, shape_of, tensor_type
+from rockfuse_dialects.elements import accumulator_of
 from rockfuse_dialects.sizes import bound, ceil_div, round_up
 from rockfuse_dialects.transforms import Merge, Pad, Permute, Slice, Unmerge
 

@@ -14,7 +14,8 @@ from rockfuse.lowering.rewriting import (
     replace,
 )
 from rockfuse_dialects import attributes, rock
-from rockfuse_dialects.attributes import element_of, is_float, shape_of
+from rockfuse_dialects.attributes import element_of, shape_of
+from rockfuse_dialects.elements import is_float
 from rockfuse_dialects.sizes import ceil_div, round_up, volume
 from rockfuse_dialects.transforms import Merge, Pad, Permute, Unmerge
 from rockfuse_runtime.dtypes import BY_MLIR_NAME

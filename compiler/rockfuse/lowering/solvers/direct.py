@@ -9,7 +9,7 @@ from rockfuse.lowering.solvers.named import Named, contract, spatial
 from rockfuse.lowering.solvers.problem import Convolution, Solver
 from rockfuse.tiling import cost
 from rockfuse_dialects import rock
-from rockfuse_dialects.attributes import accumulator_of
+from rockfuse_dialects.elements import accumulator_of
 from rockfuse_dialects.sizes import Symbol, bound, ceil_div, volume
 
 # Multiply-adds per clock and compute unit, with the loads and conversions around them.

@@ -10,8 +10,9 @@ from mlir import ir
 
 from rockfuse.lowering.analysis import access
 from rockfuse_dialects import rock, transforms
-from rockfuse_dialects.attributes import accumulator_of, element_of, is_float, shape_of
+from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.convolution import Geometry
+from rockfuse_dialects.elements import accumulator_of, is_float
 from rockfuse_dialects.sizes import Size, bound, bounds
 from rockfuse_dialects.transforms import Broadcast, Merge, Pad, Slice, Transform, Unmerge
 

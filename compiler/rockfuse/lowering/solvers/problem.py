@@ -12,8 +12,9 @@ from mlir import ir
 from rockfuse.build.options import Options
 from rockfuse.tiling.configs import ACCESS_BYTES, GemmProblem
 from rockfuse_dialects import attributes, rock
-from rockfuse_dialects.attributes import element_bytes, element_of, shape_of
+from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.convolution import Geometry
+from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.sizes import Shape, bound, bounds, ceil_div, round_up, volume
 
 

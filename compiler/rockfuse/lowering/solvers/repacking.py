@@ -8,7 +8,8 @@ from dataclasses import replace
 from rockfuse.lowering.solvers.named import Named, spatial
 from rockfuse.lowering.solvers.problem import Convolution
 from rockfuse.tiling import cost
-from rockfuse_dialects.attributes import element_bytes, nbytes_of
+from rockfuse_dialects.attributes import nbytes_of
+from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.sizes import bound, round_up
 
 # What narrow loads add to a GEMM's time, as a share of it. f32 has more arithmetic to hide behind.

@@ -19,7 +19,7 @@ from rockfuse.lowering.solvers.problem import Convolution, Solver
 from rockfuse.tiling import cost
 from rockfuse.tiling.configs import GemmProblem
 from rockfuse_dialects import rock
-from rockfuse_dialects.attributes import is_float
+from rockfuse_dialects.elements import is_float
 from rockfuse_dialects.sizes import bound, bounds, ceil_div
 from rockfuse_dialects.transforms import Embed
 from rockfuse_runtime.dtypes import Array

@@ -17,7 +17,7 @@ from rockfuse.lowering.emit.values import Value, type_of
 from rockfuse.lowering.rewriting import before, find_all, ops_named, replace, top_level
 from rockfuse.simulator import abi
 from rockfuse_dialects import attributes
-from rockfuse_dialects.attributes import element_bytes
+from rockfuse_dialects.elements import element_bytes
 
 _IGNORED = ("llvm.fence", "rocdl.sched.barrier")
 _IDS = {"rocdl.workitem.id.x": 0, "rocdl.workgroup.id.x": 1, "rocdl.workgroup.id.y": 2}

@@ -11,7 +11,7 @@ from rockfuse.lowering.emit.intrinsics.portable import Intrinsics
 from rockfuse.lowering.emit.memory import Buffer, pointer_type
 from rockfuse.lowering.emit.values import Value, concat, constant, intrinsic, type_of, where
 from rockfuse_dialects import index
-from rockfuse_dialects.attributes import element_bytes
+from rockfuse_dialects.elements import element_bytes
 
 _DESCRIPTOR_SPACE = 8
 # Offsets from here on are past the end of every buffer that gets a descriptor.

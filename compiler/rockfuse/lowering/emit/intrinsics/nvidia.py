@@ -12,7 +12,7 @@ from rockfuse.lowering.emit.builder import Builder
 from rockfuse.lowering.emit.intrinsics.portable import Intrinsics, address
 from rockfuse.lowering.emit.memory import Buffer
 from rockfuse.lowering.emit.values import Value, concat, type_of
-from rockfuse_dialects.attributes import element_bytes
+from rockfuse_dialects.elements import element_bytes
 
 
 class NvidiaIntrinsics(Intrinsics):

@@ -13,7 +13,7 @@ from rockfuse.lowering.emit import memory
 from rockfuse.lowering.emit.builder import Builder
 from rockfuse.lowering.emit.memory import Buffer
 from rockfuse.lowering.emit.values import Value, fma, where
-from rockfuse_dialects.attributes import element_bytes
+from rockfuse_dialects.elements import element_bytes
 
 
 class Intrinsics(ABC):

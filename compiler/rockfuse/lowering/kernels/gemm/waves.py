@@ -13,7 +13,7 @@ from rockfuse.lowering.kernels.gemm.product import Sums
 from rockfuse.lowering.kernels.gemm.tiles import ColumnOrder
 from rockfuse.tiling.configs import ACCESS_BYTES, PRECISION_BYTES, GemmConfig
 from rockfuse_dialects import index
-from rockfuse_dialects.attributes import accumulator_of
+from rockfuse_dialects.elements import accumulator_of
 from rockfuse_dialects.index import Index
 
 # The LDS address of a byte of a row.

@@ -19,7 +19,8 @@ from rockfuse.lowering.emit.memory import Buffer
 from rockfuse.lowering.emit.tensors import Tensors, contract, working_type
 from rockfuse.lowering.emit.values import Value, apply, concat, constant
 from rockfuse_dialects import attributes, index, rock
-from rockfuse_dialects.attributes import element_bytes, element_of, is_float
+from rockfuse_dialects.attributes import element_of
+from rockfuse_dialects.elements import element_bytes, is_float
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.sizes import Shape, Size, Symbol, bound, ceil_div
 from rockfuse_dialects.transforms import Coordinates, Transform, View, size_index

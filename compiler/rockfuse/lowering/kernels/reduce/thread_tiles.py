@@ -11,7 +11,7 @@ from functools import cached_property
 from rockfuse.hardware.chips import Chip
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.access import Access
-from rockfuse_dialects.attributes import element_bytes
+from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.sizes import Shape, Symbol, bounds, ceil_div, volume
 

@@ -10,7 +10,8 @@ from rockfuse.lowering.emit.tensors import evaluate
 from rockfuse.lowering.emit.values import Value, constant
 from rockfuse.tiling.recurrence import Product, RnnConfig, RnnProblem
 from rockfuse_dialects import attributes, index, rock
-from rockfuse_dialects.attributes import element_bytes, element_of, shape_of
+from rockfuse_dialects.attributes import element_of, shape_of
+from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.rnn import Rnn
 from rockfuse_dialects.sizes import bound, bounds
 

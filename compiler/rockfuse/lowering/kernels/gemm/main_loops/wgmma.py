@@ -19,7 +19,8 @@ from rockfuse.lowering.kernels.gemm.product import BlockProduct, Operand, Sums
 from rockfuse.lowering.kernels.gemm.tiles import ColumnOrder, RegisterCopy, Swizzled
 from rockfuse.tiling.configs import ACCESS_BYTES, PRECISION_BYTES, SWIZZLE_BYTES
 from rockfuse_dialects import index, rock
-from rockfuse_dialects.attributes import accumulator_of, element_of
+from rockfuse_dialects.attributes import element_of
+from rockfuse_dialects.elements import accumulator_of
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.sizes import ceil_div
 
