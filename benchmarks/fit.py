@@ -12,6 +12,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from rockfuse.hardware import chips
+from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.tiling import cost
 from rockfuse.tiling.configs import GemmConfig, GemmProblem
 
@@ -34,13 +35,13 @@ def read(paths: list[Path]) -> tuple[chips.Chip, list[Site]]:
 def misses(site: Site, chip: chips.Chip, weights: cost.Weights) -> np.ndarray:
     """Logarithms. An error common to a site's configs counts little: it changes no choice."""
     problem, times = site
-    errors = np.log([cost.seconds(problem, it, chip, weights) / times[it] for it in times])
+    errors = np.log([config_space(chip).seconds(problem, it, weights) / times[it] for it in times])
     return errors - 0.8 * errors.mean()
 
 
 def loss(sites: list[Site], chip: chips.Chip, weights: cost.Weights) -> float:
     ratios = [
-        times[min(times, key=lambda it: cost.seconds(problem, it, chip, weights))]
+        times[min(times, key=lambda it: config_space(chip).seconds(problem, it, weights))]
         / min(times.values())
         for problem, times in sites
     ]

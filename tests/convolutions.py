@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 import torch
@@ -12,7 +12,8 @@ import rockfuse as rf
 import support
 from rockfuse.build.options import Options
 from rockfuse.hardware import chips
-from rockfuse.tiling.configs import GemmProblem, candidates
+from rockfuse.lowering.kernels.gemm.main_loops import config_space
+from rockfuse.tiling.configs import GemmProblem
 from rockfuse.verification.accuracy import product_error
 
 DIRECTIONS = ("forward", "backward_data", "backward_weight", "transposed")
@@ -117,8 +118,8 @@ def draw_options(case, target, seed):
         options["solver"] = rng.choice([gemm, "direct"])
     if rng.random() < 0.7:
         problem = GemmProblem(1, 1, 1, 1, Options(target).precision(element), 4, 0)
-        config = astuple(rng.choice(candidates(problem, chips.find(target))))
-        options["gemm_config"] = (*config[:-1], rng.choice([1, 1, 2, 5]))
+        config = rng.choice(config_space(chips.find(target)).candidates(problem, for_tuning=True))
+        options["gemm_config"] = astuple(replace(config, split_k=rng.choice([1, 1, 2, 5])))
     return options
 
 

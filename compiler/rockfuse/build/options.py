@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from rockfuse.build import solver_names
 from rockfuse.hardware import chips
@@ -16,7 +17,7 @@ class Options:
     # The solvers that a convolution may take; empty leaves it to the cost model.
     solver: str = ""
     # The fields of a GemmConfig for every GEMM; empty leaves it to the cost model.
-    gemm_config: tuple[int, ...] = ()
+    gemm_config: tuple[Any, ...] = ()
     # Whether a product may get kernels that repack its operands or add up its split sums.
     helper_kernels: bool = True
 

@@ -6,69 +6,35 @@ Compute units, clocks and bandwidths are those of a typical product. Only the co
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
+from rockfuse.hardware import memory
+from rockfuse.hardware.instructions import (
+    Instruction,
+    mfma,
+    mma_sync,
+    on_vector_unit,
+    wgmma,
+    wmma_gfx11,
+    wmma_gfx12,
+)
 from rockfuse_runtime.errors import unknown
 
 KIB = 1024
 ON_VECTOR_UNIT = ".fma"
-
-
-@dataclass(frozen=True)
-class Lanes:
-    """Which lane holds which part of a product c[m, n] = sum over k of a[m, k] * b[n, k].
-
-    Lane `l` holds row `l % rows` of c, and is in group `l // rows`. Its element `e` of c lies in
-    column `group * group_step + e * element_step`. It supplies that row of a, and row `l % columns`
-    of b (or row `group`, if lanes exchange no data). If `splits_k`, each group supplies its own
-    share of k; otherwise every lane supplies all of it.
-    """
-
-    rows: int
-    columns: int
-    groups: int
-    group_step: int
-    element_step: int
-    splits_k: bool
-    exchanges: bool = True
-    # NVIDIA's way: a lane also holds the row 8 further on, and neighbouring lanes differ in group.
-    paired: bool = False
-
-    @property
-    def elements(self) -> int:
-        return self.columns // self.groups
-
-
-@dataclass(frozen=True)
-class Instruction:
-    """A multiply-accumulate over `depth` values of k. `rate`: multiply-adds per clock and unit."""
-
-    family: Literal["mfma", "wmma", "wgmma", "mma", "dot", "fma"]
-    lanes: Lanes
-    depth: int
-    rate: int
-
-    @property
-    def is_matrix(self) -> bool:
-        return self.family not in ("fma", "dot")
-
-    @property
-    def lane_depth(self) -> int:
-        """How many values of k one lane supplies."""
-        return self.depth // self.lanes.groups if self.lanes.splits_k else self.depth
+# Terms in one dot product, and the columns of a wave that multiplies on the vector unit.
+_DOT_TERMS, _VECTOR_COLUMNS = {"f16": 2, "i8": 4}, 8
 
 
 @dataclass(frozen=True, eq=False)
 class Chip:
-    """`instructions` are keyed by precision: the operands' element type, or "tf32".
-
-    A key that ends in `ON_VECTOR_UNIT` has the best FMA or dot product for its type.
-    """
-
     name: str
     vendor: Literal["amd", "nvidia"]
     wave_size: int
-    instructions: dict[str, Instruction]
+    # For each operand type, the first is the one to use unless tuning finds otherwise.
+    matrix_instructions: tuple[Instruction, ...]
+    banks: memory.Banks
     compute_units: int
     gigahertz: float
     memory_gb_per_second: int
@@ -80,6 +46,10 @@ class Chip:
     # Of the largest card with this chip, in GiB. An integrated GPU has the host's.
     largest_memory_gb: int | None
     has_dot_products: bool
+    # FMAs per clock and compute unit.
+    vector_lanes: int = 64
+    # Whether DPP can XOR a lane's number, and a permlane swap the halves of 32 lanes.
+    has_lane_xor: bool = False
     # RDNA pairs its compute units as workgroup processors (WGPs), and HIP counts those.
     units_per_multiprocessor: int = 1
     # Whether matrix instructions accumulate in a second register file, as large as the first.
@@ -97,39 +67,82 @@ class Chip:
         """The compute units that a grid barrier counts on. AMD sells each chip in several sizes."""
         return self.compute_units * 5 // 8 if self.vendor == "amd" else self.compute_units
 
+    @cached_property
+    def instructions(self) -> dict[str, Instruction]:
+        """By precision: an operand type, with `ON_VECTOR_UNIT` added to avoid the matrix unit."""
+        vector = {
+            operand: self._on_vector_unit(operand) for operand in ("f32", "f16", "bf16", "i8")
+        }
+        matrix = {one.operand: one for one in reversed(self.matrix_instructions)}
+        return vector | matrix | {key + ON_VECTOR_UNIT: one for key, one in vector.items()}
+
+    def other_shapes(self, precision: str) -> list[Instruction]:
+        """The instructions that differ from the first for a precision only in their shape."""
+        first = self.instructions[precision]
+        return [
+            other
+            for other in self.matrix_instructions
+            if (other.family, other.operand) == (first.family, first.operand) and other is not first
+        ]
+
     def stationary_instruction(self, precision: str) -> Instruction:
         """For a product whose b stays in registers: one wave issues it, and holds no b twice."""
-        instruction = self.instructions[precision]
-        if instruction.family == "wgmma":
-            return Instruction("mma", _MMA, instruction.depth, instruction.rate // 2)
-        if instruction.lanes.exchanges:
-            return instruction
-        return replace(
-            instruction,
-            lanes=replace(_SCALAR, rows=1, columns=self.wave_size, groups=self.wave_size),
-        )
+        for one in self.matrix_instructions:
+            if one.operand == precision and not one.reads_lds:
+                return one
+        first = self.instructions[precision]
+        return on_vector_unit(first.operand, first.k, first.rate, 1, self.wave_size)
+
+    def _on_vector_unit(self, operand: str) -> Instruction:
+        """Where matrix instructions flush subnormals, dot products do too."""
+        has_dots = self.has_dot_products and not self.flushes_f16_subnormals
+        k, rows = _DOT_TERMS.get(operand, 1) if has_dots else 1, self.wave_size // _VECTOR_COLUMNS
+        return on_vector_unit(operand, k, self.vector_lanes * k, rows, _VECTOR_COLUMNS)
 
 
-_MFMA = Lanes(rows=16, columns=16, groups=4, group_step=4, element_step=1, splits_k=True)
-_WMMA_GFX11 = Lanes(rows=16, columns=16, groups=2, group_step=1, element_step=2, splits_k=False)
-_WMMA_GFX12 = Lanes(rows=16, columns=16, groups=2, group_step=8, element_step=1, splits_k=True)
-_WGMMA = Lanes(rows=64, columns=8, groups=4, group_step=2, element_step=1, splits_k=False)
-_MMA = Lanes(16, 8, groups=4, group_step=2, element_step=1, splits_k=True, paired=True)
-_SCALAR = Lanes(4, 8, groups=8, group_step=1, element_step=1, splits_k=False, exchanges=False)
-
-
-def _matrix(
-    family: Literal["mfma", "wmma", "wgmma"], lanes: Lanes, **shapes: tuple[int, int]
-) -> dict[str, Instruction]:
-    """Each keyword gives a precision's (depth, rate)."""
-    return {key: Instruction(family, lanes, *shape) for key, shape in shapes.items()}
-
+# An MFMA's operand type, size, K and rate.
+_MFMA_CDNA1 = (
+    mfma("f32", 16, 4, 128),
+    mfma("f16", 16, 16, 512),
+    mfma("bf16", 16, 8, 256),
+    mfma("i8", 16, 16, 512),
+)
+_MFMA_CDNA2 = (
+    mfma("f32", 16, 4, 128),
+    mfma("f16", 16, 16, 512),
+    mfma("bf16", 16, 16, 512),
+    mfma("i8", 16, 16, 512),
+)
+_MFMA_CDNA3 = (
+    mfma("f32", 16, 4, 128),
+    mfma("tf32", 16, 8, 512),
+    mfma("f16", 16, 16, 1024),
+    mfma("bf16", 16, 16, 1024),
+    mfma("i8", 16, 32, 2048),
+)
+_MFMA_CDNA4 = (
+    mfma("f32", 16, 4, 128),
+    mfma("f16", 16, 32, 2048),
+    mfma("bf16", 16, 32, 2048),
+    mfma("i8", 16, 64, 4096),
+)
+_WMMA_RDNA3 = (wmma_gfx11("f16", 256), wmma_gfx11("bf16", 256), wmma_gfx11("i8", 256))
+_WMMA_RDNA4 = (wmma_gfx12("f16", 512), wmma_gfx12("bf16", 512), wmma_gfx12("i8", 1024))
+_MMA_HOPPER = (
+    wgmma("tf32", 8, 1024),
+    wgmma("f16", 16, 2048),
+    wgmma("bf16", 16, 2048),
+    wgmma("i8", 32, 4096),
+    mma_sync("f16", 1024),
+    mma_sync("bf16", 1024),
+)
 
 _GCN5 = Chip(
     "gfx900",
     "amd",
     wave_size=64,
-    instructions={},
+    matrix_instructions=(),
+    banks=memory.CROSSED,  # measured only from CDNA3 and RDNA3 on
     compute_units=64,
     gigahertz=1.5,
     memory_gb_per_second=484,
@@ -142,13 +155,13 @@ _GCN5 = Chip(
 )
 _CDNA1 = replace(
     _GCN5,
-    instructions=_matrix("mfma", _MFMA, f32=(4, 128), f16=(16, 512), bf16=(8, 256), i8=(16, 512)),
+    matrix_instructions=_MFMA_CDNA1,
     separate_accumulators=True,
     has_dot_products=True,
 )
 _CDNA2 = replace(
     _CDNA1,
-    instructions=_CDNA1.instructions | _matrix("mfma", _MFMA, bf16=(16, 512)),
+    matrix_instructions=_MFMA_CDNA2,
     registers_per_simd_lane=512,
     register_granule=8,
     max_waves_per_simd=8,
@@ -163,27 +176,29 @@ _RDNA1 = replace(
     register_granule=8,
     max_waves_per_simd=20,
     units_per_multiprocessor=2,
+    has_lane_xor=True,
 )
 _RDNA2 = replace(
     _RDNA1, gigahertz=2.1, register_granule=16, max_waves_per_simd=16, has_dot_products=True
 )
 _RDNA3 = replace(
     _RDNA2,
-    instructions=_matrix("wmma", _WMMA_GFX11, f16=(16, 256), bf16=(16, 256), i8=(16, 256)),
+    matrix_instructions=_WMMA_RDNA3,
     gigahertz=2.4,
 )
 _RDNA3_WIDE = replace(_RDNA3, registers_per_simd_lane=1536, register_granule=24)
 _RDNA4 = replace(
     _RDNA3_WIDE,
-    instructions=_matrix("wmma", _WMMA_GFX12, f16=(16, 512), bf16=(16, 512), i8=(16, 1024)),
+    matrix_instructions=_WMMA_RDNA4,
+    banks=memory.IN_ORDER,
 )
 
 
 def _row(
-    name: str, family: Chip, units: int, bandwidth: int, memory: int | None, **changes: Any
+    name: str, family: Chip, units: int, bandwidth: int, gb: int | None, **changes: Any
 ) -> Chip:
-    sizes = {"compute_units": units, "memory_gb_per_second": bandwidth, "largest_memory_gb": memory}
-    return replace(family, name=name, **sizes, **changes)
+    changes |= {"compute_units": units, "memory_gb_per_second": bandwidth}
+    return replace(family, name=name, largest_memory_gb=gb, **changes)
 
 
 _ROWS = [
@@ -198,15 +213,7 @@ _ROWS = [
         304,
         5300,
         256,
-        instructions=_matrix(
-            "mfma",
-            _MFMA,
-            f32=(4, 128),
-            tf32=(8, 512),
-            f16=(16, 1024),
-            bf16=(16, 1024),
-            i8=(32, 2048),
-        ),
+        matrix_instructions=_MFMA_CDNA3,
         gigahertz=2.1,
     ),
     _row(
@@ -215,9 +222,8 @@ _ROWS = [
         256,
         8000,
         288,
-        instructions=_matrix(
-            "mfma", _MFMA, f32=(4, 128), f16=(32, 2048), bf16=(32, 2048), i8=(64, 4096)
-        ),
+        matrix_instructions=_MFMA_CDNA4,
+        banks=memory.WIDE,
         gigahertz=2.2,
         lds_per_workgroup=160 * KIB,
         lds_per_unit=160 * KIB,
@@ -246,9 +252,9 @@ _ROWS = [
         "sm_90",
         "nvidia",
         wave_size=32,
-        instructions=_matrix(
-            "wgmma", _WGMMA, tf32=(8, 1024), f16=(16, 2048), bf16=(16, 2048), i8=(32, 4096)
-        ),
+        matrix_instructions=_MMA_HOPPER,
+        banks=memory.IN_ORDER,
+        vector_lanes=128,
         compute_units=132,
         gigahertz=1.75,
         memory_gb_per_second=3000,
@@ -264,18 +270,7 @@ _ROWS = [
 ]
 
 
-def _with_vector_unit(chip: Chip) -> Chip:
-    """Where matrix instructions flush subnormals, dot products do too."""
-    lanes = replace(_SCALAR, rows=chip.wave_size // _SCALAR.groups)
-    rate = 64 if chip.vendor == "amd" else 128
-    found = dict.fromkeys(("f32", "f16", "bf16", "i8"), Instruction("fma", lanes, 1, rate))
-    if chip.has_dot_products and not chip.flushes_f16_subnormals:
-        found |= {key: Instruction("dot", lanes, n, rate * n) for key, n in (("f16", 2), ("i8", 4))}
-    added = {key + ON_VECTOR_UNIT: instruction for key, instruction in found.items()}
-    return replace(chip, instructions=found | chip.instructions | added)
-
-
-CHIPS = {chip.name: _with_vector_unit(chip) for chip in _ROWS}
+CHIPS = {chip.name: chip for chip in _ROWS}
 DEFAULT_TARGET = "gfx942"
 
 

@@ -1,7 +1,9 @@
 /* The machine that a kernel's lanes run on.
  *
- * Each lane is a fiber, which runs until it needs others: its wave at a matrix instruction, its
- * workgroup at a barrier. A wave runs alone up to its next barrier, so a missing barrier gives a
+ * Each lane is a fiber, which runs until it needs others: its wave at a matrix instruction or a
+ * cross-lane move, its workgroup at a barrier.
+ *
+ * A wave runs alone up to its next barrier, so a missing barrier gives a
  * wrong result instead of a lucky one. The lane layouts here are the hardware's, written apart from
  * the compiler's chip table so that each checks the other.
  *
@@ -18,10 +20,10 @@ typedef float f32x16 __attribute__((vector_size(64)));
 #define STACK_BYTES (192 * 1024)
 #define MAX_DEPTH 64
 #define MAX_TRACE 2048
-#define BANKS 32
+#define MAX_BANKS 64
 
 enum Operand { F32, XF32, F16, BF16, I8 };
-enum State { RUNNING, AT_MATRIX, AT_BARRIER, ASLEEP, DONE };
+enum State { RUNNING, AT_MATRIX, AT_EXCHANGE, AT_BARRIER, ASLEEP, DONE };
 enum Fault {
   NO_FAULT,
   GLOBAL_OUT_OF_BOUNDS,
@@ -29,7 +31,7 @@ enum Fault {
   LDS_NEVER_WRITTEN,
   MISALIGNED,
   DIVERGENT_BARRIER,
-  DIVERGENT_MATRIX,
+  DIVERGENT_WAVE,
   HALF_WAVES_DIFFER,
 };
 
@@ -44,8 +46,9 @@ typedef struct {
   const Span *buffers;
   const u64 *workgroups; /* the numbers of those to run */
   u8 *scratch;
+  const u8 *lane_groups; /* of each four lanes, for 16-byte reads of LDS */
   u64 buffer_count, workgroup_count, resident;
-  u64 grid_x, threads, wave_size, lds_bytes, flushes_subnormals;
+  u64 grid_x, threads, wave_size, lds_bytes, banks, flushes_subnormals;
   u64 max_pauses; /* if not 0: count bank conflicts, and stop after so many barriers and sleeps */
   u64 lds_cycles, conflict_cycles;
   u64 fault, fault_workgroup, fault_thread, fault_address, fault_bytes, fault_is_write;
@@ -67,6 +70,7 @@ typedef struct {
   struct Workgroup *workgroup;
   u32 thread, state, site;
   Matrix matrix;
+  u32 offered, source, received; /* in a cross-lane move */
   LdsAccess *trace; /* since the wave last met */
   u32 traced;
 } __attribute__((aligned(64))) Lane;
@@ -212,6 +216,38 @@ EXPORT void sim_matrix(u32 site, u32 is_wmma, u32 operand, u32 depth, u32 fragme
   suspend(current, AT_MATRIX, site);
 }
 
+static u32 exchange(u32 site, u32 value, u32 source) {
+  Lane *lane = current;
+  lane->offered = value;
+  lane->source = source % lane->workgroup->launch->wave_size;
+  suspend(lane, AT_EXCHANGE, site);
+  return lane->received;
+}
+
+/* Of DPP's controls: quad_perm, row_ror and row_xmask. */
+EXPORT u32 sim_dpp(u32 site, u32 value, u32 control) {
+  u32 lane = current->thread;
+  if (control < 0x100) return exchange(site, value, (lane & ~3) | (control >> 2 * (lane & 3) & 3));
+  if (control >> 4 == 0x12) return exchange(site, value, (lane & ~15) | (lane - control & 15));
+  if (control >> 4 == 0x16) return exchange(site, value, lane ^ (control & 15));
+  __builtin_trap();
+}
+
+EXPORT u32 sim_permlanex16(u32 site, u32 value, u32 low_selects, u32 high_selects) {
+  u32 lane = current->thread, selects = lane & 8 ? high_selects : low_selects;
+  return exchange(site, value, ((lane & ~15) ^ 16) | (selects >> 4 * (lane & 7) & 15));
+}
+
+/* In its mode with masks, which works within 32 lanes. */
+EXPORT u32 sim_swizzle(u32 site, u32 value, u32 offset) {
+  u32 lane = current->thread;
+  return exchange(site, value, (lane & ~31) | (((lane & offset) | offset >> 5) ^ offset >> 10) & 31);
+}
+
+EXPORT u32 sim_bpermute(u32 site, u32 value, u32 address) {
+  return exchange(site, value, address / 4);
+}
+
 EXPORT float sim_dot2(u32 a, u32 b, float sum) {
   return sum + from_f16(a, 0) * from_f16(b, 0) + from_f16(a >> 16, 0) * from_f16(b >> 16, 0);
 }
@@ -297,25 +333,23 @@ static void multiply(Lane *wave, u32 size, int flush) {
   }
 }
 
-/* Bank conflicts. LDS serves 128 bytes a cycle, so a wide access goes in phases of fewer lanes. */
+/* Bank conflicts. Each bank serves 4 bytes a cycle, so a wide access goes in phases of fewer lanes. */
 
-static u32 phase_of(u32 lane, LdsAccess access, u32 wave_size) {
-  u32 lanes = access.nbytes > 4 ? 128 / access.nbytes : 32;
-  if (access.nbytes < 16 || access.is_write || wave_size < 64) return lane / lanes;
-  /* CDNA's 16-byte reads pair lanes 0-3 with 20-23, 4-7 with 16-19, and so on. */
-  return lane / 32 * 4 + (lane / 4 % 4 ^ lane / 16 % 2);
+static u32 phase_of(const Launch *launch, u32 lane, LdsAccess access) {
+  if (access.nbytes == 16 && !access.is_write) return launch->lane_groups[lane / 4];
+  return lane / (launch->banks * 4 / (access.nbytes > 4 ? access.nbytes : 4));
 }
 
 /* Lanes that touch the same word share it. Others in the same bank take a cycle each. */
 static void count_instruction(Launch *launch, const LdsAccess **accesses) {
   for (u32 phase = 0; phase < 8; phase++) {
-    u32 words[BANKS][32], depth[BANKS], cycles = 0;
-    for (u32 bank = 0; bank < BANKS; bank++) ((volatile u32 *)depth)[bank] = 0;
+    u32 words[MAX_BANKS][64], depth[MAX_BANKS], cycles = 0;
+    for (u32 bank = 0; bank < MAX_BANKS; bank++) ((volatile u32 *)depth)[bank] = 0;
     for (u32 l = 0; l < launch->wave_size; l++) {
       const LdsAccess *it = accesses[l];
-      if (!it || phase_of(l, *it, launch->wave_size) != phase) continue;
+      if (!it || phase_of(launch, l, *it) != phase) continue;
       for (u32 word = it->offset / 4; word * 4 < it->offset + it->nbytes; word++) {
-        u32 bank = word % BANKS, place = 0;
+        u32 bank = word % launch->banks, place = 0;
         while (place < depth[bank] && words[bank][place] != word) place++;
         if (place == depth[bank]) words[bank][depth[bank]++] = word;
         if (depth[bank] > cycles) cycles = depth[bank];
@@ -355,7 +389,7 @@ static int run_wave(Workgroup *group, Lane *wave) {
   Launch *launch = group->launch;
   Lane *end = wave + launch->wave_size;
   for (;;) {
-    int asleep = 0, at_matrix = 0;
+    int asleep = 0, needs_wave = 0;
     for (Lane *lane = wave; lane < end; lane++) {
       if (lane->state == RUNNING || lane->state == ASLEEP) {
         current = lane;
@@ -363,13 +397,14 @@ static int run_wave(Workgroup *group, Lane *wave) {
         if (launch->fault) return 0;
       }
       asleep |= lane->state == ASLEEP;
-      at_matrix |= lane->state == AT_MATRIX;
+      needs_wave |= lane->state == AT_MATRIX || lane->state == AT_EXCHANGE;
     }
     if (launch->max_pauses) count_conflicts(launch, wave);
-    if (asleep || !at_matrix) return !asleep;
+    if (asleep || !needs_wave) return !asleep;
     for (Lane *lane = wave; lane < end; lane++)
-      if (!same_place(lane, wave)) return report(lane, DIVERGENT_MATRIX), 0;
-    multiply(wave, launch->wave_size, launch->flushes_subnormals);
+      if (!same_place(lane, wave)) return report(lane, DIVERGENT_WAVE), 0;
+    if (wave->state == AT_MATRIX) multiply(wave, launch->wave_size, launch->flushes_subnormals);
+    else for (Lane *lane = wave; lane < end; lane++) lane->received = wave[lane->source].offered;
     if (launch->fault) return 0;
     for (Lane *lane = wave; lane < end; lane++) lane->state = RUNNING;
   }

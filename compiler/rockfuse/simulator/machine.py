@@ -32,7 +32,7 @@ _FAULTS = (
     "{access} LDS offset {address}, which nothing wrote",
     "{access} an address that is no multiple of that size",
     "is not at the barrier that others in its workgroup are at",
-    "is not at the matrix instruction that others in its wave are at",
+    "is not at the matrix or cross-lane instruction that others in its wave are at",
     "holds other operands than its twin in the lower half-wave",
 )
 _MAP_NORESERVE = 0x4000
@@ -44,9 +44,9 @@ class _Launch(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_uint64)
         for name in (
-            *("entry", "arguments", "buffers", "workgroups", "scratch"),
+            *("entry", "arguments", "buffers", "workgroups", "scratch", "lane_groups"),
             *("buffer_count", "workgroup_count", "resident"),
-            *("grid_x", "threads", "wave_size", "lds_bytes", "flushes_subnormals"),
+            *("grid_x", "threads", "wave_size", "lds_bytes", "banks", "flushes_subnormals"),
             *("max_pauses", "lds_cycles", "conflict_cycles"),
             *("fault", "fault_workgroup", "fault_thread"),
             *("fault_address", "fault_bytes", "fault_is_write"),
@@ -88,6 +88,7 @@ def run(
     kernel, library = dispatch.kernel, _library()
     arguments = np.array([*(start for start, _ in dispatch.buffers), *dispatch.scalars], np.uint64)
     buffers, numbers = np.array(dispatch.buffers, np.uint64), np.array(workgroups, np.uint64)
+    lane_groups = np.array(chip.banks.groups, np.uint8)
     each = library.sim_scratch_bytes(kernel.threads, kernel.resources.lds_bytes)
     launch = _Launch(
         entry=dispatch.function.entry,
@@ -95,6 +96,8 @@ def run(
         buffers=buffers.ctypes.data,
         workgroups=numbers.ctypes.data,
         scratch=_scratch(each * resident),
+        lane_groups=lane_groups.ctypes.data,
+        banks=chip.banks.count,
         buffer_count=len(buffers),
         workgroup_count=len(numbers),
         resident=resident,

@@ -1,24 +1,15 @@
-"""The cost model, which picks a GEMM's config without running anything."""
+"""The cost model: the time of a GEMM with a config, without running anything."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass
 
 from rockfuse.hardware.chips import Chip
-from rockfuse.tiling.configs import (
-    ACCESS_BYTES,
-    PRECISION_BYTES,
-    GemmConfig,
-    GemmProblem,
-    candidates,
-)
+from rockfuse.tiling.configs import GemmConfig, GemmProblem
+from rockfuse.tiling.main_loop import Usage, tile_count
 from rockfuse_dialects.sizes import ceil_div
 
 LAUNCH_SECONDS = 2.5e-6
-_MAX_PARTIAL_BYTES = 256 << 20
-# Barriers, the branch, and the scalar arithmetic of a step.
-_LOOP_INSTRUCTIONS = 16
 
 
 @dataclass(frozen=True)
@@ -87,36 +78,27 @@ def weights_for(chip: Chip, precision: str) -> Weights:
 
 
 def seconds(
-    problem: GemmProblem, config: GemmConfig, chip: Chip, weights: Weights | None = None
+    problem: GemmProblem,
+    config: GemmConfig,
+    chip: Chip,
+    usage: Usage,
+    competing_instructions: float,
+    w: Weights,
 ) -> float:
     """The time of the GEMM's kernel, and of the one that adds up its splits; no first launch."""
-    w = weights or weights_for(chip, problem.precision)
-
-    precision, instruction = problem.precision, chip.instructions[problem.precision]
     result_bytes = 4 if config.split_k > 1 else problem.result_bytes
-    tiles = problem.batches * config.split_k
-    tiles *= ceil_div(problem.m, config.block_m) * ceil_div(problem.n, config.block_n)
     steps = ceil_div(problem.k, config.block_k * config.split_k)
-    per_unit = ceil_div(tiles, chip.compute_units)
-    waves = config.threads(chip, precision) // chip.wave_size
-    occupancy = min(
-        replace(config, stages=min(config.stages, steps)).occupancy(chip, precision), per_unit
-    )
+    per_unit = ceil_div(tile_count(problem, config) * config.split_k, chip.compute_units)
+    occupancy = min(usage.occupancy(chip, min(config.stages, steps)), per_unit)
 
-    stage_bytes = config.stage_bytes(precision)
-    busy_simds = min(1.0, waves * occupancy / chip.simds_per_unit)
-    multiply = config.block_m * config.block_n * config.block_k / (instruction.rate * busy_simds)
-    load = stage_bytes / w.cache_bandwidth
+    busy_simds = min(1.0, usage.waves * occupancy / chip.simds_per_unit)
+    multiply_adds = config.block_m * config.block_n * config.block_k
+    multiply = multiply_adds / (usage.instruction.rate * busy_simds)
+    load = usage.stage_bytes / w.cache_bandwidth
     load *= 1 if problem.a_k_contiguous or problem.b_k_contiguous else w.transposed_loads
-    lds = (stage_bytes + _lds_read_bytes(config, chip, precision)) / w.lds_bandwidth
+    lds = (usage.stage_bytes + usage.lds_read_bytes) / w.lds_bandwidth
     step = _joined(w.overlap, multiply * w.slowdown, load, lds)
-    if instruction.is_matrix and instruction.family != "wgmma":
-        step += (
-            w.issue_cycles
-            * _other_instructions(problem, config, chip)
-            * waves
-            / chip.simds_per_unit
-        )
+    step += w.issue_cycles * competing_instructions * usage.waves / chip.simds_per_unit
     store = config.block_m * config.block_n * result_bytes / w.store_bandwidth
 
     # A unit is bound by its throughput, or by the latency of the tiles that it holds at once.
@@ -139,68 +121,3 @@ def _joined(norm: float, *times: float) -> float:
 
 def memory_seconds(nbytes: float, chip: Chip) -> float:
     return nbytes / (chip.memory_gb_per_second * 1e9)
-
-
-def _other_instructions(problem: GemmProblem, config: GemmConfig, chip: Chip) -> float:
-    """In one step of one wave that stages its tiles through registers."""
-    size, threads = PRECISION_BYTES[problem.precision], config.threads(chip, problem.precision)
-    count = (
-        _LOOP_INSTRUCTIONS
-        + _lds_read_bytes(config, chip, problem.precision) / threads / ACCESS_BYTES
-    )
-    for rows, across in (
-        (config.block_m, not problem.a_k_contiguous),
-        (config.block_n, not problem.b_k_contiguous),
-    ):
-        loads = max(rows * config.block_k * size / threads / ACCESS_BYTES, 1)
-        # A transposition shuffles each register, and writes a row at a time.
-        count += 2 * loads + (4 * loads + max(ACCESS_BYTES / size - loads, 0) if across else loads)
-    return count
-
-
-def _lds_read_bytes(config: GemmConfig, chip: Chip, precision: str) -> float:
-    """What all waves of a workgroup read from LDS in one step."""
-    instruction = chip.instructions[precision]
-    lanes, row_bytes = instruction.lanes, config.block_k * PRECISION_BYTES[precision]
-    if instruction.family == "wgmma":
-        return (
-            config.block_m * config.waves_n + config.block_n * config.block_m // lanes.rows
-        ) * row_bytes
-    rows = config.block_m * config.waves_n + config.block_n * config.waves_m
-    if lanes.exchanges:
-        return rows * row_bytes * (1 if lanes.splits_k else 2)
-    # Each lane reads its own rows and columns, and pairs of lanes share a read.
-    per_lane = (
-        config.block_m // config.waves_m // lanes.rows
-        + config.block_n // config.waves_n // lanes.columns
-    )
-    return per_lane * row_bytes * config.threads(chip, precision) / 2
-
-
-@lru_cache(1024)
-def ranked(problem: GemmProblem, chip: Chip, *, split: bool = False) -> list[GemmConfig]:
-    """Configs from the fastest to the slowest; with `split`, those that split k too."""
-    configs = list(candidates(problem, chip))
-    if split:
-        configs += [
-            replace(config, split_k=ways)
-            for config in configs
-            for ways in _splits(problem, config, chip)
-        ]
-    return sorted(configs, key=lambda config: (seconds(problem, config, chip), config))
-
-
-def best_seconds(problem: GemmProblem, chip: Chip, *, split: bool = False) -> float:
-    return seconds(problem, ranked(problem, chip, split=split)[0], chip)
-
-
-def _splits(problem: GemmProblem, config: GemmConfig, chip: Chip) -> set[int]:
-    """The numbers of splits that just fill the chip, each with some steps of its own."""
-    tiles = (
-        problem.batches * ceil_div(problem.m, config.block_m) * ceil_div(problem.n, config.block_n)
-    )
-    steps = ceil_div(problem.k, config.block_k)
-    limit = min(steps // 2, _MAX_PARTIAL_BYTES // (4 * problem.batches * problem.m * problem.n))
-    fills = {1, 2, config.occupancy(chip, problem.precision)}
-    wanted = {min(chip.compute_units * fill // tiles, limit) for fill in fills}
-    return {ceil_div(steps, ceil_div(steps, ways)) for ways in wanted if ways > 1}

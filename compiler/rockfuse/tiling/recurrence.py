@@ -8,11 +8,16 @@ A workgroup has `block_b` samples of one direction, and one of `slices` shares o
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
 from functools import cached_property
+from typing import Any
 
-from rockfuse.hardware.chips import Chip, Instruction
-from rockfuse.tiling.configs import ACCESS_BYTES, MAX_REGISTERS, PRECISION_BYTES, GemmConfig
+from rockfuse.hardware.chips import Chip
+from rockfuse.hardware.instructions import Instruction
+from rockfuse.hardware.memory import ACCESS_BYTES
+from rockfuse.tiling.configs import MAX_REGISTERS, GemmConfig
+from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.sizes import ceil_div, round_up
 
 STRATEGIES = ("batch", "grid", "step")
@@ -36,7 +41,7 @@ class Product:
     vector_units: int
 
     @property
-    def depth(self) -> int:
+    def k(self) -> int:
         return self.vector_gates * round_up(self.vector_units, VECTOR_UNITS)
 
 
@@ -55,14 +60,26 @@ class RnnProblem:
 
 @dataclass(frozen=True)
 class RnnConfig:
-    """`waves_k` waves share each product's depth. For "step", `gemm` is a GemmConfig's fields."""
+    """`waves_k` waves share each product's K. For "step", `gemm` is a GemmConfig's fields."""
 
     strategy: str
     block_b: int
     slices: int
     threads: int
     waves_k: tuple[int, ...]
-    gemm: tuple[int, ...] = ()
+    gemm: tuple[Any, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.gemm:  # stored results may lack the later fields
+            object.__setattr__(self, "gemm", astuple(GemmConfig(*self.gemm)))
+
+    @staticmethod
+    def stored(fields: Mapping[str, Any]) -> RnnConfig | None:
+        """None if it lacks a field that has no default, or has one of a later release."""
+        try:
+            return RnnConfig(**fields)
+        except TypeError:
+            return None
 
     def units(self, width: int) -> int:
         """A slice's share of so many."""
@@ -101,7 +118,7 @@ class Share:
 
     @property
     def element_bytes(self) -> int:
-        return PRECISION_BYTES[self.precision]
+        return element_bytes(self.precision)
 
     @property
     def waves_n(self) -> int:
@@ -109,32 +126,27 @@ class Share:
 
     @property
     def tiles_m(self) -> int:
-        return ceil_div(self.config.block_b, self.instruction.lanes.rows)
+        return ceil_div(self.config.block_b, self.instruction.m)
 
     @cached_property
     def tiles_n(self) -> int:
         rows = self.product.gates * self.config.units(self.product.units)
-        return ceil_div(rows, self.instruction.lanes.columns * self.waves_n)
+        return ceil_div(rows, self.instruction.n * self.waves_n)
 
     @property
     def rows(self) -> int:
         """Rows of the weights: each gate's units, and then padding."""
         if self.config.gemm:
             return GemmConfig(*self.config.gemm).block_m
-        return self.tiles_n * self.waves_n * self.instruction.lanes.columns
-
-    @property
-    def lane_depth(self) -> int:
-        return max(ACCESS_BYTES // self.element_bytes, self.instruction.lane_depth)
-
-    @property
-    def slab_depth(self) -> int:
-        lanes = self.instruction.lanes
-        return self.lane_depth * (lanes.groups if lanes.splits_k else 1)
+        return self.tiles_n * self.waves_n * self.instruction.n
 
     @property
     def slabs(self) -> int:
-        return ceil_div(self.product.depth, self.slab_depth * self.waves_k)
+        return ceil_div(self.product.k, self.instruction.slab_k * self.waves_k)
+
+    @property
+    def padded_k(self) -> int:
+        return self.slabs * self.instruction.slab_k * self.waves_k
 
     @property
     def fragments(self) -> int:
@@ -142,24 +154,22 @@ class Share:
 
     @property
     def fragment_registers(self) -> int:
-        widened = self.instruction.family == "fma"
-        return self.lane_depth * (4 if widened else self.element_bytes) // 4
+        return self.instruction.fragment_k * element_bytes(self.instruction.register_type) // 4
 
     @property
     def fragment_bytes(self) -> int:
         """One fragment of every wave."""
-        tile = self.instruction.lanes.columns * self.slab_depth * self.element_bytes
+        tile = self.instruction.n * self.instruction.slab_k * self.element_bytes
         return tile * self.waves_n * self.waves_k
 
     @property
-    def sum_registers(self) -> int:
-        lanes = self.instruction.lanes
-        return self.tiles_m * self.tiles_n * lanes.rows * lanes.columns // self.chip.wave_size
+    def accumulator_registers(self) -> int:
+        return self.tiles_m * self.tiles_n * self.instruction.c.width
 
     @property
     def sum_stride(self) -> int:
         """Floats from one sample's sums to the next's in LDS, staggered across the banks."""
-        return round_up(self.rows, 32) + (8 if self.instruction.lanes.paired else 4)
+        return round_up(self.rows, 32) + (8 if self.instruction.lane_rows > 1 else 4)
 
     @property
     def sum_bytes(self) -> int:
@@ -168,8 +178,8 @@ class Share:
     @property
     def vector_stride(self) -> int:
         """Bytes from one sample's vector to the next's in LDS, likewise."""
-        row = self.slabs * self.slab_depth * self.waves_k * self.element_bytes
-        return round_up(row, 128) + (64 if self.instruction.lanes.paired else 16)
+        row = self.padded_k * self.element_bytes
+        return round_up(row, 128) + (64 if self.instruction.lane_rows > 1 else 16)
 
 
 @dataclass(frozen=True)
@@ -193,7 +203,9 @@ def weight_placements(
     per_thread = max(config.per_thread(it.units) for it in problem.products)
     limit = chip.registers_per_simd_lane // max(ceil_div(waves, _SIMDS_PER_WORKGROUP), 2)
     registers = (
-        min(limit, MAX_REGISTERS) - _SPARE_REGISTERS - max(it.sum_registers for it in shares)
+        min(limit, MAX_REGISTERS)
+        - _SPARE_REGISTERS
+        - max(it.accumulator_registers for it in shares)
     )
     registers -= (
         per_thread * problem.held_bytes * (3 if loads_a_step_ahead(problem, config) else 2) // 8

@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import astuple
 from functools import lru_cache
+from typing import Any
 
 from rockfuse.hardware.chips import Chip
 from rockfuse.tiling import cost
-from rockfuse.tiling.configs import PRECISION_BYTES, GemmConfig, GemmProblem, candidates
+from rockfuse.tiling.configs import GemmConfig, GemmProblem
 from rockfuse.tiling.recurrence import (
     RUN,
     VECTOR_UNITS,
@@ -19,6 +20,8 @@ from rockfuse.tiling.recurrence import (
     Share,
     weight_placements,
 )
+from rockfuse.tiling.space import ConfigSpace
+from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.sizes import ceil_div, round_up
 
 # Cycles, and bytes per cycle and compute unit.
@@ -31,9 +34,9 @@ _MAX_STREAMED = 0.4
 
 
 @lru_cache(256)
-def ranked(problem: RnnProblem, chip: Chip) -> list[RnnConfig]:
+def ranked(problem: RnnProblem, space: ConfigSpace[Any]) -> list[RnnConfig]:
     """Configs from the fastest to the slowest. "step" always has some."""
-    timed = [*_persistent(problem, chip), *_stepwise(problem, chip)]
+    timed = [*_persistent(problem, space.chip), *_stepwise(problem, space)]
     return [config for _, config in sorted(timed, key=lambda it: it[0])]
 
 
@@ -61,21 +64,19 @@ def _cycles(problem: RnnProblem, config: RnnConfig, chip: Chip) -> float | None:
     cycles, waves = _cell_cycles(problem, config, chip), config.threads // chip.wave_size
     for share, place in zip(Share.all_of(problem, config, chip), places, strict=True):
         instruction, streamed = share.instruction, share.fragments - place.registers - place.lds
-        multiplies = share.tiles_m * share.fragments * share.lane_depth // instruction.lane_depth
+        multiplies = share.tiles_m * share.fragments * instruction.fragment_k // instruction.lane_k
         if multiplies > _MAX_MULTIPLIES or streamed > _MAX_STREAMED * share.fragments:
             return None
-        size = instruction.lanes.rows * instruction.lanes.columns * instruction.depth
+        size = instruction.m * instruction.n * instruction.k
         multiply = multiplies * size * max(waves, chip.simds_per_unit) / instruction.rate
         # A load of the vector is a little quicker if all lanes read the same bytes.
-        lane_bytes = share.lane_depth * share.element_bytes * (1 + instruction.lanes.paired)
+        lane_bytes = instruction.fragment_k * share.element_bytes * instruction.lane_rows
         reads: float = share.tiles_m * share.slabs * config.threads * lane_bytes
-        reads *= 1 if instruction.lanes.exchanges else 0.75
+        reads *= 1 if instruction.is_matrix else 0.75
         lds = (reads + place.lds * share.fragment_bytes) / _LDS_BANDWIDTH
         loaded = (streamed + share.fragments / problem.steps) * share.fragment_bytes
         if config.slices > 1:
-            loaded += (
-                config.block_b * share.product.depth * share.element_bytes * share.waves_n**0.3
-            )
+            loaded += config.block_b * share.product.k * share.element_bytes * share.waves_n**0.3
         # With plain FMAs, a wave that has its SIMD to itself mostly waits for LDS.
         together = waves * ceil_div(config.workgroups(problem), chip.compute_units)
         lds *= 2 if together <= chip.simds_per_unit and not instruction.is_matrix else 1
@@ -92,15 +93,15 @@ def _cell_cycles(problem: RnnProblem, config: RnnConfig, chip: Chip) -> float:
     return per_thread * problem.cell_instructions * max(config.threads / lanes, 2)
 
 
-def _stepwise(problem: RnnProblem, chip: Chip) -> Iterator[tuple[float, RnnConfig]]:
-    precision = problem.precision
-    for tiles in candidates(GemmProblem(1, 1, 1, 1, precision, 4, 0), chip):
+def _stepwise(problem: RnnProblem, space: ConfigSpace[Any]) -> Iterator[tuple[float, RnnConfig]]:
+    precision, chip = problem.precision, space.chip
+    for tiles in space.candidates(GemmProblem(1, 1, 1, 1, precision, 4, 0)):
         slices = max(_slices(it, tiles) for it in problem.products)
         config = RnnConfig(
             "step",
             tiles.block_n,
             slices,
-            tiles.threads(chip, precision),
+            tiles.threads(chip.instructions[precision]),
             (1,) * len(problem.products),
             astuple(tiles),
         )
@@ -109,19 +110,17 @@ def _stepwise(problem: RnnProblem, chip: Chip) -> Iterator[tuple[float, RnnConfi
             continue
         seconds = _cell_cycles(problem, config, chip) / (chip.gigahertz * 1e9)
         for it in problem.products:
-            weights = (
-                problem.directions * it.gates * it.units * it.depth * PRECISION_BYTES[precision]
-            )
+            weights = problem.directions * it.gates * it.units * it.k * element_bytes(precision)
             gemm = GemmProblem(
                 problem.directions,
                 slices * tiles.block_m,
                 problem.batch,
-                it.depth,
+                it.k,
                 precision,
                 4,
                 weights,
             )
-            seconds += cost.seconds(gemm, tiles, chip) + cost.LAUNCH_SECONDS
+            seconds += space.seconds(gemm, tiles) + cost.LAUNCH_SECONDS
         yield seconds, config
 
 

@@ -7,18 +7,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from mlir import ir
 
-from rockfuse.tiling.configs import ACCESS_BYTES
+from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse_dialects import index, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.index import Index, Remainder, Variable
-from rockfuse_dialects.sizes import Shape, bound
+from rockfuse_dialects.sizes import Shape, Size, bound
 from rockfuse_dialects.transforms import Coordinates, View, linearize, size_index
 
 Guards = tuple[Index, ...]
@@ -121,9 +121,22 @@ def runs(access: Access, thread_tile: ThreadTile) -> tuple[list[Access], int, li
     return list(distinct), width, places
 
 
-def inside(coordinates: Coordinates, shape: Shape) -> Guards:
+def stored_runs(access: Access, thread_tile: ThreadTile) -> Iterator[tuple[Access, list[int]]]:
+    """The instructions that may write a thread tile, each with the elements that it takes."""
+    found, width, places = runs(access, thread_tile)
+    elements = {place: element for element, place in enumerate(places)}
+    for number, run in enumerate(found):
+        if all(guard.high >= 0 for guard in run.guards):
+            yield run, [elements[number * width + lane] for lane in range(width)]
+
+
+def inside(coordinates: Iterable[Index], shape: Iterable[Size]) -> Guards:
     """The guards for coordinates that may overshoot, as the last tile's do."""
-    guards = (size_index(size) - 1 - at for at, size in zip(coordinates, shape, strict=True))
+    return below(coordinates, map(size_index, shape))
+
+
+def below(coordinates: Iterable[Index], limits: Iterable[Index]) -> Guards:
+    guards = (limit - 1 - at for at, limit in zip(coordinates, limits, strict=True))
     return tuple(index.simplify_guard(guard) for guard in guards if guard.low < 0)
 
 

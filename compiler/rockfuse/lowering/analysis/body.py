@@ -37,6 +37,11 @@ class Body:
         return Body(function, gemm, rnn, named("rock.reduce"), named("rock.store"))
 
     @property
+    def kind(self) -> str:
+        """Which of the kernels emits it. Elementwise work is a reduction of no axes."""
+        return "rnn" if self.rnn is not None else "reduce" if self.gemm is None else "gemm"
+
+    @property
     def multiplier(self) -> ir.OpView | None:
         """The op that uses the chip's multiply instruction, and has a `precision`."""
         return self.rnn if self.gemm is None else self.gemm

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from mlir import ir
 
-from rockfuse.build.options import Options
 from rockfuse.lowering.analysis.contiguity import contiguity
-from rockfuse.tiling.configs import GemmConfig, GemmProblem, fitting
+from rockfuse.tiling.configs import GemmProblem
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import element_bytes
@@ -30,18 +27,6 @@ def problem_of(op: ir.OpView, *, swapped: bool = False) -> GemmProblem:
         a_k_contiguous=contiguity(a).k_contiguous,
         b_k_contiguous=contiguity(b).k_contiguous,
     )
-
-
-def chosen_config(op: ir.OpView, options: Options) -> GemmConfig | None:
-    """What tuning found, if this chip and this compiler still have room for it."""
-    if options.gemm_config:
-        return GemmConfig(*options.gemm_config)
-    fields = attributes.get(op, "tiles")
-    if fields is None or set(fields) != set(GemmConfig.__match_args__):
-        return None
-    config = GemmConfig(**fields)
-    known = replace(config, split_k=1) in fitting(options.chip, attributes.get(op, "precision"))
-    return config if known and isinstance(config.split_k, int) else None
 
 
 def bytes_read(value: ir.Value) -> int:

@@ -31,7 +31,7 @@ class Loop:
     """Set `carried` to the next iteration's values. After the loop, it holds the results."""
 
     step: Index
-    carried: list[Value]
+    carried: Sequence[Value]
 
 
 class Builder:

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from mlir import ir
 from mlir.dialects import llvm
 
+from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse.lowering.emit import memory
 from rockfuse.lowering.emit.builder import Builder
 from rockfuse.lowering.emit.values import Value
-from rockfuse.tiling.configs import ACCESS_BYTES
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.sizes import round_up
 

@@ -91,7 +91,7 @@ class Tensors:
         for padding in reversed(paddings):
             zeroed &= padding.fill == 0 and math.copysign(1, padding.fill) > 0
             if not zeroed:
-                result = where(self._mask(padding.guards), result, padding.fill)
+                result = where(self.mask(padding.guards), result, padding.fill)
         return result
 
     def _evaluate(self, value: ir.Value, coordinates: Coordinates, guards: Guards) -> Value:
@@ -153,7 +153,8 @@ class Tensors:
         ]
         return concat(parts)[places]
 
-    def _mask(self, guards: Guards) -> Value:
+    def mask(self, guards: Guards) -> Value:
+        """For each element, whether it passes the guards."""
         runs, _, places = access.runs(Access(index.ZERO, guards, "i8"), self.thread_tile)
         return concat([self.kernel.test(run.guards) or constant(1, "i1") for run in runs])[places]
 
@@ -182,14 +183,11 @@ class Write:
         values: Value,
     ) -> None:
         self._kernel, self._buffer, self._values = kernel, buffer, values
-        self._runs, self._width, self._places = access.runs(target, thread_tile)
+        self._runs = list(access.stored_runs(target, thread_tile))
 
     def commit(self) -> None:
-        sources = {place: position for position, place in enumerate(self._places)}
-        for number, run in enumerate(self._runs):
-            if all(guard.high >= 0 for guard in run.guards):
-                picks = [sources[number * self._width + lane] for lane in range(self._width)]
-                self._kernel.store(self._buffer, run, self._values[picks])
+        for run, elements in self._runs:
+            self._kernel.store(self._buffer, run, self._values[elements])
 
 
 def working_type(element: str) -> str:

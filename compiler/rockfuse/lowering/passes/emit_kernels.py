@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 
 from mlir import ir
 from mlir.dialects import gpu, llvm
 
 from rockfuse.hardware.chips import Chip
-from rockfuse.lowering.analysis.body import ALIASED, Body, mark_aliased
+from rockfuse.lowering.analysis.body import ALIASED, Body
 from rockfuse.lowering.emit import lds
 from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.lowering.emit.memory import GLOBAL, LDS, Buffer, pointer_type
 from rockfuse.lowering.emit.values import Value, type_of
 from rockfuse.lowering.kernels.gemm import kernel as gemm
-from rockfuse.lowering.kernels.reduce import kernel as loops
-from rockfuse.lowering.kernels.rnn import kernel as recurrent
+from rockfuse.lowering.kernels.reduce import kernel as reduce
+from rockfuse.lowering.kernels.rnn import kernel as rnn
 from rockfuse.lowering.rewriting import body_of, ops_named, options_of, top_level
 from rockfuse.lowering.targets import target_for
-from rockfuse.tiling.configs import GemmConfig
-from rockfuse.tiling.recurrence import RnnConfig
 from rockfuse_dialects import attributes, index, rock
 from rockfuse_dialects.attributes import element_of, nbytes_of, shape_of
-from rockfuse_dialects.rnn import Rnn
 from rockfuse_dialects.sizes import Size, Symbol, bound, ceil_div
 from rockfuse_dialects.transforms import size_index
 from rockfuse_runtime.program import GRID_ROW
@@ -34,6 +28,7 @@ from rockfuse_runtime.program import GRID_ROW
 LAUNCH = "rock.launch"
 # wgmma's swizzle repeats every 1024 bytes of the address.
 _LDS_ALIGNMENT = 1024
+_LAUNCHES = {"gemm": gemm.launch, "rnn": rnn.launch, "reduce": reduce.launch}
 
 
 def emit_kernels(module: ir.Operation) -> None:
@@ -46,67 +41,13 @@ def emit_kernels(module: ir.Operation) -> None:
         function.erase()
 
 
-@dataclass(frozen=True)
-class _Plan:
-    """`grid` lists factors, each a size and its divisor. `shown` is the config as users see it."""
-
-    threads: int
-    grid: list[tuple[Size, int]]
-    shown: dict[str, int]
-    emit: Callable[[KernelBuilder, Body, dict[ir.Value, Buffer]], None]
-    cooperative: bool = False
-    rounds: Size = 0
-
-
-def _plan_loops(body: Body) -> _Plan:
-    config = loops.ReduceConfig(**attributes.get(body.function, "loops"))
-    kept = loops.tilings(config, body.space, body.reduced)[0]
-    shown = {"tile": math.prod(config.kept_tile), "reducers": config.reducers}
-    grid = [(kept.count, loops.THREADS // config.reducers)]
-    return _Plan(loops.THREADS, grid, shown, partial(loops.emit, config=config))
-
-
-def _plan_gemm(body: Body, chip: Chip) -> _Plan:
-    tiles = GemmConfig(**attributes.get(body.function, "config"))
-    plan = gemm.GemmPlan(**attributes.get(body.function, "plan"))
-    space, blocks = plan.oriented(body.space), (1, tiles.block_m, tiles.block_n)
-    return _Plan(
-        tiles.threads(chip, attributes.get(body.gemm, "precision")),
-        [(space[it] if it == plan.order[0] else bound(space[it]), blocks[it]) for it in plan.order],
-        {key: size for key, size in vars(tiles).items() if key != "split_k"},
-        partial(gemm.emit, config=tiles, plan=plan),
-    )
-
-
-def _plan_rnn(body: Body) -> _Plan:
-    rnn, config = Rnn.of(body.rnn), RnnConfig(**attributes.get(body.rnn, "config"))
-    steps, batch, directions = shape_of(rnn.sequences[0])[:3]
-    # Other workgroups write the scratch. And LLVM would hold every weight known to be constant.
-    shared = (rock.split_view(it)[0] for it in (*rnn.scratch, *rnn.weights))
-    mark_aliased(
-        body.function, (ir.BlockArgument(it).arg_number for it in shared if not rock.producer(it))
-    )
-    shown = {"block_b": config.block_b, "slices": config.slices, "waves_k": config.waves_k[0]}
-    return _Plan(
-        config.threads,
-        [(batch, config.block_b), (directions * config.slices, 1)],
-        shown,
-        recurrent.emit,
-        cooperative=config.strategy == "grid",
-        rounds=steps * len(rnn.weights) if config.strategy == "step" else 0,
-    )
-
-
 def _emit(body: Body, chip: Chip) -> dict[str, object]:
     """Emits the kernel, and returns what a launch needs to know."""
     function, symbols = body.function, _symbols(body.function)
-    if body.rnn is not None:
-        plan = _plan_rnn(body)
-    else:
-        plan = _plan_loops(body) if body.gemm is None else _plan_gemm(body, chip)
-    kernel = KernelBuilder(chip, plan.threads)
-    kernel.round = index.variable("round", bound(plan.rounds) + 1)
-    scalars = [*map(size_index, symbols), *[kernel.round] * bool(plan.rounds)]
+    launch = _LAUNCHES[body.kind](body, chip)
+    kernel = KernelBuilder(chip, launch.threads)
+    kernel.round = index.variable("round", bound(launch.rounds) + 1)
+    scalars = [*map(size_index, symbols), *[kernel.round] * bool(launch.rounds)]
     entry = _declare(body, kernel, len(scalars))
     with ir.InsertionPoint(entry):
         kernel.intrinsics.begin()
@@ -117,22 +58,22 @@ def _emit(body: Body, chip: Chip) -> dict[str, object]:
         }
         for scalar, raw in zip(scalars, list(entry.arguments)[len(arguments) :], strict=True):
             kernel.bind(scalar, Value(raw, "i32"))
-        with kernel.when(_identify(kernel, plan.grid)):
-            plan.emit(kernel, body, buffers)
+        with kernel.when(_identify(kernel, launch.grid)):
+            launch.emit(kernel, buffers)
         gpu.ReturnOp([])
     _declare_lds(kernel)
     solvers = (attributes.get(op, "solver") for op in body_of(function))
     return {
         "name": attributes.get(function, "sym_name"),
-        "threads": plan.threads,
-        "grid": plan.grid,
-        "cooperative": plan.cooperative,
-        "rounds": plan.rounds,
+        "threads": launch.threads,
+        "grid": launch.grid,
+        "cooperative": launch.cooperative,
+        "rounds": launch.rounds,
         "symbols": [symbol.name for symbol in symbols],
         "lds_bytes": kernel.lds.nbytes,
         "fused": attributes.get(function, "fused"),
         "solver": next(filter(None, solvers), ""),
-        "config": plan.shown,
+        "config": launch.shown,
     }
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from mlir import ir
 
+from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse.lowering.analysis.contiguity import contiguity
 from rockfuse.lowering.rewriting import before, canonicalize, main_of, ops_named, replace
-from rockfuse.tiling.configs import ACCESS_BYTES
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import element_bytes

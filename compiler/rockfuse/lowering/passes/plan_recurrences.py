@@ -5,11 +5,12 @@ from __future__ import annotations
 from mlir import ir
 
 from rockfuse.build.options import Options
+from rockfuse.hardware.memory import ACCESS_BYTES
+from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.kernels.rnn.cell import Cell
 from rockfuse.lowering.rewriting import before, canonicalize, main_of, ops_named, options_of
 from rockfuse.lowering.solvers.named import Named
 from rockfuse.tiling import recurrence_cost
-from rockfuse.tiling.configs import ACCESS_BYTES
 from rockfuse.tiling.recurrence import COUNTER_STRIDE, RnnConfig, RnnProblem, Share
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of
@@ -47,13 +48,13 @@ def plan_recurrences(module: ir.Operation) -> None:
 
 
 def _choose(op: ir.OpView, allowed: list[RnnConfig]) -> RnnConfig:
-    tuned = attributes.get(op, "tiles")
-    return next((config for config in allowed if vars(config) == tuned), allowed[0])
+    tuned = RnnConfig.stored(attributes.get(op, "tiles", {}))
+    return tuned if tuned and tuned in allowed else allowed[0]
 
 
 def allowed_configs(op: ir.OpView, problem: RnnProblem, options: Options) -> list[RnnConfig]:
     strategy = attributes.get(op, "strategy", "auto")
-    ranked = recurrence_cost.ranked(problem, options.chip)
+    ranked = recurrence_cost.ranked(problem, config_space(options.chip))
     if allowed := [config for config in ranked if strategy in ("auto", config.strategy)]:
         return allowed
     raise Error(
@@ -63,12 +64,12 @@ def allowed_configs(op: ir.OpView, problem: RnnProblem, options: Options) -> lis
 
 
 def _by_slice(weights: ir.Value, share: Share) -> ir.Value:
-    """(directions, rows, depth), where each slice's rows are its units of every gate."""
+    """(directions, rows, K), where each slice's rows are its units of every gate."""
     config, product = share.config, share.product
     units = config.units(product.units)
     named = Named.of(weights, ["direction", "gate", "unit", "vector_gate", "vector_unit"])
     named = named.fit("unit", config.slices * units).split("unit", slice=config.slices, unit=units)
-    named = named.fit("vector_unit", product.depth // product.vector_gates).group(
+    named = named.fit("vector_unit", product.k // product.vector_gates).group(
         direction=["direction"],
         slice=["slice"],
         row=["gate", "unit"],
@@ -87,9 +88,7 @@ def _scratch(cell: Cell, config: RnnConfig, element: str) -> list[ir.Value]:
         return []
     problem = cell.problem
     front = (2 * problem.directions, round_up(problem.batch, config.block_b))
-    vectors = [
-        rock.create("rock.alloc", [], (*front, it.depth), element) for it in problem.products
-    ]
+    vectors = [rock.create("rock.alloc", [], (*front, it.k), element) for it in problem.products]
     if config.strategy == "grid":
         groups = problem.directions * ceil_div(problem.batch, config.block_b)
         return [

@@ -8,7 +8,9 @@ from __future__ import annotations
 from mlir import ir
 
 from rockfuse.build.options import Options
-from rockfuse.lowering.analysis.gemm_problems import chosen_config, problem_of
+from rockfuse.lowering.analysis.gemm_problems import problem_of
+from rockfuse.lowering.kernels.gemm.main_loops import config_space
+from rockfuse.lowering.kernels.gemm.schedule import tuned_config
 from rockfuse.lowering.rewriting import (
     before,
     canonicalize,
@@ -43,14 +45,14 @@ def split_k(module: ir.Operation) -> None:
 
 
 def _choose(op: ir.OpView, options: Options) -> GemmConfig:
-    if chosen := chosen_config(op, options):
-        return chosen
-    problem, chip = problem_of(op), options.chip
-    gain = cost.best_seconds(problem, chip) + cost.LAUNCH_SECONDS
-    gain /= cost.best_seconds(problem, chip, split=True) + cost.LAUNCH_SECONDS
+    if tuned := tuned_config(op, options):
+        return tuned
+    problem, space = problem_of(op), config_space(options.chip)
+    gain = space.best_seconds(problem) + cost.LAUNCH_SECONDS
+    gain /= space.best_seconds(problem, split=True) + cost.LAUNCH_SECONDS
     keeps_epilogue = _has_epilogue(op.result) and not attributes.get(op, "gradient")
     needed = _MIN_GAIN_WITH_EPILOGUE if keeps_epilogue else _MIN_GAIN
-    return cost.ranked(problem, chip, split=gain >= needed)[0]
+    return space.ranked(problem, split=gain >= needed)[0]
 
 
 def _has_epilogue(value: ir.Value) -> bool:

@@ -8,6 +8,7 @@ import math
 from mlir import ir
 
 from rockfuse.hardware.chips import ON_VECTOR_UNIT
+from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.solvers import operands, phases, repacking
 from rockfuse.lowering.solvers.named import Named, spatial
 from rockfuse.lowering.solvers.problem import Convolution, Solver
@@ -35,7 +36,7 @@ class ImplicitGemm(Solver):
     def seconds(self, convolution: Convolution) -> float:
         problem, chip = convolution.as_gemm(self.precision(convolution)), convolution.options.chip
         return max(
-            cost.best_seconds(problem, chip, split=True),
+            config_space(chip).best_seconds(problem, split=True),
             cost.memory_seconds(convolution.nbytes, chip),
         )
 
@@ -76,7 +77,7 @@ class ImplicitGemm(Solver):
     def _samples_per_run(self, conv: Convolution, windows: Named) -> int:
         """A thread that transposes a tile takes a run of K. If that run is one pixel of
         several samples, it has one position to work out and one padding test."""
-        staged = conv.options.chip.instructions[self.precision(conv)].family != "wgmma"
+        staged = not conv.options.chip.instructions[self.precision(conv)].reads_lds
         plain = conv.x[2:] == conv.y[2:] and math.prod(conv.taps) == 1
         if not staged or plain or not isinstance(conv.x[0], int) or windows.width("c") == 1:
             return 0

@@ -10,7 +10,8 @@ from typing import Any
 from mlir import ir
 
 from rockfuse.build.options import Options
-from rockfuse.tiling.configs import ACCESS_BYTES, GemmProblem
+from rockfuse.hardware.memory import ACCESS_BYTES
+from rockfuse.tiling.configs import GemmProblem
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.convolution import Geometry

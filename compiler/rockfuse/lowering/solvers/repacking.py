@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.solvers.named import Named, spatial
 from rockfuse.lowering.solvers.problem import Convolution
 from rockfuse.tiling import cost
@@ -21,7 +22,7 @@ def worth_copying(conv: Convolution, operand: Named) -> bool:
         return True
     chip, size = conv.options.chip, element_bytes(conv.element)
     problem = conv.as_gemm(conv.options.precision(conv.element))
-    saved = cost.best_seconds(problem, chip, split=True) * _NARROW_PENALTY[size]
+    saved = config_space(chip).best_seconds(problem, split=True) * _NARROW_PENALTY[size]
     spent = 2 * cost.LAUNCH_SECONDS + cost.memory_seconds(2 * nbytes_of(operand.base), chip)
     return conv.options.helper_kernels and saved > spent
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.solvers import operands, phases
 from rockfuse.lowering.solvers.named import Named, Names, contract, spatial
 from rockfuse.lowering.solvers.problem import Convolution, Solver
@@ -113,7 +114,7 @@ class Transformed(Solver):
             _TRANSFORM_SLOWDOWN * cost.memory_seconds(moved, chip)
             + 3 * passes * cost.LAUNCH_SECONDS
         )
-        return cost.best_seconds(problem, chip, split=True) + transforms
+        return config_space(chip).best_seconds(problem, split=True) + transforms
 
     def forward(self, convolution: Convolution) -> ir.Value:
         conv, (x, w) = convolution, convolution.operands

@@ -1,7 +1,7 @@
 """Rewrites an AMD kernel's LLVM-dialect IR so that it runs on the CPU, one lane a call.
 
-Only what is the GPU's own changes: ids, LDS, barriers, buffer and matrix instructions become calls
-into simulator/machine.c, and every access to memory is checked there first.
+Only what is the GPU's own changes. Ids, LDS, barriers, and buffer, cross-lane and matrix
+instructions become calls into simulator/machine.c, which also checks every access to memory.
 """
 
 from __future__ import annotations
@@ -34,6 +34,13 @@ _MODELS = {
     "llvm.amdgcn.exp2": "exp2",
     "llvm.amdgcn.rcp": "reciprocal",
     "llvm.amdgcn.perm": "permute",
+}
+# Each cross-lane move's model, and the operands that it takes.
+_EXCHANGES = {
+    "llvm.amdgcn.update.dpp": ("dpp", (1, 2)),
+    "llvm.amdgcn.permlanex16": ("permlanex16", (1, 2, 3)),
+    "llvm.amdgcn.ds.swizzle": ("swizzle", (0, 1)),
+    "llvm.amdgcn.ds.bpermute": ("bpermute", (1, 0)),
 }
 _MATRIX = re.compile(r"rocdl\.(mfma|wmma)\.[fi]32\.16x16x(\d+)\.?(xf32|f32|f16|bf16|iu?8)")
 
@@ -94,6 +101,10 @@ class _Rewriter:
                 replace(op, self._dot(model, *map(Value.of, operands[:3])))
             elif model := _MODELS.get(attributes.get(op, "intrin")):
                 replace(op, self._call(model, op.result.type, *operands))
+            elif exchange := _EXCHANGES.get(attributes.get(op, "intrin")):
+                model, taken = exchange
+                arguments = (operands[number] for number in taken)
+                replace(op, self._call(model, op.result.type, self._site(), *arguments))
         elif name == "llvm.atomicrmw":
             self._check(operands[0], op.result, is_write=True)
         elif name == "rocdl.s.sleep":

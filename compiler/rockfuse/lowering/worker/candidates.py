@@ -13,6 +13,7 @@ from mlir import ir
 from rockfuse.build.workers.protocol import Choice, Offer
 from rockfuse.lowering import solvers
 from rockfuse.lowering.analysis.gemm_problems import problem_of
+from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.kernels.rnn.cell import Cell
 from rockfuse.lowering.passes.apply_choices import TUNABLE
 from rockfuse.lowering.passes.apply_solvers import apply_solvers
@@ -20,7 +21,6 @@ from rockfuse.lowering.passes.pack_weights import pack_weights
 from rockfuse.lowering.passes.plan_recurrences import allowed_configs
 from rockfuse.lowering.rewriting import main_of, ops_named, options_of
 from rockfuse.lowering.solvers.problem import Convolution
-from rockfuse.tiling import cost
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.rnn import Rnn
 
@@ -83,7 +83,8 @@ def _of_solver(module: ir.Operation, solver: str) -> Iterator[Choice]:
     problem = problem_of(gemms[0])
     splits = options.helper_kernels and not attributes.get(gemms[0], "k_limits")
     varied = _varied(
-        cost.ranked(problem, options.chip, split=splits), lambda it: (it.block_m, it.block_n)
+        config_space(options.chip).ranked(problem, split=splits, for_tuning=True),
+        lambda config: (config.block_m, config.block_n),
     )
     return iter([Choice(solver, asdict(config), problem) for config in varied])
 

@@ -72,9 +72,9 @@ def _size(op: ir.OpView) -> tuple[int, int]:
     """The multiply-adds in all, and about how many go into one sum."""
     if rock.name_of(op) == "rock.rnn":
         problem = Cell(Rnn.of(op)).problem
-        weights = sum(it.gates * it.units * it.depth for it in problem.products)
+        weights = sum(it.gates * it.units * it.k for it in problem.products)
         work = problem.steps * problem.batch * problem.directions * weights
-        return work, problem.products[0].depth
+        return work, problem.products[0].k
     if rock.name_of(op) == "rock.gemm":
         work = volume(shape_of(op.result)) * bound(shape_of(op.operands[0])[2])
     else:

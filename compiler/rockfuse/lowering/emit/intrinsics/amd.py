@@ -1,10 +1,11 @@
-"""AMD: buffer instructions, MFMA, WMMA and dot products."""
+"""AMD: buffer instructions, MFMA, WMMA, dot products and cross-lane moves."""
 
 from __future__ import annotations
 
 from mlir import ir
 from mlir.dialects import amdgpu, llvm, rocdl
 
+from rockfuse.hardware.instructions import Instruction
 from rockfuse.lowering.analysis.access import Access
 from rockfuse.lowering.emit.builder import Builder
 from rockfuse.lowering.emit.intrinsics.portable import Intrinsics
@@ -20,6 +21,9 @@ _OUT_OF_RANGE = 1 << 31
 _DESCRIPTOR_FLAGS = {64: 7 << 12 | 4 << 15, 32: 7 << 12 | 4 << 15 | 1 << 24 | 3 << 28}
 # v_perm_b32's selectors for the same half of each of two registers.
 _LOW_AND_HIGH_HALVES = (0x05040100, 0x07060302)
+# DPP moves data within rows of 16 lanes. These XOR a lane's number: two quad_perms, and row_ror:8.
+_DPP_ROW, _DPP_ROW_XMASK, _DPP_CONTROLS = 16, 0x160, {1: 0xB1, 2: 0x4E, 8: 0x128}
+_SWIZZLE_LANES = 32
 
 
 class AmdIntrinsics(Intrinsics):
@@ -121,24 +125,41 @@ class AmdIntrinsics(Intrinsics):
         ]
         return concat(pairs).bitcast(matrix.element)
 
-    def multiply(self, precision: str, a: Value, b: Value, sums: Value) -> Value:
+    def multiply(self, instruction: Instruction, a: Value, b: Value, accumulator: Value) -> Value:
         """b goes in as the first operand, which makes a lane's results run along n."""
-        instruction = self.chip.instructions[precision]
-        shape = (instruction.lanes.columns, instruction.lanes.rows, instruction.depth)
-        operands = (*shape, b.raw, a.raw, sums.raw)
+        operands = (instruction.n, instruction.m, instruction.k, b.raw, a.raw, accumulator.raw)
         match instruction.family:
             case "mfma":
-                result = amdgpu.MFMAOp(*operands, reducePrecision=precision == "tf32").result
+                op = amdgpu.MFMAOp(*operands, reducePrecision=instruction.operand == "tf32")
             case "wmma":
-                result = amdgpu.WMMAOp(*operands).result
+                op = amdgpu.WMMAOp(*operands)
             case "dot":
                 name, pair = "llvm.amdgcn.fdot2", [a, b]
                 if a.element == "i8":
                     name, pair = "llvm.amdgcn.sdot4", [a.bitcast("i32"), b.bitcast("i32")]
-                return intrinsic(name, sums, *pair, sums, constant(0, "i1"))  # no clamping
+                clamps = constant(0, "i1")
+                return intrinsic(name, accumulator, *pair, accumulator, clamps)
             case _:
-                return super().multiply(precision, a, b, sums)
-        return Value(result, sums.element, sums.width)
+                return super().multiply(instruction, a, b, accumulator)
+        return Value(op.result, accumulator.element, accumulator.width)
+
+    def _shuffle_word(self, word: Value, mask: int) -> Value:
+        """DPP and permlane stay in the vector unit. The other two go through LDS's crossbar."""
+        like, yes, no = word.like, constant(1, "i1"), constant(0, "i1")
+        control = _DPP_CONTROLS.get(mask)
+        if self.chip.has_lane_xor and mask < _DPP_ROW:
+            control = _DPP_ROW_XMASK + mask
+        if control is not None:
+            all_rows = all_banks = like(0xF)
+            operands = (like(0), word, like(control), all_rows, all_banks, yes)
+            return intrinsic("llvm.amdgcn.update.dpp", word, *operands)
+        if self.chip.has_lane_xor and mask == _DPP_ROW:
+            same_lanes = (like(0x76543210), like(0xFEDCBA98))
+            return intrinsic("llvm.amdgcn.permlanex16", word, word, word, *same_lanes, no, no)
+        if mask < _SWIZZLE_LANES:  # its offset holds the masks for XOR, OR and AND, of 5 bits each
+            return intrinsic("llvm.amdgcn.ds.swizzle", word, word, like(mask << 10 | 0x1F))
+        thread = Value.of(rocdl.ThreadIdXOp(type_of("i32")).result)
+        return intrinsic("llvm.amdgcn.ds.bpermute", word, (thread ^ mask) << 2, word)
 
 
 def _as_words(element: str, width: int) -> tuple[str, int]:

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mlir import ir
-from mlir.dialects import llvm
+from mlir.dialects import llvm, nvvm
 
+from rockfuse.hardware.instructions import Instruction
+from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse.lowering.analysis.access import Access
 from rockfuse.lowering.emit.builder import Builder
 from rockfuse.lowering.emit.intrinsics.portable import Intrinsics, address
 from rockfuse.lowering.emit.memory import Buffer
-from rockfuse.lowering.emit.values import Value, concat, type_of
+from rockfuse.lowering.emit.values import Value, concat, constant, type_of, where
 from rockfuse_dialects.elements import element_bytes
 
 
@@ -68,19 +70,38 @@ class NvidiaIntrinsics(Intrinsics):
     def quick_reciprocal(self, x: Value) -> Value:
         return _unary_ptx("rcp.approx.ftz.f32", x)
 
-    def multiply(self, precision: str, a: Value, b: Value, sums: Value) -> Value:
-        """For mma, `a` holds the lane's two rows one after the other."""
-        if self.chip.stationary_instruction(precision).family != "mma":
-            return super().multiply(precision, a, b, sums)
-        operands = [
-            *a.bitcast("i32")[[0, 2, 1, 3]].split(1),
-            *b.bitcast("i32").split(1),
-            *sums.split(1),
-        ]
-        text = f"mma.sync.aligned.m16n8k16.row.col.f32.{precision}.{precision}.f32 "
-        text += "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+    def multiply(self, instruction: Instruction, a: Value, b: Value, accumulator: Value) -> Value:
+        if not instruction.is_matrix:
+            return super().multiply(instruction, a, b, accumulator)
+        operands = [*a.bitcast("i32").split(1), *b.bitcast("i32").split(1), *accumulator.split(1)]
+        shape, operand = f"m{instruction.m}n{instruction.n}k{instruction.k}", instruction.operand
+        text = f"mma.sync.aligned.{shape}.row.col.f32.{operand}.{operand}.f32 "
+        text += f"{_slots(0, 4)}, {_slots(4, 4)}, {_slots(8, 2)}, {_slots(10, 4)};"
         constraints = ["=f"] * 4 + [*"rrrrrrffff"]
-        return _inline_ptx(text, constraints, [it.raw for it in operands], "f32", 4)
+        return _inline_ptx(text, constraints, [value.raw for value in operands], "f32", 4)
+
+    def _shuffle_word(self, word: Value, mask: int) -> Value:
+        return _shuffle(word, nvvm.ShflKind.bfly, mask)
+
+
+def from_first_lane(value: Value) -> Value:
+    """Which ptxas then knows to be uniform."""
+    return _shuffle(value, nvvm.ShflKind.idx, 0)
+
+
+def copy_async(
+    builder: Builder, buffer: Buffer, read: Access, width: int, valid: Value | None, to: ir.Value
+) -> None:
+    """From global memory to LDS. Unless `valid`, it reads nothing and writes zeros."""
+    nbytes, caches = width * element_bytes(buffer.element), nvvm.LoadCacheModifierKind
+    cache = caches.CG if nbytes == ACCESS_BYTES else caches.CA
+    taken = None if valid is None else where(valid, constant(nbytes, "i32"), 0).raw
+    nvvm.CpAsyncOp(to, address(builder, buffer, read), nbytes, cache, cpSize=taken)
+
+
+def _shuffle(value: Value, kind: nvvm.ShflKind, lane: int) -> Value:
+    everyone, offset, last = (constant(number, "i32").raw for number in (-1, lane, 31))
+    return Value.of(nvvm.ShflOp(value.raw.type, everyone, value.raw, offset, last, kind).result)
 
 
 def _words(nbytes: int) -> tuple[str, str, int, str]:

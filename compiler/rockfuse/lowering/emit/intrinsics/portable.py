@@ -8,11 +8,12 @@ from mlir import ir
 from mlir.dialects import gpu
 
 from rockfuse.hardware.chips import Chip
+from rockfuse.hardware.instructions import Instruction
 from rockfuse.lowering.analysis.access import Access
 from rockfuse.lowering.emit import memory
 from rockfuse.lowering.emit.builder import Builder
 from rockfuse.lowering.emit.memory import Buffer
-from rockfuse.lowering.emit.values import Value, fma, where
+from rockfuse.lowering.emit.values import Value, concat, fma, where
 from rockfuse_dialects.elements import element_bytes
 
 
@@ -64,9 +65,17 @@ class Intrinsics(ABC):
             [it for first in range(columns) for it in range(first, matrix.width, columns)]
         ]
 
-    def multiply(self, precision: str, a: Value, b: Value, sums: Value) -> Value:
+    def multiply(self, instruction: Instruction, a: Value, b: Value, accumulator: Value) -> Value:
         """One instruction of the chip's table, on one lane's fragments."""
-        return fma(a, b, sums)
+        return fma(a, b, accumulator)
+
+    def shuffle_xor(self, value: Value, mask: int) -> Value:
+        """That of the lane whose number differs in the one bit `mask`. All lanes must take part."""
+        words = value.bitcast("i32").split(1)
+        return concat([self._shuffle_word(word, mask) for word in words]).bitcast(value.element)
+
+    @abstractmethod
+    def _shuffle_word(self, word: Value, mask: int) -> Value: ...
 
 
 def address(

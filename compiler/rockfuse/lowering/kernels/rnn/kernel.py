@@ -9,20 +9,23 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
 from mlir import ir
 
+from rockfuse.hardware.chips import Chip
 from rockfuse.lowering.analysis.access import Access
-from rockfuse.lowering.analysis.body import Body
+from rockfuse.lowering.analysis.body import Body, mark_aliased
 from rockfuse.lowering.emit.grid_barrier import GridBarrier
 from rockfuse.lowering.emit.kernel import KernelBuilder
-from rockfuse.lowering.emit.memory import Buffer, advance
+from rockfuse.lowering.emit.memory import advance
 from rockfuse.lowering.emit.tensors import Prefetcher, Write
+from rockfuse.lowering.emit.tiles import GlobalTile
 from rockfuse.lowering.emit.values import Value, concat, where
+from rockfuse.lowering.kernels.launch import Buffers, Launch
 from rockfuse.lowering.kernels.rnn.cell import Cell, Known, gates_of, width_of
-from rockfuse.lowering.kernels.rnn.products import Stationary, Streamed, read_sums
+from rockfuse.lowering.kernels.rnn.products import Stationary, Streamed
 from rockfuse.lowering.kernels.rnn.sequences import Sequences
 from rockfuse.lowering.kernels.rnn.units import Workgroup
 from rockfuse.lowering.kernels.rnn.vectors import InLds, InMemory
@@ -33,7 +36,7 @@ from rockfuse.tiling.recurrence import (
     WeightPlacement,
     loads_a_step_ahead,
 )
-from rockfuse_dialects import attributes, index
+from rockfuse_dialects import attributes, index, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.rnn import Rnn
@@ -43,44 +46,58 @@ from rockfuse_dialects.transforms import linearize
 _PREFETCHED_STEPS = 4
 
 
-def emit(kernel: KernelBuilder, body: Body, buffers: Mapping[ir.Value, Buffer]) -> None:
-    recurrence = _Recurrence(kernel, body, buffers)
-    if recurrence.config.strategy == "step":
-        recurrence.one_round()
-    else:
-        recurrence.all_steps()
+def launch(body: Body, chip: Chip) -> Launch:
+    rnn, config = Rnn.of(body.rnn), RnnConfig(**attributes.get(body.rnn, "config"))
+    steps, batch, directions = shape_of(rnn.sequences[0])[:3]
+    # Other workgroups write the scratch. And LLVM would hold every weight known to be constant.
+    bases = (rock.split_view(value)[0] for value in (*rnn.scratch, *rnn.weights))
+    arguments = (ir.BlockArgument(base) for base in bases if not rock.producer(base))
+    mark_aliased(body.function, (argument.arg_number for argument in arguments))
+
+    def emit(kernel: KernelBuilder, buffers: Buffers) -> None:
+        recurrence = _Recurrence(kernel, body, buffers)
+        recurrence.one_round() if config.strategy == "step" else recurrence.all_steps()
+
+    return Launch(
+        config.threads,
+        [(batch, config.block_b), (directions * config.slices, 1)],
+        {"block_b": config.block_b, "slices": config.slices, "waves_k": config.waves_k[0]},
+        emit,
+        cooperative=config.strategy == "grid",
+        rounds=steps * len(rnn.weights) if config.strategy == "step" else 0,
+    )
 
 
 class _Recurrence:
-    def __init__(
-        self, kernel: KernelBuilder, body: Body, buffers: Mapping[ir.Value, Buffer]
-    ) -> None:
+    def __init__(self, kernel: KernelBuilder, body: Body, buffers: Buffers) -> None:
         self.kernel, self.buffers, self.rnn = kernel, buffers, Rnn.of(body.rnn)
         rnn, self.cell = self.rnn, Cell(self.rnn)
         self.config = config = RnnConfig(**attributes.get(rnn.op, "config"))
         self.group = group = Workgroup(kernel, self.cell.problem, config)
         self.sequences = Sequences(group, rnn, buffers, body.stores)
-        self.shares = Share.all_of(group.problem, config, kernel.chip)
+        shares = Share.all_of(group.problem, config, kernel.chip)
+        # All products' sums take turns at one block, and a main loop's tiles do too.
         with kernel.lds.scope() if config.strategy == "step" else nullcontext():
-            kernel.lds.allocate(max(share.sum_bytes for share in self.shares))
+            sums = kernel.lds.allocate(max(share.sum_bytes for share in shares))
 
         self.vectors: list[InLds | InMemory] = []
         self.products: list[Stationary | Streamed] = []
-        for number, share in enumerate(self.shares):
-            weights = rnn.weights_of(self.cell.products[number])
+        for number, share in enumerate(shares):
+            tensor = rnn.weights_of(self.cell.products[number])
+            origin = (group.direction, group.slice * share.rows, index.ZERO)
+            weights = GlobalTile(kernel, buffers, tensor, origin)
             vector: InLds | InMemory
             if config.strategy == "batch":
-                vector = InLds(group, share, element_of(weights))
+                vector = InLds(group, share, element_of(tensor))
             else:
                 vector = InMemory(group, share, rnn.scratch[number], buffers[rnn.scratch[number]])
             self.vectors.append(vector)
             if isinstance(vector, InMemory) and config.strategy == "step":
-                self.products.append(Streamed(group, share, buffers, weights, vector))
+                self.products.append(Streamed(group, share, sums, weights, vector))
             else:
-                placement = WeightPlacement(
-                    **attributes.get(body.function, "weight_placements")[number]
-                )
-                self.products.append(Stationary(group, share, buffers, weights, vector, placement))
+                fields = attributes.get(body.function, "weight_placements")[number]
+                placement = WeightPlacement(**fields)
+                self.products.append(Stationary(group, share, sums, weights, vector, placement))
 
         self.barrier = None
         if config.strategy == "grid":
@@ -132,7 +149,7 @@ class _Recurrence:
         failed = None if self.barrier is None else self.barrier.wait(step * count + number + 1)
         self.products[number].multiply(step)
         kernel.barrier()
-        sums = read_sums(self.group, self.shares[number])
+        sums = self.products[number].gates()
         if failed is not None:  # whoever takes the results without asking the runtime sees it too
             sums[0] = where(failed, math.nan, sums[0])
         known[cell.products[number].result] = sums

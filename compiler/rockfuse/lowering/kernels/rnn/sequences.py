@@ -11,9 +11,10 @@ from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.access import Guards
 from rockfuse.lowering.emit.memory import Buffer
 from rockfuse.lowering.emit.tensors import Tensors, Write
+from rockfuse.lowering.emit.tiles import Place, places
 from rockfuse.lowering.emit.values import Value, concat, where
 from rockfuse.lowering.kernels.rnn.cell import gates_of, width_of
-from rockfuse.lowering.kernels.rnn.units import Run, Workgroup
+from rockfuse.lowering.kernels.rnn.units import Workgroup
 from rockfuse_dialects import attributes, index, rock
 from rockfuse_dialects.attributes import shape_of
 from rockfuse_dialects.index import Index
@@ -46,8 +47,10 @@ class Sequences:
         return [
             concat(
                 [
-                    reader(kernel, self._buffers, run.thread_tile).read(tensor, at, 0.0, (), guards)
-                    for run, at, guards in self._places(tensor, front, gate)
+                    reader(kernel, self._buffers, place.thread_tile).read(
+                        tensor, at, 0.0, (), guards
+                    )
+                    for place, at, guards in self._places(tensor, front, gate)
                 ]
             )
             for gate in range(gates_of(tensor))
@@ -59,11 +62,11 @@ class Sequences:
         running = () if step is None else access.inside((step,), shape_of(result)[:1])
         for number, gate in enumerate(gates):
             parts = gate.split(self._group.config.run(width_of(result)))
-            for (run, at, guards), part in zip(
+            for (place, at, guards), part in zip(
                 self._places(result, front, number), parts, strict=True
             ):
-                tensors = Tensors(kernel, self._buffers, run.thread_tile, {result: part})
-                found += tensors.results(self._stores[result], at, guards + run.owned + running)
+                tensors = Tensors(kernel, self._buffers, place.thread_tile, {result: part})
+                found += tensors.results(self._stores[result], at, guards + place.owned + running)
         return found
 
     def _time(self, step: Index | None) -> Coordinates:
@@ -81,12 +84,12 @@ class Sequences:
 
     def _places(
         self, tensor: ir.Value, front: Coordinates, gate: int
-    ) -> Iterator[tuple[Run, Coordinates, Guards]]:
+    ) -> Iterator[tuple[Place, Coordinates, Guards]]:
         group, width = self._group, width_of(tensor)
-        for run in group.runs(width):
-            unit = group.first_unit(width) + run.unit + run.thread_tile.offsets[0]
-            at = (group.first_sample + run.sample, group.direction, index.constant(gate), unit)
-            yield run, front + at, access.inside(at, shape_of(tensor)[-4:])
+        for place in places(group.kernel, group.layout(width)):
+            sample, unit = group.first_sample + place.at[0], group.first_unit(width) + place.at[1]
+            at = (sample, group.direction, index.constant(gate), unit)
+            yield place, front + at, access.inside(at, shape_of(tensor)[-4:])
 
 
 def _result_under(value: ir.Value) -> ir.Value:

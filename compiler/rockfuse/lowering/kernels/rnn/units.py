@@ -5,22 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from rockfuse.lowering.analysis.access import Guards, ThreadTile
+from rockfuse.hardware.layouts import Digit, Layout
 from rockfuse.lowering.emit.kernel import KernelBuilder
+from rockfuse.lowering.emit.tiles import Tile
+from rockfuse.lowering.emit.values import Value
 from rockfuse.tiling.recurrence import RnnConfig, RnnProblem
 from rockfuse_dialects import index
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.sizes import ceil_div
-
-
-@dataclass(frozen=True)
-class Run:
-    """Neighbouring units of one sample, within the workgroup. Spare threads fail `owned`."""
-
-    thread_tile: ThreadTile
-    sample: Index
-    unit: Index
-    owned: Guards
 
 
 @dataclass(frozen=True)
@@ -51,14 +43,12 @@ class Workgroup:
     def first_unit(self, width: int) -> Index:
         return self.slice * self.config.units(width)
 
-    def runs(self, width: int) -> list[Run]:
-        """A thread's vector over a tensor of this width is these, one after another."""
-        config, length = self.config, self.config.run(width)
-        per_sample = config.units(width) // length
-        count, found = config.block_b * per_sample, []
-        for turn in range(config.per_thread(width) // length):
-            number = self.kernel.thread + turn * config.threads
-            sample, place = index.delinearize(number % count, (config.block_b, per_sample))
-            owned = tuple(it for it in [count - 1 - number] if it.low < 0)
-            found.append(Run(ThreadTile((length,)), sample, place * length, owned))
-        return found
+    def layout(self, width: int) -> Layout:
+        """(sample, unit), for one gate of a tensor of this width."""
+        config, units, run = self.config, self.config.units(width), self.config.run(width)
+        runs = (Digit(0, config.block_b), Digit(1, units // run, run))
+        return Layout((config.block_b, units), runs, (Digit(1, run),), dealt_to=config.threads)
+
+    def tile(self, gate: Value, width: int) -> Tile:
+        """The cell computes on all of a thread's fragments as one vector."""
+        return Tile.of_vector(self.kernel, self.layout(width), gate)

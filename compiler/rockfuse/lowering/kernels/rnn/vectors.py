@@ -6,101 +6,94 @@ from collections.abc import Iterator
 
 from mlir import ir
 
-from rockfuse.lowering.analysis.access import Access, Guards, ThreadTile
+from rockfuse.hardware.layouts import Digit, Layout
+from rockfuse.hardware.memory import ACCESS_BYTES
+from rockfuse.lowering.analysis import access
+from rockfuse.lowering.analysis.access import Access, Guards
 from rockfuse.lowering.emit.memory import Buffer
 from rockfuse.lowering.emit.tensors import Tensors, Write
-from rockfuse.lowering.emit.values import Value, concat, constant, where
-from rockfuse.lowering.kernels.gemm.main_loops.staged import as_operand
-from rockfuse.lowering.kernels.rnn.units import Run, Workgroup
-from rockfuse.tiling.configs import ACCESS_BYTES
+from rockfuse.lowering.emit.tiles import GlobalTile, Place, SharedTile, Tile, as_operand
+from rockfuse.lowering.emit.values import Value, where
+from rockfuse.lowering.kernels.rnn.units import Workgroup
 from rockfuse.tiling.recurrence import Share
 from rockfuse_dialects import index
 from rockfuse_dialects.attributes import shape_of
 from rockfuse_dialects.index import Index
-from rockfuse_dialects.sizes import ceil_div
 from rockfuse_dialects.transforms import linearize
 
 
-def _pieces(
-    group: Workgroup, share: Share, gates: list[Value]
-) -> Iterator[tuple[Run, Index, Guards, Value]]:
-    """Each run with its place along k, and what guards it. Units past the width become zeros."""
-    width, padded = share.product.vector_units, share.product.depth // share.product.vector_gates
-    for number, gate in enumerate(gates):
-        for run, values in zip(group.runs(width), gate.split(group.config.run(width)), strict=True):
-            unit = group.first_unit(width) + run.unit
-            if width < padded:
-                tests = (group.kernel.test([width - 1 - unit - i]) for i in range(values.width))
-                values = where(concat([it or constant(1, "i1") for it in tests]), values, 0.0)
-            yield run, unit + number * padded, (*run.owned, padded - 1 - unit), values
-
-
-class InLds:
-    """For a workgroup that has all units."""
+class _Vector:
+    """Along K, each gate has its units, and then zeros up to a whole number of vectors."""
 
     def __init__(self, group: Workgroup, share: Share, element: str) -> None:
         self._group, self._share, self._element = group, share, element
-        kernel, nbytes = group.kernel, group.config.block_b * share.vector_stride
-        self._start = kernel.lds.allocate(nbytes)
-        if share.slabs * share.slab_depth * share.waves_k > share.product.depth:
-            for turn in range(ceil_div(nbytes, ACCESS_BYTES * kernel.threads)):
-                chunk = (kernel.thread + turn * kernel.threads) % (nbytes // ACCESS_BYTES)
-                kernel.lds.store(constant(0, "i32", 4), chunk * ACCESS_BYTES + self._start)
+        self._units = share.product.vector_units
+        self._padded = share.product.k // share.product.vector_gates
+        self._first_unit = group.first_unit(self._units)
+
+    def _tiles(self, gates: list[Value]) -> Iterator[tuple[Tile, Index]]:
+        """Each gate, with the K of its first unit."""
+        for number, gate in enumerate(gates):
+            tile = self._group.tile(gate, self._units)
+            if self._units < self._padded:
+                tile = tile.holding([self._zero_padding(*piece) for piece in tile.pieces()])
+            rounded = tile.map(lambda values: values.astype(self._element))
+            yield rounded, self._first_unit + number * self._padded
+
+    def _zero_padding(self, place: Place, values: Value) -> Value:
+        real = access.inside([self._first_unit + place.at[1]], [self._units])
+        return where(Tensors(self._group.kernel, {}, place.thread_tile).mask(real), values, 0.0)
+
+    def _written(self, place: Place) -> Guards:
+        return place.owned + access.inside([self._first_unit + place.at[1]], [self._padded])
+
+
+class InLds(_Vector):
+    """For a workgroup that has all units."""
+
+    def __init__(self, group: Workgroup, share: Share, element: str) -> None:
+        super().__init__(group, share, element)
+        kernel, size = group.kernel, share.element_bytes
+        shape = (group.config.block_b, share.vector_stride // size)
+        self._shared = SharedTile.allocate(kernel, share.instruction.element, shape)
+        if share.padded_k > share.product.k:
+            run = ACCESS_BYTES // size
+            runs = (Digit(0, shape[0]), Digit(1, shape[1] // run, run))
+            whole = Layout(shape, runs, (Digit(1, run),), dealt_to=kernel.threads)
+            self._shared.store(Tile.full(kernel, whole, 0, self._shared.element))
             kernel.barrier()
 
     def publish(self, step: Index, gates: list[Value]) -> None:
-        kernel = self._group.kernel
-        for run, k, guards, values in _pieces(self._group, self._share, gates):
-            with kernel.when(kernel.test(guards)):
-                operand = as_operand(values.astype(self._element), self._share.precision)
-                kernel.lds.store(operand, self._address(run.sample, k))
+        for tile, k in self._tiles(gates):
+            operands = tile.map(lambda values: as_operand(values, self._share.instruction))
+            self._shared.window(0, k).store(operands, where=self._written)
 
-    def fragment(self, step: Index, sample: Index, k: Index) -> Value:
-        share, kernel = self._share, self._group.kernel
-        width = ACCESS_BYTES // share.element_bytes
-        starts = range(0, share.lane_depth, width)
-        return concat(
-            [
-                kernel.lds.load(self._address(sample, k + it), share.precision, width)
-                for it in starts
-            ]
-        )
-
-    def _address(self, sample: Index, k: Index) -> Index:
-        return sample * self._share.vector_stride + k * self._share.element_bytes + self._start
+    def load(self, step: Index, sample: int, k: int, layout: Layout) -> Tile:
+        return self._shared.window(sample, k).load(layout)
 
 
-class InMemory:
+class InMemory(_Vector):
     """Steps take turns at two copies, so that nobody writes what another still reads."""
 
     def __init__(self, group: Workgroup, share: Share, tensor: ir.Value, buffer: Buffer) -> None:
-        self._group, self._share, self.tensor, self._buffer = group, share, tensor, buffer
+        super().__init__(group, share, buffer.element)
+        self._tensor, self._buffer = tensor, buffer
 
-    def copy_of(self, step: Index) -> Index:
-        return step % 2 * self._group.problem.directions + self._group.direction
+    def at(self, step: Index) -> GlobalTile:
+        group = self._group
+        copy = step % 2 * group.problem.directions + group.direction
+        origin = (copy, group.first_sample, index.ZERO)
+        return GlobalTile(group.kernel, {self._tensor: self._buffer}, self._tensor, origin)
 
     def publish(self, step: Index, gates: list[Value]) -> None:
-        group, element = self._group, self._buffer.element
-        for run, k, guards, values in _pieces(group, self._share, gates):
-            at = (
-                self.copy_of(step),
-                group.first_sample + run.sample,
-                k + run.thread_tile.offsets[0],
-            )
-            target = Access(linearize(at, shape_of(self.tensor)), guards, element)
-            Write(
-                group.kernel, self._buffer, target, run.thread_tile, values.astype(element)
-            ).commit()
+        for tile, k in self._tiles(gates):
+            for place, values in tile.pieces():
+                offset = linearize(
+                    self.at(step).window(k).locate(place.at)[0], shape_of(self._tensor)
+                )
+                target = Access(offset, self._written(place), self._element)
+                Write(tile.kernel, self._buffer, target, place.thread_tile, values).commit()
 
-    def fragment(self, step: Index, sample: Index, k: Index) -> Value:
-        group, thread_tile = self._group, ThreadTile((self._share.lane_depth,))
-        at = (self.copy_of(step), group.first_sample + sample, k + thread_tile.offsets[0])
-        tensors = Tensors(group.kernel, {self.tensor: self._buffer}, thread_tile)
-        return as_operand(
-            tensors.read(self.tensor, at, 0.0, within_depth(self._share, at[2])),
-            self._share.precision,
-        )
-
-
-def within_depth(share: Share, k: Index) -> Guards:
-    return tuple(index.simplify_guard(it) for it in [share.product.depth - 1 - k] if it.low < 0)
+    def load(self, step: Index, sample: int, k: int, layout: Layout) -> Tile:
+        loaded = self.at(step).window(sample, k).load(layout)
+        return loaded.map(lambda values: as_operand(values, self._share.instruction))

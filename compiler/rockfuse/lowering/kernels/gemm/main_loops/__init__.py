@@ -1,10 +1,22 @@
-"""A GEMM's main loops, one a file."""
+"""A GEMM's main loops, one a file. The first that applies to an instruction is its default."""
 
-from collections.abc import Iterator
+from functools import cache
 
-from rockfuse.lowering.kernels.gemm.main_loops import staged, wgmma
-from rockfuse.lowering.kernels.gemm.product import BlockProduct, Sums
+from rockfuse.hardware.chips import Chip
+from rockfuse.lowering.emit.tiles import Tile
+from rockfuse.lowering.kernels.gemm.main_loops.staged import Staged
+from rockfuse.lowering.kernels.gemm.main_loops.wgmma import Wgmma
+from rockfuse.lowering.kernels.gemm.product import BlockProduct, MainLoop
+from rockfuse.tiling.space import ConfigSpace
+
+MAIN_LOOPS = (Staged(), Wgmma())
 
 
-def multiply_block(product: BlockProduct) -> Iterator[Sums]:
-    return (wgmma if product.instruction.family == "wgmma" else staged).multiply_block(product)
+@cache
+def config_space(chip: Chip) -> ConfigSpace[MainLoop]:
+    return ConfigSpace(chip, MAIN_LOOPS)
+
+
+def multiply_block(product: BlockProduct) -> Tile:
+    loop = config_space(product.kernel.chip).loop_of(product.config, product.precision)
+    return loop.emit(product)

@@ -1,0 +1,22 @@
+"""Register tiles that carry their layouts. GEMMs, rnns and reductions are written over these."""
+
+from rockfuse.lowering.emit.tiles.conversion import to_layout
+from rockfuse.lowering.emit.tiles.global_tile import GlobalTile
+from rockfuse.lowering.emit.tiles.mma import Accumulator, as_operand, mma
+from rockfuse.lowering.emit.tiles.reduction import reduce, reduce_together
+from rockfuse.lowering.emit.tiles.shared_tile import SharedTile
+from rockfuse.lowering.emit.tiles.tile import Place, Tile, places
+
+__all__ = [
+    "Accumulator",
+    "GlobalTile",
+    "Place",
+    "SharedTile",
+    "Tile",
+    "as_operand",
+    "mma",
+    "places",
+    "reduce",
+    "reduce_together",
+    "to_layout",
+]

@@ -1,0 +1,26 @@
+"""What a scheduled kernel needs of its launch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from mlir import ir
+
+from rockfuse.lowering.emit.kernel import KernelBuilder
+from rockfuse.lowering.emit.memory import Buffer
+from rockfuse_dialects.sizes import Size
+
+Buffers = Mapping[ir.Value, Buffer]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`grid` lists factors, each a size and its divisor. `shown` is the config as users see it."""
+
+    threads: int
+    grid: list[tuple[Size, int]]
+    shown: dict[str, int]
+    emit: Callable[[KernelBuilder, Buffers], None]
+    cooperative: bool = False
+    rounds: Size = 0

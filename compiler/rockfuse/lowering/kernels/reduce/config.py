@@ -1,0 +1,75 @@
+"""How the threads of a reduction kernel share its work."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from rockfuse.hardware.layouts import Digit, Layout
+from rockfuse.lowering.analysis import access
+from rockfuse_dialects import index
+from rockfuse_dialects.index import Index
+from rockfuse_dialects.sizes import Shape, Size, Symbol, bound, ceil_div
+from rockfuse_dialects.transforms import Coordinates, Transform, View
+
+THREADS = 256
+
+
+@dataclass(frozen=True)
+class ReduceConfig:
+    """`kept` and `reduced` regroup the axes; the thread tiles say how much of each one takes.
+
+    `reducers` threads share each thread tile of results. They are neighbours if `lanes_reduce`.
+    """
+
+    kept: tuple[Transform, ...]
+    reduced: tuple[Transform, ...]
+    kept_tile: tuple[int, ...]
+    reduced_tile: tuple[int, ...]
+    reducers: int
+    lanes_reduce: bool
+
+    @property
+    def owners(self) -> int:
+        """The thread tiles of results that a workgroup has."""
+        return THREADS // self.reducers
+
+    def layout(self, width: int) -> Layout:
+        """That of a workgroup's partial results: (reducer, owner, element)."""
+        reducers, owners = Digit(0, self.reducers), Digit(1, self.owners)
+        threads = (owners, reducers) if self.lanes_reduce else (reducers, owners)
+        return Layout((self.reducers, self.owners, width), threads, (Digit(2, width),))
+
+    def tilings(self, space: Shape, reduced: Shape) -> tuple[Tiling, Tiling]:
+        kept = Tiling(View(space, self.kept), self.kept_tile)
+        return kept, Tiling(View(reduced, self.reduced), self.reduced_tile)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A space cut into tiles that are numbered in row-major order."""
+
+    view: View
+    tile: tuple[int, ...]
+
+    @cached_property
+    def counts(self) -> list[int]:
+        return [
+            ceil_div(bound(size), n) for size, n in zip(self.view.shape, self.tile, strict=True)
+        ]
+
+    @property
+    def count(self) -> Size:
+        """The number of tiles, which follows a symbolic first axis."""
+        first, tile = (*self.view.shape, 1)[0], (*self.tile, 1)[0]
+        if isinstance(first, Symbol) and first.scale % tile == 0:
+            return Symbol(first.name, first.max, first.scale // tile * math.prod(self.counts[1:]))
+        return math.prod(self.counts)
+
+    def place(self, number: Index, offsets: Coordinates) -> tuple[Coordinates, access.Guards]:
+        """The coordinates of a tile's elements, and the guards for what overshoots."""
+        digits = index.delinearize(number, self.counts)
+        at = tuple(d * n + offset for d, n, offset in zip(digits, self.tile, offsets, strict=True))
+        guards = access.inside(at, self.view.shape) if at else access.inside((number,), (1,))
+        return self.view.locate(at)[0], guards

@@ -1,0 +1,20 @@
+"""Chooses where a persistent rnn keeps its weights. Its config is older: it shaped the weights."""
+
+from __future__ import annotations
+
+from rockfuse.build.options import Options
+from rockfuse.lowering.analysis.body import Body
+from rockfuse.lowering.kernels.rnn.cell import Cell
+from rockfuse.tiling.recurrence import RnnConfig, weight_placements
+from rockfuse_dialects import attributes
+from rockfuse_dialects.rnn import Rnn
+
+
+def schedule(body: Body, options: Options, spill_retries: int) -> None:
+    problem, config = (
+        Cell(Rnn.of(body.rnn)).problem,
+        RnnConfig(**attributes.get(body.rnn, "config")),
+    )
+    if config.strategy != "step":
+        placements = weight_placements(problem, config, options.chip, spill_retries)
+        attributes.put(body.function, weight_placements=placements)

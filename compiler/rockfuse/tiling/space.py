@@ -1,0 +1,113 @@
+"""The configs that a chip has room for, over all main loops, and their order by the cost model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import Generic, TypeVar
+
+from rockfuse.hardware.chips import Chip
+from rockfuse.hardware.instructions import Instruction
+from rockfuse.tiling import cost
+from rockfuse.tiling.configs import MAX_REGISTERS, GemmConfig, GemmProblem
+from rockfuse.tiling.main_loop import MainLoopModel, Usage, tile_count
+from rockfuse_dialects.sizes import ceil_div
+
+Loop = TypeVar("Loop", bound=MainLoopModel)
+
+# What the estimate of registers may miss.
+_SPARE_REGISTERS = 16
+_MAX_PARTIAL_BYTES = 256 << 20
+
+
+class ConfigSpace(Generic[Loop]):
+    """A compile takes the chip's first instruction for a precision. Tuning adds the others."""
+
+    def __init__(self, chip: Chip, loops: Sequence[Loop]) -> None:
+        self.chip, self._loops = chip, loops
+        self.usage, self.fitting = cache(self._usage), cache(self._fitting)
+        self.ranked = lru_cache(1024)(self._ranked)
+
+    def loop_of(self, config: GemmConfig, precision: str) -> Loop:
+        loops = self._applying(config.instruction(self.chip, precision))
+        return next(loop for loop in loops if config.main_loop in ("", loop.name))
+
+    def has_room_for(self, config: GemmConfig, precision: str) -> bool:
+        return replace(config, split_k=1) in self.fitting(precision, for_tuning=True)
+
+    def candidates(self, problem: GemmProblem, *, for_tuning: bool = False) -> list[GemmConfig]:
+        """The unsplit configs that suit the problem."""
+        precision = problem.precision
+        return [
+            config
+            for config in self.fitting(precision, for_tuning=for_tuning)
+            if self.loop_of(config, precision).suits(
+                problem, config, config.instruction(self.chip, precision)
+            )
+        ]
+
+    def seconds(
+        self, problem: GemmProblem, config: GemmConfig, weights: cost.Weights | None = None
+    ) -> float:
+        usage = self.usage(config, problem.precision)
+        loop = self.loop_of(config, problem.precision)
+        competing = loop.competing_instructions(problem, config, usage)
+        weights = weights or cost.weights_for(self.chip, problem.precision)
+        return cost.seconds(problem, config, self.chip, usage, competing, weights)
+
+    def best_seconds(self, problem: GemmProblem, *, split: bool = False) -> float:
+        return self.seconds(problem, self.ranked(problem, split=split)[0])
+
+    def _applying(self, instruction: Instruction) -> list[Loop]:
+        return [loop for loop in self._loops if loop.applies(instruction)]
+
+    def _usage(self, config: GemmConfig, precision: str) -> Usage:
+        instruction = config.instruction(self.chip, precision)
+        return self.loop_of(config, precision).usage(config, self.chip, instruction)
+
+    def _fitting(self, precision: str, *, for_tuning: bool) -> list[GemmConfig]:
+        first, found = self.chip.instructions[precision], []
+        for instruction in [first, *(self.chip.other_shapes(precision) if for_tuning else ())]:
+            rows = 0 if instruction is first else instruction.m
+            for number, loop in enumerate(self._applying(instruction)):
+                configs = (
+                    replace(config, instruction_m=rows, main_loop=loop.name if number else "")
+                    for config in loop.configs(self.chip, instruction)
+                )
+                found += [config for config in configs if self._fits(loop, config, precision)]
+        return found
+
+    def _fits(self, loop: Loop, config: GemmConfig, precision: str) -> bool:
+        chip, usage = self.chip, self.usage(config, precision)
+        waves_per_simd = usage.occupancy(chip, config.stages) * usage.waves // chip.simds_per_unit
+        return (
+            config.stages * usage.stage_bytes <= chip.lds_per_workgroup
+            and usage.registers <= MAX_REGISTERS - _SPARE_REGISTERS
+            and waves_per_simd >= loop.min_waves_per_simd
+        )
+
+    def _ranked(
+        self, problem: GemmProblem, *, split: bool = False, for_tuning: bool = False
+    ) -> list[GemmConfig]:
+        """From the fastest to the slowest; with `split`, those with split-K too."""
+        configs = self.candidates(problem, for_tuning=for_tuning)
+        if split:
+            configs += [
+                replace(config, split_k=splits)
+                for config in configs
+                for splits in self._splits(problem, config)
+            ]
+        return sorted(configs, key=lambda config: (self.seconds(problem, config), config))
+
+    def _splits(self, problem: GemmProblem, config: GemmConfig) -> set[int]:
+        """The numbers of splits that just fill the chip, each with some steps of its own."""
+        steps, results = (
+            ceil_div(problem.k, config.block_k),
+            problem.batches * problem.m * problem.n,
+        )
+        limit = min(steps // 2, _MAX_PARTIAL_BYTES // (4 * results))
+        fills = {1, 2, self.usage(config, problem.precision).occupancy(self.chip, config.stages)}
+        units, tiles = self.chip.compute_units, tile_count(problem, config)
+        wanted = {min(units * fill // tiles, limit) for fill in fills}
+        return {ceil_div(steps, ceil_div(steps, splits)) for splits in wanted if splits > 1}
