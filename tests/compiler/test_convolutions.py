@@ -1,5 +1,5 @@
 import zlib
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ import convolutions
 import rockfuse as rf
 import support
 from convolutions import Case
+from rockfuse.tiling.configs import GemmConfig
 
 
 def check_drawn(target, number):
@@ -74,3 +75,19 @@ def test_a_long_weight_gradient_is_split_and_repeats_bit_for_bit(target):
     assert not any("atom" in kernel.assembly for kernel in program.kernels)
     first, second = (support.run(program, inputs)["result"].tobytes() for _ in range(2))
     assert first == second
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype", "direction", "instruction"),
+    [
+        ("gfx942", "float16", "forward", "v_mfma_f32_32x32x8_f16"),
+        ("gfx942", "bfloat16", "backward_weight", "v_mfma_f32_32x32x8_bf16"),
+        ("gfx950", "float16", "backward_data", "v_mfma_f32_32x32x16_f16"),
+        ("gfx950", "bfloat16", "forward", "v_mfma_f32_32x32x16_bf16"),
+    ],
+)
+def test_a_convolution_on_32x32_mfma(chip, dtype, direction, instruction):
+    case = Case(direction, dtype, channels=40, filters=136, layouts=("nhwc",) * 3)
+    config = astuple(GemmConfig(128, 128, 32, 2, 2, instruction_m=32))
+    program = convolutions.check(case, chip, solver="implicit_gemm", gemm_config=config)
+    assert any(instruction in kernel.assembly for kernel in program.kernels)

@@ -119,12 +119,16 @@ _MFMA_CDNA3 = (
     mfma("f16", 16, 16, 1024),
     mfma("bf16", 16, 16, 1024),
     mfma("i8", 16, 32, 2048),
+    mfma("f16", 32, 8, 1024),
+    mfma("bf16", 32, 8, 1024),
 )
 _MFMA_CDNA4 = (
     mfma("f32", 16, 4, 128),
     mfma("f16", 16, 32, 2048),
     mfma("bf16", 16, 32, 2048),
     mfma("i8", 16, 64, 4096),
+    mfma("f16", 32, 16, 2048),
+    mfma("bf16", 32, 16, 2048),
 )
 _WMMA_RDNA3 = (wmma_gfx11("f16", 256), wmma_gfx11("bf16", 256), wmma_gfx11("i8", 256))
 _WMMA_RDNA4 = (wmma_gfx12("f16", 512), wmma_gfx12("bf16", 512), wmma_gfx12("i8", 1024))

@@ -92,6 +92,7 @@ class Instruction:
 # By the instruction's size, the digits of its accumulator's lanes and of its registers.
 _MFMA = {
     16: ((N(4, 4), M(16)), (N(4),)),
+    32: ((N(2, 4), M(32)), (N(4, 8), N(4))),
 }
 
 

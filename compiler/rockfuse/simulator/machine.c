@@ -55,7 +55,7 @@ typedef struct {
 } Launch;
 
 typedef struct {
-  u32 is_wmma, operand, depth, fragment_bytes;
+  u32 is_wmma, side, operand, depth, fragment_bytes;
 } Matrix;
 
 typedef struct {
@@ -64,7 +64,7 @@ typedef struct {
 } LdsAccess;
 
 typedef struct {
-  u8 a[32], b[32], c[32];
+  u8 a[32], b[32], c[64];
   u8 nowhere[16]; /* what a buffer instruction reads or writes past the end */
   void *stack_pointer;
   struct Workgroup *workgroup;
@@ -212,7 +212,12 @@ EXPORT void sim_sleep(void) { suspend(current, ASLEEP, 0); }
 EXPORT Lane *sim_matrix_slot(void) { return current; }
 
 EXPORT void sim_matrix(u32 site, u32 is_wmma, u32 operand, u32 depth, u32 fragment_bytes) {
-  current->matrix = (Matrix){is_wmma, operand, depth, fragment_bytes};
+  current->matrix = (Matrix){is_wmma, 16, operand, depth, fragment_bytes};
+  suspend(current, AT_MATRIX, site);
+}
+
+EXPORT void sim_matrix32(u32 site, u32 is_wmma, u32 operand, u32 depth, u32 fragment_bytes) {
+  current->matrix = (Matrix){is_wmma, 32, operand, depth, fragment_bytes};
   suspend(current, AT_MATRIX, site);
 }
 
@@ -288,7 +293,7 @@ EXPORT float sim_exp2(float x) {
   return approximately(series * (union { u64 bits; double value; }){(u64)(whole + 1023) << 52}.value);
 }
 
-/* Matrix instructions, 16 x 16 x depth */
+/* Matrix instructions, side x side x depth */
 
 static float operand_at(const u8 *fragment, u32 i, enum Operand type, int flush) {
   switch (type) {
@@ -304,8 +309,8 @@ static void multiply(Lane *wave, u32 size, int flush) {
   Matrix m = wave->matrix;
   u32 per_lane = m.fragment_bytes / (m.operand <= XF32 ? 4 : m.operand == I8 ? 1 : 2);
   int is_gfx11 = m.is_wmma && per_lane == m.depth; /* both half-waves hold all of k */
-  float a[16][MAX_DEPTH];
-  f32x16 b[MAX_DEPTH], d[16];
+  float a[32][MAX_DEPTH];
+  f32x16 b[2][MAX_DEPTH], d[2][32]; /* 16 columns at a time */
 
   for (u32 l = 0; l < size; l++) {
     if (is_gfx11 && l >= 16) {
@@ -314,19 +319,25 @@ static void multiply(Lane *wave, u32 size, int flush) {
           return report(wave + l, HALF_WAVES_DIFFER);
       continue;
     }
-    for (u32 i = 0, k = l / 16 * per_lane; i < per_lane; i++, k++) {
-      a[l % 16][k] = operand_at(wave[l].a, i, m.operand, flush);
-      b[k][l % 16] = operand_at(wave[l].b, i, m.operand, flush);
+    for (u32 i = 0, own = l % m.side, k = l / m.side * per_lane; i < per_lane; i++, k++) {
+      a[own][k] = operand_at(wave[l].a, i, m.operand, flush);
+      b[own / 16][k][own % 16] = operand_at(wave[l].b, i, m.operand, flush);
     }
   }
-  for (u32 row = 0; row < 16; row++) {
-    f32x16 sum = {0};
-    for (u32 k = 0; k < m.depth; k++) sum += a[row][k] * b[k];
-    d[row] = sum;
+  for (u32 half = 0; half < m.side / 16; half++) {
+    for (u32 row = 0; row < m.side; row++) {
+      f32x16 sum = {0};
+      for (u32 k = 0; k < m.depth; k++) sum += a[row][k] * b[half][k];
+      d[half][row] = sum;
+    }
   }
   for (u32 l = 0; l < size; l++) {
-    for (u32 e = 0, count = 256 / size, group = l / 16; e < count; e++) {
-      float product = d[is_gfx11 ? 2 * e + group : count * group + e][l % 16];
+    u32 count = m.side * m.side / size, group = l / m.side, column = l % m.side;
+    for (u32 e = 0; e < count; e++) {
+      u32 row = m.side == 32 ? e / 4 * 8 + group * 4 + e % 4
+                : is_gfx11   ? 2 * e + group
+                             : count * group + e;
+      float product = d[column / 16][row][column % 16];
       if (m.operand == I8) ((u32 *)wave[l].c)[e] += (int)product;
       else ((float *)wave[l].c)[e] += product;
     }

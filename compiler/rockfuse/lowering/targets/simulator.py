@@ -42,7 +42,7 @@ _EXCHANGES = {
     "llvm.amdgcn.ds.swizzle": ("swizzle", (0, 1)),
     "llvm.amdgcn.ds.bpermute": ("bpermute", (1, 0)),
 }
-_MATRIX = re.compile(r"rocdl\.(mfma|wmma)\.[fi]32\.16x16x(\d+)\.?(xf32|f32|f16|bf16|iu?8)")
+_MATRIX = re.compile(r"rocdl\.(mfma|wmma)\.[fi]32\.(16|32)x\2x(\d+)\.?(xf32|f32|f16|bf16|iu?8)")
 
 
 def simulate(module: ir.Operation) -> None:
@@ -111,9 +111,7 @@ class _Rewriter:
             self._call("sleep", None)
             op.erase()
         elif match := _MATRIX.match(name):
-            replace(
-                op, self._matrix(match[1], int(match[2]), match[3], *map(Value.of, operands[:3]))
-            )
+            replace(op, self._matrix(match, *map(Value.of, operands[:3])))
         elif name != "rocdl.make.buffer.rsrc":
             raise NotImplementedError(f"the simulator has no model of {name}")
 
@@ -127,15 +125,15 @@ class _Rewriter:
         arguments = (base, records, lane_offset, wave_offset, _nbytes(value), is_write)
         return self._call("buffer", base.type, *arguments)
 
-    def _matrix(
-        self, family: str, depth: int, operand: str, a: Value, b: Value, c: Value
-    ) -> ir.Value:
+    def _matrix(self, name: re.Match[str], a: Value, b: Value, c: Value) -> ir.Value:
+        family, side, k, operand = name.groups()
         slot = self._call("matrix_slot", pointer_type())
         places = [_advance(slot, number * abi.FRAGMENT_BYTES) for number in range(3)]
         for value, place in zip((a, b, c), places, strict=True):
             store(value, place)
         kind = abi.OPERAND_TYPES.index(operand.replace("iu8", "i8"))
-        self._call("matrix", None, self._site(), family == "wmma", kind, depth, _nbytes(a))
+        model = "matrix32" if side == "32" else "matrix"
+        self._call(model, None, self._site(), family == "wmma", kind, int(k), _nbytes(a))
         return load(places[2], c.element, c.width).raw
 
     def _dot(self, name: str, a: Value, b: Value, c: Value) -> ir.Value:
