@@ -1,4 +1,5 @@
 """The `rock` dialect, and the index algebra that its views are made of.
 
-`sizes`, `elements`, `index`, `transforms` and `convolution` are plain Python. The others load MLIR.
+`sizes`, `elements`, `index`, `transforms`, `convolution`, `hints` and `declarations` are plain
+Python. The others load MLIR.
 """

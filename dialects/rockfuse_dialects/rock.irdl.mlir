@@ -1,4 +1,5 @@
-// The rock dialect. IRDL checks operands and attributes; verifier.py checks shapes.
+// The rock dialect. IRDL checks operands and required attributes; declarations.py lists all
+// attributes, and verifier.py checks those and the shapes.
 // Every tensor is row-major. Any other layout is a rock.transform of one that is.
 irdl.dialect @rock {
   // An argument of the program.

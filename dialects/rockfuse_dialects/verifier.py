@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any
 
 from mlir import ir
 
-from rockfuse_dialects import attributes, rock
+from rockfuse_dialects import attributes, declarations, hints, rock
 from rockfuse_dialects.attributes import element_of, shape_of
+from rockfuse_dialects.declarations import Declarations, Declared
 from rockfuse_dialects.elements import is_float
 from rockfuse_dialects.rnn import Rnn
 from rockfuse_dialects.sizes import Shape, ShapeError, bound
@@ -18,21 +21,57 @@ class VerificationError(ValueError):
     """IR that breaks a rule of the dialect."""
 
 
-def verify(root: ir.Operation) -> None:
-    """Runs MLIR's verifier, then the shape rules of every `rock` op in a function of `root`."""
+def verify(root: ir.Operation, declared: Declarations = declarations.OPS) -> None:
+    """Runs MLIR's verifier, and then checks the attributes and the shapes of every op."""
     try:
         root.verify()
     except ir.MLIRError as error:
         raise VerificationError(str(error)) from None
-    for function in root.regions[0].blocks[0]:
-        if rock.name_of(function) != "func.func":
-            continue
-        for op in (op for block in function.regions[0] for op in block):
-            if check := _CHECKS.get(rock.name_of(op)):
-                try:
-                    check(op)
-                except (ShapeError, KeyError, TypeError, IndexError) as error:
-                    raise VerificationError(f"{rock.name_of(op)}: {error}") from None
+    # The rule of an rnn reads its cell, so all attributes come first.
+    ops = list(_walk(root))
+    for op, name in ops:
+        if name in declared or name.startswith("rock."):
+            _check_attributes(op, declared.get(name, {}))
+    for op, name in ops:
+        if check := _CHECKS.get(name):
+            try:
+                check(op)
+            except (ShapeError, KeyError, TypeError, IndexError) as error:
+                raise fault(op, error) from None
+
+
+def fault(op: ir.OpView, reason: object) -> VerificationError:
+    """It names the line, for an op that was parsed from text without locations."""
+    line = f"line {op.location.start_line}: " if op.location.is_a_file() else ""
+    return VerificationError(f"{line}{rock.name_of(op)}: {reason}")
+
+
+def _walk(op: ir.OpView) -> Iterator[tuple[ir.OpView, str]]:
+    """Thread-level code is long, and all upstream's."""
+    yield op, (name := rock.name_of(op))
+    if name.startswith(("rock.", "func.", "builtin.")):
+        for inner in (inner for region in op.regions for block in region for inner in block):
+            yield from _walk(inner)
+
+
+def _check_attributes(op: ir.OpView, declared: Mapping[str, Declared]) -> None:
+    for name in op.attributes:
+        if name not in declared:
+            known = ", ".join(sorted(declared)) or "none"
+            raise fault(op, f"unknown attribute {name!r}; it may have: {known}")
+        if misfit := _misfit(name, op.attributes[name], declared[name].holds):
+            raise fault(op, misfit)
+
+
+@lru_cache(maxsize=4096)  # a program repeats its attributes, and is verified at each stage
+def _misfit(name: str, attribute: ir.Attribute, hint: Any) -> str | None:
+    if hint is Any:
+        return None
+    try:
+        value = attributes.decode(attribute)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return f"{name} holds what is no number, string, size or transform: {attribute}"
+    return next(hints.misfits(name, value, hint), None)
 
 
 def _expect(what: str, actual: Shape, expected: Shape) -> None:
@@ -56,7 +95,13 @@ def _convolution(op: ir.OpView) -> None:
     _same_element(*op.operands)
     shapes = [shape_of(value) for value in (*op.operands, op.result)]
     x, w, y = (shapes[position] for position in rock.CONVOLUTIONS[rock.name_of(op)])
-    _expect("the output", y, rock.geometry_of(op).output_shape(x, w))
+    geometry = rock.geometry_of(op)
+    by_axis = (geometry.strides, geometry.dilations, geometry.pads_before, geometry.pads_after)
+    if len(set(map(len, by_axis))) > 1:
+        raise ShapeError("strides, dilations and pads must each have an entry for each axis")
+    if min((*geometry.strides, *geometry.dilations, geometry.groups)) < 1:
+        raise ShapeError("strides, dilations and groups must be at least 1")
+    _expect("the output", y, geometry.output_shape(x, w))
 
 
 def _gemm(op: ir.OpView) -> None:
@@ -102,6 +147,11 @@ def _rnn(op: ir.OpView) -> None:
             raise TypeError(f"the cell has {len(inner)} values where the op has {len(fronts)}")
         for value, shape in zip([*states, *sequences], expected, strict=True):
             _expect("a state or sequence", shape_of(value), shape)
+    for read, written in attributes.get(op, "reuses", ()):
+        if read >= len(rnn.sequences) or written >= len(rnn.outputs):
+            raise TypeError(f"reuses names sequence {read} and output {written}, and lacks one")
+    if any(attributes.get(product, "weights") >= len(rnn.weights) for product in rnn.products):
+        raise TypeError("a product names weights that it lacks")
     if "config" not in op.attributes:
         for product in rnn.products:
             shape = (directions, *shape_of(product.result), *shape_of(product.operands[0]))

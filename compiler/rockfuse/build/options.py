@@ -23,6 +23,8 @@ class Options:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "solver", ",".join(solver_names.parse(self.solver)))
+        for flag in ("allow_tf32", "deterministic"):  # callers may pass 0 or 1
+            object.__setattr__(self, flag, bool(getattr(self, flag)))
 
     @property
     def chip(self) -> chips.Chip:

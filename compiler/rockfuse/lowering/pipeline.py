@@ -24,7 +24,7 @@ from rockfuse.lowering.passes.schedule import schedule
 from rockfuse.lowering.passes.split_k import split_k
 from rockfuse.lowering.passes.split_reductions import split_reductions
 from rockfuse.lowering.targets import Target
-from rockfuse_dialects.verifier import verify
+from rockfuse.lowering.verification import verify
 
 # A Python function, or upstream passes in MLIR's pipeline syntax.
 Pass = Callable[[ir.Operation], None] | str

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from mlir import ir
 from mlir.dialects import llvm
 
+from rockfuse.build.options import Options
 from rockfuse.build.workers.protocol import (
     BuildKernel,
     ListCandidates,
@@ -25,9 +26,10 @@ from rockfuse.lowering.passes.schedule import SPILL_RETRIES
 from rockfuse.lowering.rewriting import MAIN, OPTIONS, main_of, ops_named, options_of, top_level
 from rockfuse.lowering.targets import Target, codegen, target_for
 from rockfuse.lowering.targets.simulator import simulate
+from rockfuse.lowering.verification import verify
 from rockfuse.lowering.worker import candidates, manifest, sites
 from rockfuse_dialects import attributes, rock
-from rockfuse_dialects.verifier import VerificationError, verify
+from rockfuse_dialects.verifier import VerificationError
 from rockfuse_runtime import Error
 from rockfuse_runtime.program import Kernel
 
@@ -55,16 +57,16 @@ def serve(request: Request) -> object:
 
 def _program(request: ProgramRequest) -> ir.Module:
     if isinstance(request.source, str):
-        module = _parse_program(request.source)
-    else:
-        module = import_network(request.source)
+        return _parse_program(request.source, request.options)
+    module = import_network(request.source)
     attributes.put(module.operation, **{OPTIONS: request.options})
     return module
 
 
-def _parse_program(text: str) -> ir.Module:
+def _parse_program(text: str, options: Options) -> ir.Module:
     try:
         module = ir.Module.parse(text)
+        attributes.put(module.operation, **{OPTIONS: options})
         verify(module.operation)
     except (ir.MLIRError, VerificationError) as error:
         raise Error(f"the IR is not valid: {error}") from None

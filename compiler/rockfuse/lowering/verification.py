@@ -1,0 +1,108 @@
+"""The attributes of modules, kernels and calls, and the checks on IR that need the chip."""
+
+from __future__ import annotations
+
+from typing import Any, TypedDict
+
+from mlir import ir
+
+from rockfuse.build.options import Options
+from rockfuse.hardware.chips import CHIPS
+from rockfuse.lowering.analysis.body import Body
+from rockfuse.lowering.kernels.gemm.schedule import GemmPlan
+from rockfuse.lowering.kernels.reduce.config import ReduceConfig
+from rockfuse.lowering.rewriting import MAIN, OPTIONS, body_of, ops_named, options_of, top_level
+from rockfuse.tiling.configs import GemmConfig
+from rockfuse.tiling.recurrence import RnnConfig, WeightPlacement
+from rockfuse_dialects import attributes, declarations, verifier
+from rockfuse_dialects.attributes import element_of
+from rockfuse_dialects.declarations import Counts, Declarations, Declared, Pairs
+from rockfuse_dialects.hints import Count, Positive
+from rockfuse_dialects.sizes import Size
+from rockfuse_dialects.verifier import VerificationError
+from rockfuse_runtime.errors import unknown
+
+
+class _Launch(TypedDict):
+    name: str
+    threads: Positive
+    grid: tuple[tuple[Size, Positive], ...]
+    cooperative: bool
+    rounds: Size
+    symbols: tuple[str, ...]
+    lds_bytes: Count
+    fused: tuple[str, ...]
+    solver: str
+    config: dict[str, Any]
+
+
+def _upstream(names: str) -> dict[str, Declared]:
+    return dict.fromkeys(names.split(), Declared(Any, "MLIR's own"))
+
+
+DECLARATIONS: Declarations = {
+    **declarations.OPS,
+    "rock.rnn": {**declarations.OPS["rock.rnn"], "config": Declared(RnnConfig, "as planned")},
+    "builtin.module": {
+        **_upstream("sym_name"),
+        OPTIONS: Declared(Options, "the target, and the user's choices"),
+        "rock.workspace_bytes": Declared(Count, "the size of the arena"),
+        "rock.signal_bytes": Declared(Count, "the size of all signals"),
+        "rock.spill_retries": Declared(Count, "how many attempts at this kernel have spilled"),
+    },
+    "func.func": {
+        **_upstream("sym_name sym_visibility function_type"),
+        "fused": Declared(tuple[str, ...], "the user's ops that the kernel computes"),
+        "aliased": Declared(Counts, "the arguments that may share memory"),
+        "reuses": Declared(Pairs, "an argument that it reads, and one that may take its memory"),
+        "config": Declared(GemmConfig | ReduceConfig, "how threads share the work"),
+        "plan": Declared(GemmPlan, "the order in which workgroups take a GEMM's tiles"),
+        "weight_placements": Declared(tuple[WeightPlacement, ...], "one for each rnn product"),
+    },
+    "func.call": {
+        **_upstream("callee"),
+        "alt_kernel": Declared(str, "the callee's FP16 ALT twin"),
+        "alt": Declared(bool, "takes the twin, unless the user overrides that"),
+    },
+    "gpu.module": {
+        **_upstream("sym_name llvm.data_layout"),
+        "rock.launch": Declared(_Launch, "how to launch the kernel, and how to show it"),
+    },
+}
+
+
+def verify(module: ir.Operation) -> None:
+    verifier.verify(module, DECLARATIONS)
+    functions = ops_named(top_level(module), "func.func")
+    for function in functions:
+        if attributes.get(function, "sym_name") != MAIN:
+            _kernel(function)
+    if OPTIONS not in module.attributes:
+        return
+    options = options_of(module)
+    if options.target not in CHIPS:
+        raise VerificationError(f"{OPTIONS}: {unknown('target', options.target, CHIPS)}")
+    for function in functions:
+        for op in ops_named(body_of(function), "rock.gemm", "rock.rnn"):
+            _precision(op, options)
+
+
+def _kernel(function: ir.OpView) -> None:
+    has_body = len(function.regions[0].blocks) == 1
+    if not has_body or "fused" not in function.attributes or not Body.of(function).stores:
+        raise verifier.fault(function, "a kernel needs the attribute `fused`, and a rock.store")
+    config, is_gemm = attributes.get(function, "config"), Body.of(function).kind == "gemm"
+    if config and not is_gemm == ("block_m" in config) == ("plan" in function.attributes):
+        raise verifier.fault(function, "just a GEMM has a `plan`, and a GEMM's `config` with it")
+
+
+def _precision(op: ir.OpView, options: Options) -> None:
+    """f16 may also be multiplied as bf16, which is FP16 ALT."""
+    if (precision := attributes.get(op, "precision")) is None:
+        return
+    element = element_of(op.operands[0])
+    wanted = (element, "bf16") if element == "f16" else (element,)
+    known = [key for key, one in options.chip.instructions.items() if one.element in wanted]
+    if precision not in known:
+        what = f"precision for {element} on {options.target}:"
+        raise verifier.fault(op, unknown(what, precision, known))
