@@ -12,8 +12,8 @@ from rockfuse.graph.nodes import Network, Node, Terminal
 from rockfuse.graph.recurrence.primitive import Recurrence
 from rockfuse.lowering.importing import activations
 from rockfuse.lowering.importing.elementwise import convert, elementwise
+from rockfuse.lowering.named import Named
 from rockfuse.lowering.rewriting import MAIN
-from rockfuse.lowering.solvers.named import Named
 from rockfuse_dialects import rock
 from rockfuse_dialects.attributes import element_of, shape_of, tensor_type
 from rockfuse_dialects.rnn import Rnn

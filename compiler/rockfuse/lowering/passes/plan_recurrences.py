@@ -8,8 +8,8 @@ from rockfuse.build.options import Options
 from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.kernels.rnn.cell import Cell
+from rockfuse.lowering.named import Named
 from rockfuse.lowering.rewriting import before, canonicalize, main_of, ops_named, options_of
-from rockfuse.lowering.solvers.named import Named
 from rockfuse.tiling import recurrence_cost
 from rockfuse.tiling.recurrence import COUNTER_STRIDE, RnnConfig, RnnProblem, Share
 from rockfuse_dialects import attributes, rock

@@ -11,6 +11,7 @@ from rockfuse.build.options import Options
 from rockfuse.lowering.analysis.gemm_problems import problem_of
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.kernels.gemm.schedule import tuned_config
+from rockfuse.lowering.named import Named
 from rockfuse.lowering.rewriting import (
     before,
     canonicalize,
@@ -19,13 +20,13 @@ from rockfuse.lowering.rewriting import (
     options_of,
     replace,
 )
+from rockfuse.lowering.splitting import Split, merge
 from rockfuse.tiling import cost
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of, tensor_type
 from rockfuse_dialects.elements import accumulator_of
-from rockfuse_dialects.sizes import bound, ceil_div, round_up
-from rockfuse_dialects.transforms import Merge, Pad, Permute, Slice, Unmerge
+from rockfuse_dialects.sizes import bound
 
 # How many times as fast a split must be. It takes the epilogue out of the GEMM's kernel, and a
 # layer with its activation is meant to stay one kernel.
@@ -40,7 +41,8 @@ def split_k(module: ir.Operation) -> None:
             config = _choose(op, options)
             if config.split_k > 1:
                 with before(op):
-                    replace(op, _split(op, config))
+                    k = bound(shape_of(op.operands[0])[2])
+                    replace(op, _in_parts(op, Split.of(k, config.split_k, config.block_k)))
     canonicalize(main)
 
 
@@ -66,15 +68,16 @@ def _has_epilogue(value: ir.Value) -> bool:
     return False
 
 
-def _split(op: ir.OpView, config: GemmConfig) -> ir.Value:
-    batches, m, n = shape_of(op.result)
-    k, element = bound(shape_of(op.operands[0])[2]), element_of(op.result)
-    depth = round_up(ceil_div(k, config.split_k), config.block_k)
-    ways = ceil_div(k, depth)
-    parts = [Pad(0, 0, 0), Pad(2, 0, ways * depth - k), Unmerge(2, (ways, depth))]
-    parts += [Permute((2, 0, 1, 3)), Merge(0, 2)]
-    operands = [rock.transform(operand, *parts) for operand in op.operands]
-    partial = tensor_type((ways * bound(batches), m, n), accumulator_of(element))
-    sums = rock.like(op, operands, partial)
-    apart = Unmerge(0, (ways, bound(batches))), Slice(1, 0, batches), Permute((1, 2, 3, 0))
-    return rock.reduce(rock.transform(sums, *apart), "sum", 1, element)
+def _in_parts(op: ir.OpView, split: Split) -> ir.Value:
+    """Each part is one more GEMM of the batch."""
+    (batches, m, n), element = shape_of(op.result), element_of(op.result)
+    operands = [
+        split.cut(Named.of(operand, ["g", "row", "k"]).filled("g"), "k")
+        .group(g=["part", "g"], row=["row"], k=["k"])
+        .value
+        for operand in op.operands
+    ]
+    partial = tensor_type((shape_of(operands[0])[0], m, n), accumulator_of(element))
+    sums = Named.of(rock.like(op, operands, partial), ["g", "m", "n"])
+    sums = sums.split("g", part=split.parts, g=bound(batches)).crop("g", batches)
+    return merge(sums, ["g", "m", "n"], "sum", element).value

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from mlir import ir
 
+from rockfuse.lowering.named import Named, contract, spatial
 from rockfuse.lowering.solvers import operands, phases
-from rockfuse.lowering.solvers.named import Named, contract, spatial
 from rockfuse.lowering.solvers.problem import Convolution, Solver
+from rockfuse.lowering.splitting import Split, merge
 from rockfuse.tiling import cost
-from rockfuse_dialects import rock
 from rockfuse_dialects.elements import accumulator_of
-from rockfuse_dialects.sizes import Symbol, bound, ceil_div, volume
+from rockfuse_dialects.sizes import Size, Symbol, bound, ceil_div, volume
 
 # Multiply-adds per clock and compute unit, with the loads and conversions around them.
 _RATE = 24
@@ -66,14 +66,14 @@ class Direct(Solver):
         for name in summed:
             if ways > 1:
                 parts.append(part := f"{name}_part")
-                windows, gradient = (_cut(it, name, part, ways) for it in (windows, gradient))
-                ways //= bound(gradient.size(part))
+                split = _split_of(gradient.size(name), ways)
+                windows, gradient = split.cut(windows, name, part), split.cut(gradient, name, part)
+                ways //= bound(split.parts)
         if not parts:
             return operands.as_weights(conv, self._contract(conv, windows, gradient, kept, summed))
         element, wide = conv.result_element, accumulator_of(conv.result_element)
         sums = contract(windows, gradient, parts + kept, summed, wide, solver=self.name)
-        total = rock.reduce(sums.order(*kept, *parts).value, "sum", len(parts), element)
-        return operands.as_weights(conv, Named.of(total, kept))
+        return operands.as_weights(conv, merge(sums, kept, "sum", element))
 
     def _contract(
         self, conv: Convolution, a: Named, b: Named, kept: list[str], summed: list[str]
@@ -100,14 +100,12 @@ def _ways(conv: Convolution, image: Named) -> int:
     return min(filling, terms // _MIN_TERMS) if conv.options.helper_kernels else 1
 
 
-def _cut(value: Named, name: str, part: str, ways: int) -> Named:
-    """Runs of whole samples or rows keep the reuse between taps, as a flat cut would not."""
-    size = value.size(name)
+def _split_of(size: Size, ways: int) -> Split:
+    """Of one axis: runs of whole samples or rows keep the reuse between taps, unlike a flat cut."""
     if isinstance(size, Symbol) or size <= ways:
-        return value.split(name, **{part: size, name: 1})
-    count = next((it for it in range(ways, 4 * ways) if size % it == 0), ways)
-    length = ceil_div(size, count)
-    return value.fit(name, count * length).split(name, **{part: count, name: length})
+        return Split(size, 1)
+    parts = next((count for count in range(ways, 4 * ways) if size % count == 0), ways)
+    return Split(parts, ceil_div(size, parts))
 
 
 def _has_channels_last(image: Named) -> bool:

@@ -9,8 +9,8 @@ from mlir import ir
 
 from rockfuse.hardware.chips import ON_VECTOR_UNIT
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
+from rockfuse.lowering.named import Named, spatial
 from rockfuse.lowering.solvers import operands, phases, repacking
-from rockfuse.lowering.solvers.named import Named, spatial
 from rockfuse.lowering.solvers.problem import Convolution, Solver
 from rockfuse.tiling import cost
 from rockfuse_dialects import rock

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from mlir import ir
 
-from rockfuse.lowering.solvers.named import Named, spatial
+from rockfuse.lowering.named import Named, spatial
 from rockfuse.lowering.solvers.problem import Convolution
 
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
+from rockfuse.lowering.named import Named, spatial
 from rockfuse.lowering.solvers import operands
-from rockfuse.lowering.solvers.named import Named, spatial
 from rockfuse.lowering.solvers.problem import Convolution
 from rockfuse_dialects.attributes import shape_of
 from rockfuse_dialects.convolution import Geometry

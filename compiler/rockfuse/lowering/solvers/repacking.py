@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
-from rockfuse.lowering.solvers.named import Named, spatial
+from rockfuse.lowering.named import Named, spatial
 from rockfuse.lowering.solvers.problem import Convolution
 from rockfuse.tiling import cost
 from rockfuse_dialects.attributes import nbytes_of

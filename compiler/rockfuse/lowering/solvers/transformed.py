@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from mlir import ir
 
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
+from rockfuse.lowering.named import Named, Names, contract, spatial
 from rockfuse.lowering.solvers import operands, phases
-from rockfuse.lowering.solvers.named import Named, Names, contract, spatial
 from rockfuse.lowering.solvers.problem import Convolution, Solver
 from rockfuse.tiling import cost
 from rockfuse.tiling.configs import GemmProblem

@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from rockfuse.lowering.solvers.named import spatial
+from rockfuse.lowering.named import spatial
 from rockfuse.lowering.solvers.problem import Convolution
 from rockfuse.lowering.solvers.transformed import Basis, Table, Transformed
 from rockfuse_runtime.dtypes import Array

@@ -1,4 +1,4 @@
-"""Views that are built by naming axes, so that a solver reads like its index notation."""
+"""Views that are built by naming axes, so that a rewrite reads like its index notation."""
 
 from __future__ import annotations
 
@@ -59,10 +59,15 @@ class Named:
     def split(self, name: str, **sizes: Size) -> Named:
         return self.then(name, lambda axis: [Unmerge(axis, tuple(sizes.values()))], *sizes)
 
-    def fit(self, name: str, length: int, before: int = 0) -> Named:
-        """Pads with zeros or crops. A symbolic axis becomes as long as its bound."""
+    def fit(self, name: str, length: int, before: int = 0, fill: float = 0.0) -> Named:
+        """Pads or crops. A symbolic axis becomes as long as its bound."""
         size = bound(self.size(name))
-        return self.then(name, lambda axis: transforms.fit(axis, size, before, length))
+        return self.then(name, lambda axis: transforms.fit(axis, size, before, length, fill))
+
+    def filled(self, *names: str, fill: float = 0.0) -> Named:
+        """Pads those of the axes that are symbolic to their bounds, so that they can be merged."""
+        pads = (Pad(self.names.index(name), 0, 0, fill) for name in names)
+        return Named(self.base, self.view.then(*pads), self.names)
 
     def crop(self, name: str, size: Size) -> Named:
         return self.then(name, lambda axis: [Slice(axis, 0, size)])

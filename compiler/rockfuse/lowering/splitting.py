@@ -1,0 +1,41 @@
+"""Splits a long sum, or any other reduction, into parts that run side by side.
+
+The caller decides on a `Split`, cuts the operands, reduces each chunk, and merges the partial
+results. They are merged in a fixed order, so results repeat bit for bit.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rockfuse.lowering.named import Named, Names
+from rockfuse_dialects import rock
+from rockfuse_dialects.sizes import Size, bound, ceil_div, product, round_up
+
+
+@dataclass(frozen=True)
+class Split:
+    """So many `parts`, each a `chunk` of neighbouring terms. Together they cover the axis."""
+
+    parts: Size
+    chunk: int
+
+    @staticmethod
+    def of(terms: int, max_parts: int, multiple: int) -> Split:
+        """With a chunk that is a `multiple`, and no empty part."""
+        chunk = round_up(ceil_div(terms, max_parts), multiple)
+        return Split(ceil_div(terms, chunk), chunk)
+
+    def cut(self, value: Named, name: str, part: str = "part", neutral: float = 0.0) -> Named:
+        """Turns the axis `name` into `part` and a chunk, which keeps the name."""
+        length = product((self.parts, self.chunk))
+        if length != value.size(name):
+            value = value.fit(name, bound(length), fill=neutral)
+        return value.split(name, **{part: self.parts, name: self.chunk})
+
+
+def merge(partials: Named, kept: Names, kind: str, element: str) -> Named:
+    """Combines the partial results along all axes but the `kept` ones."""
+    parts = [name for name in partials.names if name not in kept]
+    merged = rock.reduce(partials.order(*kept, *parts).value, kind, len(parts), element)
+    return Named.of(merged, kept)
