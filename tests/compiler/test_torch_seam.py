@@ -79,6 +79,27 @@ def test_storage_in_training(name, place):
     check(STORAGE[name], data((4, 6), place).requires_grad_())
 
 
+LAYOUTS = {
+    "a shuffle": lambda x: F.channel_shuffle(x, 2),
+    "logic": lambda x: torch.logical_and(x, x.contiguous()),
+    "a rounded quotient": lambda x: x[:, :, :1].div(x.contiguous()[:1], rounding_mode="floor"),
+    "unpooling": lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2),
+    "a log-sigmoid": lambda x: F.logsigmoid(x.mT),
+    "batch norm": lambda x: F.batch_norm(x.mT, None, None, training=True),
+}
+
+
+@pytest.mark.parametrize("function", named(LAYOUTS, ["a shuffle"]))
+def test_strides_that_tracing_gets_wrong(function, place):
+    check(function, data((2, 4, 6, 4), place).permute(0, 3, 1, 2))
+
+
+@slow
+def test_clamp_takes_a_nan_from_its_limits(place):
+    limits = torch.tensor([0, torch.nan, 1], device=place)
+    check(lambda x, y: (x.clamp(min=y), x.clamp(max=y), y.clamp(0, 0.5)), data((3,), place), limits)
+
+
 def test_an_inputs_offset_may_change_between_calls(place):
     function = lambda x: x.as_strided((2, 2), (2, 1), 0) + 1  # noqa: E731
     ours, x = compiled(function), data((8,), place)

@@ -12,7 +12,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 
-from rockfuse.torch import conversion, decompositions, fakes
+from rockfuse.torch import conversion, fakes, tracing
 from rockfuse.torch.aten import resampling
 from rockfuse.torch.aten.windows import PLACES_OF_MAXIMA
 from rockfuse.torch.runner import Settings
@@ -45,7 +45,7 @@ def compile_graph(
             fw_compiler=compiler,
             inference_compiler=partial(compiler, warns=True),
             partition_fn=_partition,
-            decompositions=decompositions.table(),
+            decompositions=tracing.decompositions(),
         )(module, example_inputs)
 
 

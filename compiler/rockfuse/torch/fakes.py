@@ -21,7 +21,7 @@ from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.layout import Layout
 
 _TYPES = {getattr(torch, dtype.name) for dtype in dtypes.SPELLINGS}
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _OPERATIONS = {
     **dict.fromkeys(["Add", "ToFloat"], operator.add),
     **dict.fromkeys(["IntTrueDiv", "FloatTrueDiv"], operator.truediv),
@@ -44,7 +44,7 @@ def is_supported(fake: torch.Tensor) -> bool:
 def is_size(node: fx.Node) -> bool:
     """Whether the node gives a number that needs no tensor's values."""
     reads = any(map(tensors_of, node.all_input_nodes)) and "sym_" not in str(node.target)
-    return isinstance(node.meta.get("val"), (*_SYMBOLIC, int, float)) and not reads
+    return isinstance(node.meta.get("val"), (*SYMBOLIC, int, float)) and not reads
 
 
 def symbols_of(node: fx.Node) -> set[Any]:
@@ -56,7 +56,7 @@ def symbol_hints(node: fx.Node) -> dict[Any, Any]:
     found = {}
     for value in tree_leaves([it.meta.get("val") for it in (node, *node.all_input_nodes)]):
         for number in value.shape if isinstance(value, torch.Tensor) else [value]:
-            for symbol in number.node.expr.free_symbols if isinstance(number, _SYMBOLIC) else ():
+            for symbol in number.node.expr.free_symbols if isinstance(number, SYMBOLIC) else ():
                 environment = number.node.shape_env
                 backed = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
                 known = symbol.is_integer and symbol in backed
@@ -71,7 +71,7 @@ def hints(sizes: Iterable[Any]) -> list[int]:
 
 def evaluate(value: Any, symbols: Mapping[Any, Size], beside: Tensor | None = None) -> Any:
     """A traced number, as a plain one or a multiple of the open size; or as a tensor `beside`."""
-    if not isinstance(value, _SYMBOLIC):
+    if not isinstance(value, SYMBOLIC):
         return value
     fixed = {key: sympy.Integer(it) for key, it in symbols.items() if isinstance(it, int)}
     expression = value.node.expr.xreplace(fixed)

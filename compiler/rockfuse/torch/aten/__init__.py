@@ -34,6 +34,12 @@ def has(target: object) -> bool:
     return name_of(target) in _NAMES and not target._schema.is_mutable and not reinterprets
 
 
+def overloads() -> list[Any]:
+    """All for which we have a converter."""
+    packets = (getattr(torch.ops.aten, name) for name in _NAMES)
+    return [op for packet in packets for op in packet.op_overloads() if has(op)]
+
+
 def is_view(target: Any) -> bool:
     is_op = isinstance(target, torch._ops.OpOverload)
     return is_op and (target.is_view or name_of(target) in _UNDECLARED_VIEWS)

@@ -14,7 +14,7 @@ from rockfuse.graph.primitives import is_real, widen
 from rockfuse.graph.tensor import Tensor
 
 _SAME = """abs acos add addmm all amax amin any argmax argmin asin atan atan2 bitwise_and
-    bitwise_not bitwise_or bitwise_xor bmm clamp cos cosh cumprod cumsum div eq erf erfinv exp expm1
+    bitwise_not bitwise_or bitwise_xor bmm cos cosh cumprod cumsum div eq erf erfinv exp expm1
     ge gelu gt hardsigmoid hardswish hardtanh isnan le leaky_relu log log10 log1p log2 lt maximum
     mean minimum mish mm mul ne neg pow prod reciprocal relu rsqrt sigmoid sign silu sin sinh
     softplus sqrt sub sum tan tanh where"""
@@ -46,6 +46,12 @@ def _var_mean(
     return spread, mean
 
 
+def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """A limit that is NaN gives NaN."""
+    raised = x if min is None else rf.maximum(x, min)
+    return raised if max is None else rf.minimum(raised, max)
+
+
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     return rf.where(x > 0, widen(x), (widen(x) * input_scale).expm1() * alpha) * scale
 
@@ -59,6 +65,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "logical_xor": _logical(rf.bitwise_xor),
     "logical_not": _logical(rf.bitwise_not),
     "isinf": lambda x: ~(x.isfinite() | x.isnan()),
+    "clamp": _clamp,
     "elu": _elu,
     "max": partial(_extreme, True),
     "min": partial(_extreme, False),
