@@ -1,11 +1,13 @@
 """Results that rounding cannot excuse: integers past float32's 24 bits, floors, and ties."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
 import rockfuse as rf
 import support
+from rockfuse_runtime import dtypes
 from support import TORCH
 
 
@@ -77,7 +79,7 @@ def test_floor_division_floors_the_exact_quotient(one_target):
     check_exactly(function, x, y, target=one_target)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int64"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int64"])
 def test_max_pooling_never_chooses_the_padding(one_target, dtype):
     def function(ops, x):
         return [
@@ -86,7 +88,37 @@ def test_max_pooling_never_chooses_the_padding(one_target, dtype):
             *ops.max_pool3d(x[None], 2, 1, 1, return_indices=True),
         ]
 
-    least = -np.inf if dtype == "float32" else np.iinfo(dtype).min
+    least = np.iinfo(dtype).min if dtype == "int64" else -np.inf
     x = np.where(support.random((2, 7, 8)) > 1.5, 1, least).astype(dtype)
     x[0] = least
     support.check(support.with_gradients(function), x, target=one_target)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_first_maximum_of_16_bit_floats_is_exact(one_target, dtype):
+    """Their positions share a word with their values, so neighbours in the last bit matter."""
+    dtype = dtypes.as_dtype(dtype)
+    limits = ml_dtypes.finfo(dtype)
+    values = [0.0, float(limits.smallest_subnormal), 1, 1 + float(limits.eps), np.inf]
+    values = np.float32([*values, *(-value for value in values)])
+    rng = np.random.default_rng(0)
+    pairs = rng.choice(values, (64, 2))
+    x = np.stack([rng.choice(pair, 255) for pair in pairs])
+    x[:8, :-1], x[8, [7, 200]] = pairs[:8, :1], np.nan
+
+    def function(ops, x):
+        return [x.argmax(1), x.argmin(1), x[:, :16].argmax(1)]
+
+    graph, inputs = support.graph_of(function, x.astype(dtype))
+    actual = support.run(rf.compile(graph, one_target), inputs)
+    for own, wanted in zip(actual.values(), function(TORCH, torch.tensor(x)), strict=True):
+        np.testing.assert_array_equal(own, wanted)
+
+
+def test_a_padded_max_pool_trains_in_as_many_kernels_as_an_unpadded_one():
+    def kernels(padding):
+        function = support.with_gradients(lambda ops, x: ops.max_pool2d(x, 3, 2, padding))
+        graph, _ = support.graph_of(function, np.zeros((2, 64, 16, 16), np.float16), layout="nhwc")
+        return len(rf.compile(graph, "gfx942").launches)
+
+    assert kernels(1) == kernels(0)

@@ -23,6 +23,7 @@ from rockfuse_runtime.dtypes import DType
 Operand = Tensor | float
 P = ParamSpec("P")
 
+_LOW_BYTE = 2**8 - 1
 _LOW_WORD = 0xFFFFFFFF
 
 
@@ -165,22 +166,35 @@ def size_of(beside: Tensor, size: Size) -> Tensor | int:
     )
 
 
-def first_maximum(x: Tensor, axes: int) -> Tensor:
-    """The flat position of the first largest element within the last `axes` axes, as int64."""
+def first_maximum(x: Tensor, axes: int, preferred: Tensor | None = None) -> Tensor:
+    """The flat position of the first largest element within the last `axes` axes, as int64.
+
+    An element that is not `preferred` loses every tie, and must not be the only maximum.
+    """
     trailing, reduced = x.shape[x.ndim - axes :], range(x.ndim - axes, x.ndim)
-    flat = view(iota(x, product(trailing), dtypes.INT64), transforms.Unmerge(0, trailing))
+    count = volume(trailing)
+    # A 16-bit float leaves the low bits of its float32 free to hold a position.
+    is_short = is_real(x) and x.dtype.itemsize == 2 and count <= _LOW_BYTE
+    flat = iota(x, product(trailing), dtypes.INT32 if is_short else dtypes.INT64)
+    priority = count - view(flat, transforms.Unmerge(0, trailing))
+    if preferred is not None:
+        priority = elementwise("where", preferred, priority, 0)
     rank = (
         emit("elementwise", [widen(x)], x.shape, dtypes.INT32, function="ordinal")
         if is_real(x)
         else x
     )
-    if not is_real(x) or volume(trailing) > _LOW_WORD:
+    if not is_real(x) or count > _LOW_WORD:
         peak = view(reduce(rank, "max", reduced), *(transforms.Merge(it, 0) for it in reduced))
-        return reduce(elementwise("where", rank == peak, flat, volume(trailing)), "min", reduced)
+        return count - reduce(elementwise("where", rank == peak, priority, 0), "max", reduced)
     # One pass over value and position together. Comparing with a maximum found earlier would
     # fail where a kernel computes x again, and rounds it differently.
-    keys = elementwise("shift_left", convert(rank, dtypes.INT64), 32) | (flat ^ _LOW_WORD)
-    return (reduce(keys, "max", reduced) & _LOW_WORD) ^ _LOW_WORD
+    if is_short:
+        low_bits = 2 ** count.bit_length() - 1
+        high = rank & ~low_bits
+    else:
+        low_bits, high = _LOW_WORD, elementwise("shift_left", convert(rank, dtypes.INT64), 32)
+    return convert(count - (reduce(high | priority, "max", reduced) & low_bits), dtypes.INT64)
 
 
 def gather_rows(source: Tensor, rows: Tensor, fill: float = math.nan) -> Tensor:

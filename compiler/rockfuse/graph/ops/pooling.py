@@ -12,7 +12,7 @@ import numpy as np
 from rockfuse.graph import pointwise
 from rockfuse.graph.limits import check_shape, check_table
 from rockfuse.graph.operation import Ints, fixed, operation, per_axis
-from rockfuse.graph.ops.arithmetic import div, maximum, where
+from rockfuse.graph.ops.arithmetic import div, where
 from rockfuse.graph.ops.indexing import index_select
 from rockfuse.graph.ops.reductions import mean
 from rockfuse.graph.ops.shapes import cat, narrow
@@ -20,6 +20,7 @@ from rockfuse.graph.primitives import (
     Operand,
     convert,
     elementwise,
+    expand,
     first_maximum,
     float_type,
     iota,
@@ -32,8 +33,8 @@ from rockfuse.graph.primitives import (
 )
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.convolution import Geometry
-from rockfuse_dialects.sizes import bound, ceil_div
-from rockfuse_dialects.transforms import Merge, Unmerge
+from rockfuse_dialects.sizes import bounds, ceil_div
+from rockfuse_dialects.transforms import Embed, Merge, Pad, Unmerge
 from rockfuse_runtime import Error, dtypes
 
 # Up to so many bins are slices, which fuse. More are gathered, so that the graph stays small.
@@ -179,20 +180,27 @@ def pool(x: Tensor, combine: str, taps: tuple[int, ...], geometry: Geometry) -> 
 def winning_taps(windows: Tensor, geometry: Geometry) -> Tensor:
     """The first maximum of each window, whose taps are the last axes. It is never padding.
 
-    Padding ties only with a window that holds nothing but the least value. There the first real
-    tap wins, and anywhere else the winner lies at or behind that tap.
+    Padding ties only with a window that holds nothing but the least value. What lies behind the
+    image loses that tie anyway, by coming later.
     """
-    winner, taps = first_maximum(windows, geometry.rank), windows.shape[-geometry.rank :]
     if not any(geometry.pads_before):
-        return winner
-    first_real = splat(winner, 0, (), winner.dtype)
-    for axis, (stride, gap) in enumerate(zip(geometry.strides, geometry.dilations, strict=True)):
-        start = positions(winner, axis - geometry.rank, winner.dtype) * stride
-        skipped = maximum(geometry.pads_before[axis] - start, 0)
-        if gap > 1:
-            skipped = elementwise("quotient", skipped + (gap - 1), gap)
-        first_real = first_real * bound(taps[axis]) + skipped
-    return maximum(winner, first_real)
+        return first_maximum(windows, geometry.rank)
+    # As one padded view of a constant, the mask is bounds checks alone, and is never stored.
+    first = windows.ndim - 2 * geometry.rank
+    mask = splat(windows, True, windows.shape[:first], dtypes.BOOL)
+    for axis, before in enumerate(geometry.pads_before):
+        count, taps = bounds(windows.shape[first + axis :: geometry.rank])
+        stride, gap = geometry.strides[axis], geometry.dilations[axis]
+        reach, last = (count - 1) * stride + (taps - 1) * gap + 1, mask.ndim
+        mask = expand(view(mask, Merge(last, 0)), (*mask.shape, reach))
+        mask = view(mask, Pad(last, before, 0), Embed(last, (count, taps), (stride, gap)))
+    return first_maximum(windows, geometry.rank, _taps_last(mask, first))
+
+
+def _taps_last(windows: Tensor, first: int) -> Tensor:
+    """From the axis `first` on, positions and taps alternate in `windows`."""
+    places, taps = range(first, windows.ndim, 2), range(first + 1, windows.ndim, 2)
+    return windows.permute([*range(first), *places, *taps])
 
 
 def winners(
@@ -208,8 +216,7 @@ def winners(
     windows = view(
         x, *geometry.windows(first, x.shape[first:], taps, pointwise.neutral("max", x.dtype))
     )
-    axes = [*range(first), *range(first, windows.ndim, 2), *range(first + 1, windows.ndim, 2)]
-    tap = winning_taps(windows.permute(axes), geometry)
+    tap = winning_taps(_taps_last(windows, first), geometry)
     place = tap * 0
     stride: Operand = 1
     for axis in order:
