@@ -4,11 +4,14 @@ import re
 from dataclasses import replace
 
 import llvmlite.binding as llvm
+import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 import rockfuse as rf
 import support
+from rockfuse.simulator import machine
 from rockfuse.simulator.device import Simulator
 from rockfuse_runtime.device import Dispatch
 from rockfuse_runtime.errors import RunError
@@ -137,3 +140,29 @@ def test_bank_conflicts_are_counted(stride, nbytes, cycles):
             ret void }}"""
     program = replace(program, kernels=(replace(with_code(program.kernels[0], text), threads=64),))
     assert Simulator().lds_cycles(program, program.launches[0]) == cycles
+
+
+@pytest.mark.parametrize("host_flushes", [False, True])
+def test_subnormals_are_kept(host_flushes):
+    x = np.float32([5e-39, 9.6e-39, -1.1e-38, 1.0])
+    graph, inputs = support.graph_of(lambda _, x: [x.to("bfloat16"), x + x], x)
+    model = rf.load(rf.compile(graph, "gfx942"), "sim")
+    try:
+        torch.set_flush_denormal(host_flushes)
+        narrow, doubled = model(**inputs).values()
+        assert (x[0] * x[3] == 0) == host_flushes  # the caller gets its mode back
+    finally:
+        torch.set_flush_denormal(False)
+    assert narrow.tobytes() == x.astype(ml_dtypes.bfloat16).tobytes()
+    assert doubled.tobytes() == (x + x).tobytes()
+
+
+@pytest.mark.parametrize("features", ["+avx512bf16,+avx512vl", "+avxneconvert", "+avx10.2"])
+def test_no_cpu_converts_to_bf16_with_its_flushing_instruction(features, monkeypatch):
+    """The code is only read, so this CPU need not have the features."""
+    machine._host()
+    monkeypatch.setattr(machine, "_host", lambda: features)
+    text = "define bfloat @f(float %x) { %y = fptrunc float %x to bfloat ret bfloat %y }"
+    unguarded = llvm.Target.from_default_triple().create_target_machine(features=features)
+    assert "cvtneps2bf16" in unguarded.emit_assembly(llvm.parse_assembly(text))
+    assert "cvtneps2bf16" not in machine._target_machine().emit_assembly(llvm.parse_assembly(text))

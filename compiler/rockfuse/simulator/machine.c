@@ -22,6 +22,8 @@ typedef float f32x16 __attribute__((vector_size(64)));
 #define MAX_TRACE 2048
 #define MAX_BANKS 64
 
+/* Round to nearest, keep subnormals, and mask every exception. */
+enum { DEFAULT_MXCSR = 0x1f80 };
 enum Operand { F32, XF32, F16, BF16, I8 };
 enum State { RUNNING, AT_MATRIX, AT_EXCHANGE, AT_BARRIER, ASLEEP, DONE };
 enum Fault {
@@ -468,6 +470,9 @@ static void start_workgroup(Workgroup *group, Launch *launch, u64 number) {
 
 /* Keeps `resident` workgroups alive at once, and starts the next whenever one ends. */
 EXPORT void sim_run(Launch *launch) {
+  /* The caller may flush subnormals, as after torch.set_flush_denormal. A GPU would not care. */
+  u32 callers_mode = __builtin_ia32_stmxcsr();
+  __builtin_ia32_ldmxcsr(DEFAULT_MXCSR);
   u64 each = sim_scratch_bytes(launch->threads, launch->lds_bytes), started = 0;
   for (u64 slot = 0; slot < launch->resident; slot++)
     ((Workgroup *)(launch->scratch + slot * each))->alive = 0;
@@ -480,4 +485,5 @@ EXPORT void sim_run(Launch *launch) {
       if (group->alive) run_workgroup(group), busy = 1;
     }
   }
+  __builtin_ia32_ldmxcsr(callers_mode);
 }

@@ -36,6 +36,8 @@ _FAULTS = (
     "holds other operands than its twin in the lower half-wave",
 )
 _MAP_NORESERVE = 0x4000
+# These convert to bf16 with vcvtneps2bf16, which flushes subnormals. A GPU keeps them.
+_UNUSED_FEATURES = "-avx512bf16,-avxneconvert"
 _llvm_lock = threading.Lock()
 _per_thread = threading.local()
 
@@ -149,7 +151,8 @@ def _host() -> str:
 
 def _target_machine() -> llvm.TargetMachine:
     target = llvm.Target.from_default_triple()
-    return target.create_target_machine(features=_host(), opt=1, jit=True)
+    features = f"{_host()},{_UNUSED_FEATURES}"
+    return target.create_target_machine(features=features, opt=1, jit=True)
 
 
 def _native(kernel: Kernel) -> bytes:
