@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from rockfuse_runtime import dtypes
+from rockfuse_runtime import dtypes, forking
 from rockfuse_runtime.arrays import DeviceArray
 from rockfuse_runtime.dtypes import Array, DType
 from rockfuse_runtime.errors import RunError
@@ -52,7 +52,7 @@ class Device(ABC):
 
     def __init__(self) -> None:
         self._spare: defaultdict[tuple[int, Stream], list[int]] = defaultdict(list)
-        self._spare_lock = threading.RLock()
+        self._spare_lock = forking.freed_in_child(threading.RLock())
         self.allocated_bytes = 0
 
     def put(self, array: Array, layout: str | None = None) -> DeviceArray:

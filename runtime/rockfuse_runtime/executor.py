@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from rockfuse_runtime import dtypes, settings, soundness, timing
+from rockfuse_runtime import dtypes, forking, settings, soundness, timing
 from rockfuse_runtime.arrays import DeviceArray
 from rockfuse_runtime.device import Device, Dispatch, OutOfMemoryError, Stream
 from rockfuse_runtime.dtypes import Array
@@ -47,7 +47,8 @@ class Executor:
                 f"compile it again with target={device.target!r}"
             )
         _check_room(program, device)
-        self.program, self.device, self.lock = program, device, threading.Lock()
+        self.program, self.device = program, device
+        self.lock = forking.awaited_by_fork(threading.Lock())
         self._alt = settings.fp16_alt_override(fp16_alt)
         self._replays: OrderedDict[tuple[int, ...], _Replay] = OrderedDict()
         self._functions: dict[int, Any] = {}

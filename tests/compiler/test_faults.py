@@ -184,3 +184,37 @@ def test_a_graph_past_the_limit_is_refused():
     graph.nodes *= 1_000_000
     with pytest.raises(rf.Error, match="limit of 1,000,000 primitive"):
         graph.input("z", (1,))
+
+
+def test_a_child_forked_amid_other_threads_work_compiles_and_runs():
+    script = """
+        import threading
+        g = rf.Graph()
+        first, second = (g.parameter(name, np.zeros(1 << 16, np.float32)) for name in "ab")
+        g.update(first, first + 1)
+        g.update(second, second + 1)
+        g.output("y", first.sum())
+        model, program = rf.load(rf.compile(g), "sim"), rf.compile(graph())
+        model()
+        stop = threading.Event()
+
+        def repeat(work):
+            while not stop.is_set():
+                work()
+
+        for work in (model, lambda: check(program)):
+            threading.Thread(target=repeat, args=[work]).start()
+        statuses = []
+        for turn in range(6):
+            time.sleep(0.02)
+            if not (child := os.fork()):
+                signal.alarm(60)
+                model()
+                check(program if turn else rf.compile(graph(9)), 8 if turn else 9)
+                os._exit(len(np.unique(list(model.state_dict().values()))) - 1)
+            statuses.append(os.waitpid(child, 0)[1])
+        stop.set()
+        assert statuses == [0] * 6, statuses
+        check(rf.compile(graph(10)), 10)
+    """
+    finish(start(script))

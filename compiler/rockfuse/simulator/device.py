@@ -168,3 +168,7 @@ def _nothing() -> None:
 @cache
 def _threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(settings.cores(), "rockfuse-simulator")
+
+
+# A forked child has none of the pool's threads, and would wait for them forever.
+os.register_at_fork(after_in_child=_threads.cache_clear)

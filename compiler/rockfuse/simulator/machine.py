@@ -20,6 +20,7 @@ from rockfuse.build import cache as disk_cache
 from rockfuse.hardware.chips import Chip
 from rockfuse.simulator import abi
 from rockfuse.toolchain import zig
+from rockfuse_runtime import forking
 from rockfuse_runtime.device import Dispatch
 from rockfuse_runtime.errors import RunError
 from rockfuse_runtime.program import Kernel
@@ -38,7 +39,7 @@ _FAULTS = (
 _MAP_NORESERVE = 0x4000
 # These convert to bf16 with vcvtneps2bf16, which flushes subnormals. A GPU keeps them.
 _UNUSED_FEATURES = "-avx512bf16,-avxneconvert"
-_llvm_lock = threading.Lock()
+_llvm_lock = forking.awaited_by_fork(threading.Lock())
 _per_thread = threading.local()
 
 

@@ -12,7 +12,7 @@ import torch
 from rockfuse import api
 from rockfuse.build.compilation import Source
 from rockfuse.build.options import Options
-from rockfuse_runtime import DeviceArray, Error, binding
+from rockfuse_runtime import DeviceArray, Error, binding, forking
 from rockfuse_runtime.arrays import ALIGNMENT
 from rockfuse_runtime.errors import unknown
 from rockfuse_runtime.executor import Executor
@@ -99,7 +99,7 @@ class Runner:
             self._device = api.open_device(device, target)
             self._executor = Executor(self.program, self._device)
         self._ports = (*self.program.inputs, *self.program.outputs)
-        self._lock = threading.Lock()
+        self._lock = forking.freed_in_child(threading.Lock())
         self._sizes: Mapping[str, int] | None = None
         self._forms: list[_Form] = []
         self._shared: dict[int, DeviceArray] = {}
