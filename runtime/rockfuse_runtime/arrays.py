@@ -112,12 +112,19 @@ class DeviceArray:
             yield piece
 
     def use_on(self, stream: Stream) -> None:
-        """Moves the array to `stream`, behind the work that is queued for it."""
-        if stream != self._stream:
+        """Moves the array to `stream`, behind the work that is queued for it.
+
+        A stream that is being captured cannot wait for another; its caller orders the replays.
+        """
+        if stream != self._stream and not (stream and self.device.is_capturing(stream)):
             self.device.order_after(stream, self._stream)
-            self._stream = stream
-            if isinstance(self._owner, Memory):
-                self._owner.stream = stream
+            self.hand_over(stream)
+
+    def hand_over(self, stream: Stream) -> None:
+        """Moves the array to a stream that is known to be behind all work on it."""
+        self._stream = stream
+        if isinstance(self._owner, Memory):
+            self._owner.stream = stream
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.device.dlpack_device

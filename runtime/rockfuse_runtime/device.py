@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import gc
 import threading
+import weakref
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ import numpy as np
 from rockfuse_runtime import dtypes, forking
 from rockfuse_runtime.arrays import DeviceArray
 from rockfuse_runtime.dtypes import Array, DType
-from rockfuse_runtime.errors import RunError
+from rockfuse_runtime.errors import Error, RunError
 from rockfuse_runtime.layout import Layout
 from rockfuse_runtime.program import Kernel, Program
 
@@ -27,6 +29,17 @@ Event = int
 
 class OutOfMemoryError(RunError):
     pass
+
+
+class NoRoomError(RunError):
+    """A cooperative kernel's workgroups cannot all be resident at once."""
+
+    @staticmethod
+    def of(kernel: Kernel, workgroups: int, obstacle: str) -> NoRoomError:
+        return NoRoomError(
+            f"kernel {kernel.name} needs {workgroups} workgroups resident at once, but {obstacle}: "
+            "compile it again with strategy='auto' or strategy='step'"
+        )
 
 
 @dataclass(frozen=True)
@@ -53,6 +66,7 @@ class Device(ABC):
     def __init__(self) -> None:
         self._spare: defaultdict[tuple[int, Stream], list[int]] = defaultdict(list)
         self._spare_lock = forking.freed_in_child(threading.RLock())
+        self._cleanups: deque[Callable[[], None]] = deque()
         self.allocated_bytes = 0
 
     def put(self, array: Array, layout: str | None = None) -> DeviceArray:
@@ -74,6 +88,11 @@ class Device(ABC):
         """Memory for work on `stream`. Freeing stalls a GPU, so released memory is used again."""
         with self._spare_lock:
             if spare := self._spare[_size_class(nbytes), stream]:
+                return spare.pop()
+            # A model that is loaded takes over the memory of one that ran on the default stream.
+            spare = self._spare[_size_class(nbytes), 0]
+            if spare and stream == self.loading_stream and not self.is_capturing(0):
+                self.order_after(stream, 0)
                 return spare.pop()
         try:
             address = self.allocate(_size_class(nbytes))
@@ -97,6 +116,7 @@ class Device(ABC):
 
     def trim(self) -> None:
         """Gives released memory back to the driver."""
+        self.clean_up()
         with self._spare_lock:
             spare, self._spare = self._spare, defaultdict(list)
             self.allocated_bytes -= sum(size * len(it) for (size, _), it in spare.items())
@@ -104,8 +124,30 @@ class Device(ABC):
             for address in addresses:
                 self.free(address)
 
-    def can_record(self, dispatches: Sequence[Dispatch]) -> bool:
-        return True
+    def clean_up_after(self, owner: object, cleanup: Callable[[], None]) -> None:
+        """Python may collect `owner` in the midst of a capture, so this waits for `clean_up`."""
+        weakref.finalize(owner, self._cleanups.append, cleanup).atexit = False
+
+    def clean_up(self) -> None:
+        while self._cleanups:
+            # Another thread may take the last one, and a device that has faulted refuses all calls.
+            with suppress(IndexError, RunError):
+                self._cleanups.popleft()()
+
+    @cached_property
+    def loading_stream(self) -> Stream:
+        """Ours alone, since the default stream is out of bounds during some captures."""
+        return self.create_stream()
+
+    def is_capturing(self, stream: Stream) -> bool:
+        """Whether work on `stream` would go into a caller's graph, or would break its capture."""
+        return False
+
+    def grid_obstacle(
+        self, kernel: Kernel, function: Any, workgroups: int, occupancy: int, *, captured: bool
+    ) -> str | None:
+        """Why a cooperative launch would fail. `occupancy` is our count for one multiprocessor."""
+        return None
 
     @property
     @abstractmethod
@@ -168,6 +210,11 @@ class Device(ABC):
     def order_after(self, stream: Stream, earlier: Stream) -> None:
         """Holds later work on `stream` back until what is now queued on `earlier` is done."""
         if stream != earlier:
+            if self.is_capturing(earlier):
+                raise Error(
+                    "the model or array was last used on a stream that is now being captured, "
+                    "so nothing can wait for it: try again once the capture has ended"
+                )
             event = self.record_event(earlier)
             self.wait_event(stream, event)
             self.destroy_event(event)

@@ -1,22 +1,52 @@
-"""What HIP and CUDA devices share: the two driver APIs differ in little but their names."""
+"""What HIP and CUDA devices share: the two driver APIs differ in little but their names.
+
+The process may be shared with PyTorch. So each call puts back the thread's current device, and
+none disturbs a stream capture, be it this thread's or another's.
+"""
 
 from __future__ import annotations
 
 import ctypes
-import threading
+import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from rockfuse_runtime.device import Device, Dispatch, Event, OutOfMemoryError, Stream
+from rockfuse_runtime.device import (
+    Device,
+    Dispatch,
+    Event,
+    NoRoomError,
+    OutOfMemoryError,
+    Stream,
+)
 from rockfuse_runtime.dtypes import Array
-from rockfuse_runtime.errors import RunError
+from rockfuse_runtime.errors import Error, RunError
 from rockfuse_runtime.program import Kernel
 
 # Values that both vendors agree on.
-_OUT_OF_MEMORY = 2
-_NON_BLOCKING_STREAM = 1
+_NON_BLOCKING_STREAM, _RELAXED_CAPTURE_MODE = 1, 2
+
+
+class _ImplicitCaptureError(RunError):
+    """The default stream would have to wait for a blocking stream that is being captured."""
+
+
+_ERRORS = {2: OutOfMemoryError, 720: NoRoomError, 906: _ImplicitCaptureError}
+
+
+class KernelArguments:
+    """`address` is that of a pointer to each argument, for as long as this object lives."""
+
+    def __init__(self, dispatch: Dispatch) -> None:
+        # On a little-endian host, an 8-byte slot serves a 32-bit scalar too.
+        values = [*(address for address, _ in dispatch.buffers), *dispatch.scalars]
+        self._slots = (ctypes.c_uint64 * len(values))(*values)
+        first = ctypes.addressof(self._slots)
+        self._pointers = (ctypes.c_void_p * len(values))(*range(first, first + 8 * len(values), 8))
+        self.address = ctypes.addressof(self._pointers)
 
 
 class GpuDevice(Device):
@@ -24,42 +54,87 @@ class GpuDevice(Device):
 
     api: Any
     prefix: str
-    capture_mode: Any
     create_stream_call: str
     create_event_call: str
     cooperative_launch_call: str
+    occupancy_call: str
+    instantiate_call: str
+    has_cooperative_nodes: bool
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._capture_lock = threading.Lock()
+    ordinal: int
+    # How many GPUs this driver sees.
+    device_count: int
+    total_bytes: int
+    # As the driver counts them: compute units, RDNA's pairs of them (WGPs), or NVIDIA's SMs.
+    multiprocessors: int
+    launches_cooperatively: bool
+    captures_cooperative_launches: bool
 
     @abstractmethod
-    def activate(self) -> None:
-        """Makes this the calling thread's device."""
+    def make_current(self) -> Any:
+        """Makes this the calling thread's device, and gives what `restore_current` needs."""
+
+    @abstractmethod
+    def restore_current(self, previous: Any) -> None: ...
+
+    @abstractmethod
+    def exchange_capture_mode(self, mode: int) -> int:
+        """Sets how this thread's calls bear on captures, and gives the mode that it had."""
+
+    def forget_error(self) -> None:
+        """Clears the thread's last error, which PyTorch would take for its own."""
 
     def call(self, name: str, *arguments: Any) -> Any:
-        """Calls the driver on this device."""
-        self.activate()
-        return self.call_anywhere(name, *arguments)
+        """Calls the driver on this device.
+
+        In the default capture mode, an allocation or a wait would invalidate any thread's capture.
+        """
+        mode = self.exchange_capture_mode(_RELAXED_CAPTURE_MODE)
+        try:
+            return self.enqueue(name, *arguments)
+        finally:
+            self.exchange_capture_mode(mode)
+
+    def enqueue(self, name: str, *arguments: Any) -> Any:
+        """A quicker `call`, for what concerns one stream alone."""
+        previous = self.make_current()
+        try:
+            return self.call_anywhere(name, *arguments)
+        finally:
+            self.restore_current(previous)
 
     def call_anywhere(self, name: str, *arguments: Any) -> Any:
         """Calls the driver and gives its last result, or raises the error that it reports."""
-        status, *results = getattr(self.api, self.prefix + name)(*arguments)
-        if status:
-            error = OutOfMemoryError if status == _OUT_OF_MEMORY else RunError
+        results = getattr(self.api, self.prefix + name)(*arguments)
+        if status := results[0]:
+            self.forget_error()
+            error = _ERRORS.get(status, RunError)
             raise error(f"{self.prefix}{name} failed with {getattr(status, 'name', status)}")
-        return results[-1] if results else None
+        return results[-1]
 
-    @cached_property
+    @property
     def memory_bytes(self) -> int:
-        return int(self.call("MemGetInfo"))
+        return self.total_bytes
+
+    def is_capturing(self, stream: Stream) -> bool:
+        try:
+            return bool(self.enqueue("StreamIsCapturing", stream))
+        except _ImplicitCaptureError:
+            return True
 
     def upload(self, address: int, array: Array, stream: Stream) -> None:
-        self.call("MemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, stream)
-        self.synchronize(stream)
+        self._copy("MemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, stream)
 
     def download(self, array: Array, address: int, stream: Stream) -> None:
-        self.call("MemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, stream)
+        self._copy("MemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, stream)
+
+    def _copy(self, name: str, to: int, source: int, nbytes: int, stream: Stream) -> None:
+        if self.is_capturing(stream):
+            raise Error(
+                "a copy to or from the host would break the stream capture that is under way: "
+                "pass device arrays, and read the results once the capture has ended"
+            )
+        self.call(name, to, source, nbytes, stream)
         self.synchronize(stream)
 
     def load(self, kernel: Kernel) -> tuple[Any, Callable[[], None]]:
@@ -72,26 +147,37 @@ class GpuDevice(Device):
 
         return function, unload
 
+    def grid_obstacle(
+        self, kernel: Kernel, function: Any, workgroups: int, occupancy: int, *, captured: bool
+    ) -> str | None:
+        if not self.launches_cooperatively:
+            return f"{self.name} has no cooperative launch"
+        if captured and not self.captures_cooperative_launches:
+            return f"the driver of {self.name} cannot capture a cooperative launch"
+        # Some releases of HIP count too many, and some too few: one always fits.
+        each = max(min(occupancy, self.occupancy(kernel, function)), 1)
+        if workgroups > (room := each * self.multiprocessors):
+            return f"{self.name} has room for {room}"
+        return None
+
+    def occupancy(self, kernel: Kernel, function: Any) -> int:
+        """The driver's count of the workgroups that one multiprocessor holds."""
+        arguments = (function, kernel.threads, kernel.dynamic_lds_bytes)
+        return int(self.call(self.occupancy_call, *arguments))
+
     def launch(self, dispatch: Dispatch, stream: Stream) -> None:
-        # On a little-endian host, an 8-byte slot serves a 32-bit scalar too.
-        values = [*(address for address, _ in dispatch.buffers), *dispatch.scalars]
-        slots = (ctypes.c_uint64 * len(values))(*values)
-        first = ctypes.addressof(slots)
-        pointers = (ctypes.c_void_p * len(values))(*range(first, first + 8 * len(values), 8))
-        kernel = dispatch.kernel
+        kernel, pointers = dispatch.kernel, KernelArguments(dispatch)
         shape = (*dispatch.grid, 1, kernel.threads, 1, 1, kernel.dynamic_lds_bytes)
-        arguments = (dispatch.function, *shape, stream, ctypes.addressof(pointers))
+        arguments = (dispatch.function, *shape, stream, pointers.address)
         try:
             if kernel.cooperative:
-                self.call(self.cooperative_launch_call, *arguments)
+                self.enqueue(self.cooperative_launch_call, *arguments)
             else:
                 self.launch_function(*arguments)
+        except NoRoomError as error:
+            raise NoRoomError.of(kernel, dispatch.grid[0], f"on {self.name} {error}") from None
         except RunError as error:
-            advice = (
-                f"; it needs {dispatch.grid[0]} workgroups on {self.name} at once, "
-                "and strategy='step' does not"
-            )
-            raise RunError(f"kernel {kernel.name}: {error}{advice * kernel.cooperative}") from None
+            raise RunError(f"kernel {kernel.name}: {error}") from None
 
     @abstractmethod
     def launch_function(self, *arguments: Any) -> None:
@@ -100,29 +186,39 @@ class GpuDevice(Device):
     def record_graph(
         self, dispatches: Sequence[Dispatch]
     ) -> tuple[Callable[[Stream], None], Callable[[], None]]:
-        with self._capture_lock:
-            self.call("StreamBeginCapture", self._capture_stream, self.capture_mode)
-            try:
-                for dispatch in dispatches:
-                    self.launch(dispatch, self._capture_stream)
-            finally:
-                graph = self.call("StreamEndCapture", self._capture_stream)
+        """Built from kernel nodes: another thread's synchronous call would break a capture."""
+
+        def fits_in_graph(dispatch: Dispatch) -> bool:
+            return self.has_cooperative_nodes or not dispatch.kernel.cooperative
+
+        parts: list[Callable[[Stream], None]] = []
+        with ExitStack() as cleanup:
+            for fits, run in itertools.groupby(dispatches, fits_in_graph):
+                if fits:
+                    executable = self._instantiate(list(run))
+                    cleanup.callback(self.call, "GraphExecDestroy", executable)
+                    parts.append(partial(self.enqueue, "GraphLaunch", executable))
+                else:
+                    parts += [partial(self.launch, dispatch) for dispatch in run]
+            destroy = cleanup.pop_all().close
+
+        def replay(stream: Stream) -> None:
+            for part in parts:
+                part(stream)
+
+        return parts[0] if len(parts) == 1 else replay, destroy
+
+    def _instantiate(self, dispatches: Sequence[Dispatch]) -> Any:
+        graph = self.call("GraphCreate", 0)
         try:
-            executable = self.instantiate(graph)
+            self.add_nodes(graph, dispatches)
+            return self.call(self.instantiate_call, graph, 0)
         finally:
             self.call("GraphDestroy", graph)
-        return (
-            partial(self.call, "GraphLaunch", executable),
-            partial(self.call, "GraphExecDestroy", executable),
-        )
 
     @abstractmethod
-    def instantiate(self, graph: Any) -> Any: ...
-
-    @cached_property
-    def _capture_stream(self) -> Stream:
-        """The default stream cannot be captured."""
-        return self.create_stream()
+    def add_nodes(self, graph: Any, dispatches: Sequence[Dispatch]) -> None:
+        """A chain of kernel nodes."""
 
     def create_stream(self) -> Stream:
         return int(self.call(self.create_stream_call, _NON_BLOCKING_STREAM))
@@ -132,14 +228,14 @@ class GpuDevice(Device):
 
     def record_event(self, stream: Stream = 0) -> Event:
         event = int(self.call(self.create_event_call, 0))
-        self.call("EventRecord", event, stream)
+        self.enqueue("EventRecord", event, stream)
         return event
 
     def destroy_event(self, event: Event) -> None:
         self.call("EventDestroy", event)
 
     def wait_event(self, stream: Stream, event: Event) -> None:
-        self.call("StreamWaitEvent", stream, event, 0)
+        self.enqueue("StreamWaitEvent", stream, event, 0)
 
     def elapsed(self, start: Event, end: Event) -> float:
         self.call("EventSynchronize", end)

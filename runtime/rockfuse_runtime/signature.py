@@ -50,7 +50,8 @@ class Signature:
         for port, array in zip(program.inputs, given, strict=True):
             on_device |= isinstance(array, DeviceArray)
             arrays.append(binding.to_device(self._labels[port.name], port, array, device, stream))
-            if port.largest is not None:
+            # Lengths only mask steps, so those of a capture, which we cannot read, are safe.
+            if port.largest is not None and not device.is_capturing(stream):
                 self._check_lengths(port, array, resolve((port.largest,), fit.sizes)[0])
         for port, shape in zip(program.outputs, fit.output_shapes, strict=True):
             own = out.get(port.name)

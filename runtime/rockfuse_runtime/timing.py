@@ -3,28 +3,21 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 
-from rockfuse_runtime.device import Device, Dispatch, Stream
+from rockfuse_runtime.device import Device, Dispatch
 
 _ROUNDS = 5
 
 
 def median_seconds(device: Device, dispatches: Sequence[Dispatch]) -> float:
-    """Replays a graph back to back where it can, so that the host's launch cost stays out."""
+    """Replays a graph back to back, so that the host's launch cost stays out."""
     if not dispatches:
         return 0.0
-
-    def launch_each(stream: Stream) -> None:
-        for dispatch in dispatches:
-            device.launch(dispatch, stream)
-
     with ExitStack() as cleanup:
-        run: Callable[[Stream], None] = launch_each
-        if device.can_record(dispatches):
-            run, destroy = device.record_graph(dispatches)
-            cleanup.callback(destroy)
+        run, destroy = device.record_graph(dispatches)
+        cleanup.callback(destroy)
         events = []
         for _ in range(_ROUNDS + 1):
             run(0)
