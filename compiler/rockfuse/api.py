@@ -19,6 +19,7 @@ from rockfuse.tuning import search
 from rockfuse_dialects.sizes import Size
 from rockfuse_runtime import Device, Error, Model, Program, loader
 from rockfuse_runtime.errors import NoDeviceError
+from rockfuse_runtime.gpu import GpuDevice
 
 
 def compile(
@@ -30,7 +31,7 @@ def compile(
     solver: str | None = None,
     tune: bool = False,
 ) -> Program:
-    """Compiles for `target`, such as "gfx1100". Without one: for the local GPU, or else gfx942.
+    """Compiles for `target`, such as "gfx1100". Without one: for the best GPU, or else gfx942.
 
     `allow_tf32` lets f32 products round their operands to 10 bits of mantissa, on chips where that
     is faster. `deterministic=False` permits sums whose order changes from run to run. `solver`
@@ -76,20 +77,29 @@ def load(
 ) -> Model:
     """Puts a program, or the file that holds one, on a device: "hip", "cuda", "hip:1" or "sim".
 
-    "auto" takes the GPU, and the simulator only where there is none. `fp16_alt` overrides that
-    attribute of every op: 0 is off, 1 is on, and -1 leaves each op its own.
+    "auto" takes the strongest GPU of the program's chip, and the simulator only where there is no
+    GPU. `fp16_alt` overrides that attribute of every op: 0 is off, 1 is on, and -1 leaves each op
+    its own.
     """
     program = loader.read_program(program)
     return rockfuse_runtime.load(program, open_device(device, program.target), fp16_alt=fp16_alt)
 
 
-def local_gpu(device: str = "auto") -> Device | None:
+def local_gpu(device: str = "auto", target: str | None = None) -> GpuDevice | None:
     try:
-        return loader.open_gpu(device)
+        return loader.open_gpu(device, target, _strength)
     except NoDeviceError:
         if device != "auto":
             raise
         return None
+
+
+def _strength(gpu: GpuDevice) -> float:
+    """Its peak rate of f16 multiply-adds, or 0 if we cannot compile for it."""
+    if (chip := chips.CHIPS.get(gpu.target)) is None:
+        return 0
+    units = gpu.multiprocessors * chip.units_per_multiprocessor
+    return units * chip.instructions["f16"].rate * chip.gigahertz
 
 
 def resolve_target(target: str | None, device: str = "auto") -> str:
@@ -108,7 +118,7 @@ def resolve_target(target: str | None, device: str = "auto") -> str:
 
 def tuning_device(device: str, target: str) -> Device | None:
     """The GPU, if it is the target. Otherwise the simulator, which checks but cannot time."""
-    gpu = None if device == "sim" else local_gpu(device)
+    gpu = None if device == "sim" else local_gpu(device, target)
     if gpu is not None and gpu.target == target:
         return gpu
     warnings.warn(
@@ -124,11 +134,11 @@ def open_device(device: str | Device, target: str) -> Device:
         return device
     if device != "sim":
         try:
-            return loader.open_gpu(device, target)
-        except NoDeviceError:
+            return loader.open_gpu(device, target, _strength)
+        except NoDeviceError as error:
             if device != "auto" or not chips.find(target).simulated:
                 raise
-            _warn_of_simulator()
+            _warn_of_simulator(str(error))
     return _simulator(target)
 
 
@@ -140,9 +150,10 @@ def _simulator(target: str) -> Device:
 
 
 @cache
-def _warn_of_simulator() -> None:
+def _warn_of_simulator(cause: str) -> None:
+    summary, _, reasons = cause.partition(": ")
     warnings.warn(
-        "no GPU was found, so kernels run in the simulator, which is exact but slow; "
-        "`rockfuse doctor` says what is missing, and device='sim' silences this",
+        f"{summary}, so kernels run in the simulator, which is exact but slow; device='sim' "
+        f"silences this. As `rockfuse doctor` shows, {reasons}",
         stacklevel=4,
     )

@@ -15,7 +15,8 @@ from rockfuse.build.tuning_database import Database
 from rockfuse.cli.output import FAILED, print_table
 from rockfuse.hardware import chips
 from rockfuse.inspection.facts import size
-from rockfuse_runtime import Error, loader
+from rockfuse_runtime import Error, hip_library, loader
+from rockfuse_runtime.gpu import GpuDevice
 
 
 def command() -> None:
@@ -28,12 +29,11 @@ def command() -> None:
         rows.append(
             (package, cache.installed_version(package) or f"missing: pip install {package}")
         )
+    rows.append(("HIP runtime", _describe_hip()))
     for kind, vendor in zip(loader.GPU_KINDS, ("AMD GPU", "NVIDIA GPU"), strict=True):
         try:
-            gpu = loader.open_gpu(kind)
-            rows.append(
-                (vendor, gpu.name + ("" if gpu.target in chips.CHIPS else ": not supported"))
-            )
+            gpus = loader.list_gpus(kind)
+            rows += [(f"{vendor} {kind}:{gpu.ordinal}", _describe_gpu(gpu)) for gpu in gpus]
         except Error as error:
             rows.append((vendor, f"none: {error}"))
     rows.append(("cache", _describe_cache()))
@@ -42,6 +42,27 @@ def command() -> None:
     print_table(["item", "state"], [*rows, ("test kernel", outcome)])
     if not works:
         raise typer.Exit(FAILED)
+
+
+def _describe_hip() -> str:
+    try:
+        return str(hip_library.load())
+    except Error:
+        return "none that works"
+
+
+def _describe_gpu(gpu: GpuDevice) -> str:
+    if (chip := chips.CHIPS.get(gpu.target)) is None:
+        return f"{gpu.name}: not supported"
+    units = f"{gpu.multiprocessors * chip.units_per_multiprocessor} compute units"
+    if chip.units_per_multiprocessor > 1:
+        units += f" in {gpu.multiprocessors} WGPs"
+    facts = [units, size(gpu.memory_bytes)]
+    if not gpu.launches_cooperatively:
+        facts.append("no cooperative launch, so wide RNNs take a launch for each step")
+    if gpu is api.local_gpu():
+        facts.append("the default")
+    return f"{gpu.name}: {', '.join(facts)}"
 
 
 def _describe_cache() -> str:
