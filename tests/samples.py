@@ -17,6 +17,9 @@ from rockfuse.tuning import search
 SAMPLES = Path(__file__).parent / "data" / "version 1"
 IMAGE = np.cos(np.arange(2 * 8 * 5 * 5)).reshape(2, 8, 5, 5).astype(np.float16)
 FILTERS = np.sin(np.arange(16 * 8 * 3 * 3)).reshape(16, 8, 3, 3).astype(np.float16)
+SEQUENCE = np.cos(np.arange(3 * 2 * 8)).reshape(3, 2, 8).astype(np.float16)
+RECURRENT = (np.sin(np.arange(1200 * 300) ** 0.5).reshape(-1, 300) / 64).astype(np.float16)
+RNN_INPUTS = {"x": SEQUENCE, "recurrent": RECURRENT}
 
 
 def graph():
@@ -29,10 +32,22 @@ def graph():
     return g
 
 
+def grid_rnn():
+    """For gfx90a, it has a grid barrier and FP16 ALT twins."""
+    g = rf.Graph()
+    weights = {
+        "weight_ih_l0": g.constant(np.sin(np.arange(1200 * 8)).reshape(-1, 8) / 4, "float16")
+    }
+    weights["weight_hh_l0"] = g.input("recurrent", RECURRENT.shape, "float16")
+    g.output("y", rf.lstm(g.input("x", SEQUENCE.shape, "float16"), weights)[0])
+    return g
+
+
 def write(folder):
     folder.mkdir(parents=True)
     model = rf.load(rf.compile(graph(), "gfx942"), "sim")
     model.program.save(folder / "program.rfp")
+    rf.compile(grid_rnn(), "gfx90a").save(folder / "grid_rnn.rfp")
     model(image=IMAGE)
     model.save_state_dict(folder / "checkpoint.safetensors")
     options, database = Options("gfx942", solver="implicit_gemm"), Database(folder / "tuning.db")

@@ -186,6 +186,16 @@ irdl.dialect @rock {
     irdl.results(buffer: %tensor)
   }
 
+  // Follows a call, or another alternative of it. Its own calls run in that one's place if all
+  // conditions in `when` hold, and no earlier alternative applies. They must write the same results,
+  // and allow the same reuse of buffers. The runtime's program.py lists the conditions.
+  irdl.operation @alternative {
+    %when = irdl.base "#builtin.array"
+    irdl.attributes {"when" = %when}
+    %calls = irdl.region with size 1
+    irdl.regions(calls: %calls)
+  }
+
   // In a kernel: writes a value to an argument. The chain `space` views the value in the shape that
   // the kernel iterates over, which is that of its GEMM's or its reductions' result.
   irdl.operation @store {

@@ -174,6 +174,13 @@ def _store(op: ir.OpView) -> None:
     rock.space_of(op).shapes  # noqa: B018  (raises if the chain does not fit)
 
 
+def _alternative(op: ir.OpView) -> None:
+    siblings = list(op.operation.block)
+    place = siblings.index(op)
+    if not place or rock.name_of(siblings[place - 1]) not in ("func.call", "rock.alternative"):
+        raise TypeError("it follows no call")
+
+
 _CHECKS: dict[str, Callable[[ir.OpView], None]] = {
     "rock.transform": _transform,
     **dict.fromkeys(rock.CONVOLUTIONS, _convolution),
@@ -184,4 +191,5 @@ _CHECKS: dict[str, Callable[[ir.OpView], None]] = {
     "rock.iota": _iota,
     "rock.update": _update,
     "rock.store": _store,
+    "rock.alternative": _alternative,
 }

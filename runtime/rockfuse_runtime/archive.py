@@ -20,12 +20,12 @@ from typing import Any, BinaryIO, Literal, TypeVar
 
 import numpy as np
 
-from rockfuse_runtime import files, tensor_files
+from rockfuse_runtime import files, format1, tensor_files
 from rockfuse_runtime.dtypes import Array
 from rockfuse_runtime.errors import Error
 
 FORMAT = "rockfuse program"
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 # How much more than its file a program may take once it is unpacked.
 MAX_GROWTH = 1 << 30
@@ -120,7 +120,10 @@ def _read(kind: type[T], archive: zipfile.ZipFile, file: BinaryIO) -> T:
     def member(name: str) -> Array:
         return checked(name, _contents(archive, file, name))
 
-    return typing.cast(T, _parse(kind, checked("program", manifest["program"]), member))
+    described = checked("program", manifest["program"])
+    if manifest["version"] == 1:
+        described = format1.convert(described)
+    return typing.cast(T, _parse(kind, described, member))
 
 
 def _contents(archive: zipfile.ZipFile, file: BinaryIO, name: str) -> Array:
@@ -142,7 +145,10 @@ def _digest(content: Any) -> str:
 
 
 def describe(value: Any, store: Callable[[str, Member], None] | None = None, at: str = "") -> Any:
-    """`value` as JSON data. Bulky fields go to `store`, or are left out if there is none."""
+    """`value` as JSON data. Bulky fields go to `store`.
+
+    Without one it gives a listing, which leaves them out and adds a record's `LISTED` properties.
+    """
     if isinstance(value, tuple):
         return [describe(item, store, f"{at}{number}/") for number, item in enumerate(value)]
     if not dataclasses.is_dataclass(value):
@@ -155,6 +161,8 @@ def describe(value: Any, store: Callable[[str, Member], None] | None = None, at:
         elif store is not None:
             store(name, item)
             described[field.name] = name
+    if store is None:
+        described |= {name: getattr(value, name) for name in getattr(value, "LISTED", ())}
     return described
 
 
@@ -162,11 +170,9 @@ def _parse(kind: Any, data: Any, member: Callable[[str], Array]) -> Any:
     """Checks `data` against the type `kind`, and builds it."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is types.UnionType:
-        records = list(filter(dataclasses.is_dataclass, arguments))
-        kind = next(
-            (it for it in arguments if type(data) is it), records[0] if records else arguments[0]
-        )
-        return _parse(kind, data, member)
+        for option in arguments:
+            if _suits(option, data):
+                return _parse(option, data, member)
     if origin is tuple and isinstance(data, list):
         return tuple(_parse(arguments[0], item, member) for item in data)
     if origin is dict and isinstance(data, dict):
@@ -183,6 +189,13 @@ def _parse(kind: Any, data: Any, member: Callable[[str], Array]) -> Any:
     if type(data) is kind or (origin is Literal and data in arguments):
         return data
     raise TypeError(f"{data!r:.60} is no {getattr(kind, '__name__', kind)}")
+
+
+def _suits(kind: Any, data: Any) -> bool:
+    """Records that share a union differ in their `name`."""
+    if dataclasses.is_dataclass(kind) and isinstance(data, dict):
+        return bool(getattr(kind, "name", None) == data.get("name"))
+    return type(data) is kind
 
 
 def _decode(kind: Any, content: Array) -> Member:

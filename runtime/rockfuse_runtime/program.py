@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -111,13 +111,86 @@ class Argument:
 
 
 @dataclass(frozen=True)
+class Fp16Alt:
+    """Holds if FP16 ALT is on: by the user's override, or without one, by `default`."""
+
+    default: bool
+    name: Literal["fp16_alt"] = "fp16_alt"
+
+
+@dataclass(frozen=True)
+class NoRoom:
+    """Holds if the device cannot start all workgroups of the launch's cooperative kernel."""
+
+    name: Literal["no_room"] = "no_room"
+
+
+# A file tells them apart by `name`. alternatives.py evaluates them, at the sizes of a call.
+Condition = Fp16Alt | NoRoom
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """Launches with the same effect as another, to run in its place if all conditions hold."""
+
+    when: tuple[Condition, ...]
+    launches: tuple[Launch, ...]
+
+
+@dataclass(frozen=True)
 class Launch:
-    """`alt_kernel` is the FP16 ALT form of `kernel`, and `alt` says whether it is the default."""
+    """A step of a program. The first of its alternatives that applies takes its place."""
 
     kernel: int
     arguments: tuple[Argument, ...]
-    alt_kernel: int | None = None
-    alt: bool = False
+    alternatives: tuple[Alternative, ...] = ()
+
+    LISTED = ("alt_kernel", "alt")
+
+    def forms(self) -> Iterator[Launch]:
+        """Itself, and every launch that may take its place."""
+        yield self
+        for alternative in self.alternatives:
+            for launch in alternative.launches:
+                yield from launch.forms()
+
+    @property
+    def alt_kernel(self) -> int | None:
+        """The FP16 ALT twin of `kernel`."""
+        return self._twin()[0]
+
+    @property
+    def alt(self) -> bool:
+        """Whether that twin is the default."""
+        return self._twin()[1]
+
+    def _twin(self) -> tuple[int | None, bool]:
+        for alternative in self.alternatives:
+            match alternative:
+                case Alternative([Fp16Alt(default)], [twin]):
+                    return twin.kernel, default
+        return None, False
+
+
+@dataclass(frozen=True)
+class Multiprocessor:
+    """What a workgroup runs on: a compute unit, RDNA's pair of them (a WGP), or NVIDIA's SM."""
+
+    wave_size: int
+    simds: int
+    max_waves_per_simd: int
+    registers_per_lane: int
+    register_granule: int
+    lds_bytes: int
+
+    def occupancy(self, kernel: Kernel) -> int:
+        """How many of the kernel's workgroups it holds at once."""
+        used = kernel.resources
+        granules = -(-max(used.vector_registers or 0, 1) // self.register_granule)
+        by_registers = self.registers_per_lane // (granules * self.register_granule)
+        waves = -(-kernel.threads // self.wave_size)
+        slots = min(by_registers, self.max_waves_per_simd) * self.simds
+        return min(slots // waves, self.lds_bytes // max(used.lds_bytes, 1))
 
 
 @dataclass(frozen=True, repr=False)
@@ -128,6 +201,7 @@ class Program:
     """
 
     target: str
+    multiprocessor: Multiprocessor
     symbols: dict[str, int]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]

@@ -22,6 +22,19 @@ def check(program: Program, subject: object = "the program") -> None:
         raise Error(f"{subject} is damaged: {fault}")
 
 
+def lack_of_memory(program: Program, nbytes: int) -> str | None:
+    """What the program needs, if that is more. Inputs and outputs count at their smallest."""
+    smallest = dict.fromkeys(program.symbols, 1)
+    ports = sum(port.nbytes(smallest) for port in (*program.inputs, *program.outputs))
+    weights = sum(array.nbytes for array in program.weights.values())
+    if (needed := program.workspace_bytes + weights + ports) <= nbytes:
+        return None
+    return (
+        f"the program needs {needed:,} bytes ({program.workspace_bytes:,} of workspace, "
+        f"{weights:,} of weights and {ports:,} of inputs and outputs)"
+    )
+
+
 def _faults(program: Program) -> Iterator[str]:
     """Only the first may be drawn: each check relies on those before it."""
     symbols, ports = program.symbols, (*program.inputs, *program.outputs, *program.parameters)
@@ -30,6 +43,8 @@ def _faults(program: Program) -> Iterator[str]:
         yield f"its symbolic sizes {symbols} do not fit its inputs"
     if min(program.workspace_bytes, program.signal_bytes) < 0 or program.signal_bytes % 8:
         yield "an arena has an impossible size"
+    if min(vars(program.multiprocessor).values()) < 1:
+        yield "its multiprocessor is impossible"
     for port in ports:
         if not _is_sound_port(port, symbols):
             yield f"{port.name!r} has an impossible type, shape or layout"
@@ -54,13 +69,15 @@ def _faults(program: Program) -> Iterator[str]:
 
 def _launch_faults(program: Program, room: Mapping[tuple[str, str], int]) -> Iterator[str]:
     arenas = {"workspace": program.workspace_bytes, "signals": program.signal_bytes}
-    counts: dict[int | None, int] = {}
-    for number, launch in enumerate(program.launches):
-        for kernel in {launch.kernel, launch.alt_kernel} - {None}:
-            if kernel not in range(len(program.kernels)):
-                yield f"launch {number} names kernel {kernel}, of {len(program.kernels)}"
-            if counts.setdefault(kernel, len(launch.arguments)) != len(launch.arguments):
-                yield f"the launches of kernel {kernel} differ in their number of buffers"
+    counts: dict[int, int] = {}
+    forms = (
+        (number, form) for number, step in enumerate(program.launches) for form in step.forms()
+    )
+    for number, launch in forms:
+        if launch.kernel not in range(len(program.kernels)):
+            yield f"launch {number} names kernel {launch.kernel}, of {len(program.kernels)}"
+        if counts.setdefault(launch.kernel, len(launch.arguments)) != len(launch.arguments):
+            yield f"the launches of kernel {launch.kernel} differ in their number of buffers"
         for it in launch.arguments:
             size = arenas.get(it.space, room.get((it.space, it.name)))
             if size is None:

@@ -11,6 +11,7 @@ from rockfuse.build.compilation import Source
 from rockfuse.build.options import Options
 from rockfuse.build.tuning_database import Database
 from rockfuse.tuning import search
+from rockfuse_runtime.loader import read_program
 from samples import FILTERS, IMAGE, SAMPLES
 from support import assert_close, to_torch
 
@@ -26,6 +27,25 @@ def test_a_program_and_a_checkpoint_of_version_1_run(model):
     model.load_state_dict(SAMPLES / "checkpoint.safetensors")
     assert_close(model(image=IMAGE)["y"], Y, 1e-3)
     assert_close(model.state_dict()["total"], 2 * Y.sum(0), 1e-3)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_grid_rnn_with_fp16_alt_twins_runs(version):
+    program = read_program(SAMPLES.with_name(f"version {version}") / "grid_rnn.rfp")
+    launch = program.launches[-1]
+    assert program.kernels[launch.alt_kernel].name == f"{program.kernels[launch.kernel].name}_alt"
+    expected = rf.reference(samples.grid_rnn(), samples.RNN_INPUTS)["y"]
+    plain, alt = (
+        rf.load(program, "sim", fp16_alt=on).run(samples.RNN_INPUTS)["y"] for on in (0, 1)
+    )
+    assert_close(plain, expected, 2e-3)
+    assert_close(alt, expected, 2e-2)
+    assert (plain != alt).any()
+
+
+def test_a_program_of_version_1_is_saved_in_todays_format(tmp_path):
+    (program := read_program(SAMPLES / "grid_rnn.rfp")).save(tmp_path / "new.rfp")
+    assert read_program(tmp_path / "new.rfp") == program
 
 
 def test_a_tuning_database_of_version_1_still_answers(tmp_path):

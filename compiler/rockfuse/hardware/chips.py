@@ -63,9 +63,14 @@ class Chip:
         return self.vendor == "amd"
 
     @property
-    def assured_units(self) -> int:
-        """The compute units that a grid barrier counts on. AMD sells each chip in several sizes."""
-        return self.compute_units * 5 // 8 if self.vendor == "amd" else self.compute_units
+    def multiprocessors(self) -> int:
+        """On a full-size card. A grid barrier's workgroups count on one each."""
+        return self.compute_units // self.units_per_multiprocessor
+
+    @property
+    def assured_multiprocessors(self) -> int:
+        """On nearly any card: AMD also sells a chip with up to a quarter of them disabled."""
+        return self.multiprocessors * 3 // 4 if self.vendor == "amd" else self.multiprocessors
 
     @cached_property
     def instructions(self) -> dict[str, Instruction]:

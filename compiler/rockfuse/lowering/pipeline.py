@@ -10,6 +10,7 @@ from mlir.passmanager import PassManager
 from rockfuse.build.workers.protocol import Choice, Key
 from rockfuse.lowering.passes import apply_choices as tuned
 from rockfuse.lowering.passes.add_alt_kernels import add_alt_kernels
+from rockfuse.lowering.passes.add_step_kernels import add_step_kernels
 from rockfuse.lowering.passes.apply_solvers import apply_solvers
 from rockfuse.lowering.passes.choose_layouts import choose_layouts
 from rockfuse.lowering.passes.emit_kernels import emit_kernels
@@ -40,7 +41,14 @@ def program_stages(choices: Mapping[Key, Choice]) -> Stages:
         "arranged": [choose_layouts, apply_choices],
         "solved": [apply_solvers, plan_recurrences, pack_weights],
         "split": [split_k, split_reductions],
-        "fused": [outline_kernels, order_launches, mark_reuse, add_alt_kernels, plan_memory],
+        "fused": [
+            outline_kernels,
+            order_launches,
+            mark_reuse,
+            add_step_kernels,
+            add_alt_kernels,
+            plan_memory,
+        ],
     }
 
 

@@ -50,9 +50,10 @@ def build(job: Job, graph: Graph, target: str) -> Program:
 def replay(job: Job, task: Task, program: Program, device: Device | None) -> Result:
     """Without a device, it only describes the program."""
     spills = [kernel.resources.spilled_registers for kernel in program.kernels]
+    launched = [program.kernels[launch.kernel] for launch in program.launches]
     result = Result(
         task.direction,
-        next(filter(None, (kernel.solver for kernel in reversed(program.kernels))), task.algorithm),
+        next(filter(None, (kernel.solver for kernel in reversed(launched))), task.algorithm),
         len(program.launches),
         None if None in spills else sum(filter(None, spills)),
     )

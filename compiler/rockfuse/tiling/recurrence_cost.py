@@ -36,7 +36,13 @@ _MAX_STREAMED = 0.4
 @lru_cache(256)
 def ranked(problem: RnnProblem, space: ConfigSpace[Any]) -> list[RnnConfig]:
     """Configs from the fastest to the slowest. "step" always has some."""
-    timed = [*_persistent(problem, space.chip), *_stepwise(problem, space)]
+    chip, timed = space.chip, list(_stepwise(problem, space))
+    stepping = min(seconds for seconds, _ in timed)
+    for seconds, config in _persistent(problem, chip):
+        if config.slices > 1 and config.workgroups(problem) > chip.assured_multiprocessors:
+            # Smaller cards take steps in its place, and count as much as full-size ones.
+            seconds = max(seconds, (seconds + stepping) / 2)
+        timed.append((seconds, config))
     return [config for _, config in sorted(timed, key=lambda it: it[0])]
 
 
@@ -48,7 +54,7 @@ def _persistent(problem: RnnProblem, chip: Chip) -> Iterator[tuple[float, RnnCon
         splits = [it for it in (1, 2, 4, 8, 16) if it * chip.wave_size <= threads]
         for waves_k in itertools.product(splits, repeat=len(problem.products)):
             config = RnnConfig("grid" if slices > 1 else "batch", block_b, slices, threads, waves_k)
-            if slices > 1 and config.workgroups(problem) > chip.assured_units:
+            if slices > 1 and config.workgroups(problem) > chip.multiprocessors:
                 break
             if not _is_small(problem, config):
                 break

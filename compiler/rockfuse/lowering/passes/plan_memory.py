@@ -9,7 +9,7 @@ from mlir import ir
 
 from rockfuse.lowering.passes.mark_reuse import REUSES
 from rockfuse.lowering.rewriting import main_of, ops_named
-from rockfuse_dialects import attributes, rock
+from rockfuse_dialects import alternatives, attributes, rock
 from rockfuse_dialects.attributes import nbytes_of
 from rockfuse_dialects.sizes import round_up
 
@@ -26,16 +26,16 @@ def plan_memory(module: ir.Operation) -> None:
     apart = {op.operands[0] for op in ops_named(main, "rock.output")} | {
         op.result for op in signals
     }
-    calls = ops_named(main, "func.call")
+    steps = alternatives.steps(main)
     lifetimes: dict[ir.Value, tuple[int, int]] = {}
-    for time, call in enumerate(calls):
-        for buffer in call.operands:
+    for time, step in enumerate(steps):
+        for buffer in (buffer for call in step.calls() for buffer in call.operands):
             if rock.producer(buffer) == "rock.alloc" and buffer not in apart:
                 lifetimes[buffer] = (lifetimes.get(buffer, (time, time))[0], time)
 
     # A buffer that is written over one that dies takes its place, and prolongs its life.
     hosts = {buffer: buffer for buffer in lifetimes}
-    for time, call in enumerate(calls):
+    for time, call in enumerate(step.call for step in steps):
         for places in attributes.get(functions[attributes.get(call, "callee")], REUSES, ()):
             old, new = (call.operands[place] for place in places)
             if old in hosts and new in hosts and lifetimes[hosts[old]][1] == time:

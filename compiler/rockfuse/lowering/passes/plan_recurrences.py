@@ -18,6 +18,9 @@ from rockfuse_dialects.rnn import Rnn
 from rockfuse_dialects.sizes import ceil_div, round_up
 from rockfuse_runtime import Error
 
+# Marks a grid rnn whose user did not insist on that strategy.
+MAY_STEP = "may_step"
+
 
 def plan_recurrences(module: ir.Operation) -> None:
     main, options = main_of(module), options_of(module)
@@ -28,11 +31,11 @@ def plan_recurrences(module: ir.Operation) -> None:
         weights, shares = list(rnn.weights), Share.all_of(cell.problem, config, options.chip)
         with before(op):
             for product, share in zip(rnn.products, shares, strict=True):
-                weights[attributes.get(product, "weights")] = _by_slice(
+                weights[attributes.get(product, "weights")] = _laid_out(
                     rnn.weights_of(product), share
                 )
             planned = Rnn.create(
-                [weights, rnn.states, rnn.sequences, _scratch(cell, config, element)],
+                [weights, rnn.states, rnn.sequences, scratch_for(cell, config, element)],
                 [[it.type for it in group] for group in (rnn.finals, rnn.outputs)],
                 **{name: attributes.get(op, name, ()) for name in ("reverse", "reuses")},
                 fp16_alt=attributes.get(op, "fp16_alt", False),
@@ -40,6 +43,8 @@ def plan_recurrences(module: ir.Operation) -> None:
                 config=config,
                 solver=f"rnn_{config.strategy}",
             )
+        if config.strategy == "grid" and attributes.get(op, "strategy", "auto") == "auto":
+            attributes.put(planned.op, **{MAY_STEP: True})
         rnn.cell.append_to(planned.op.regions[0])
         for old, new in zip(op.results, planned.op.results, strict=True):
             old.replace_all_uses_with(new)
@@ -63,26 +68,37 @@ def allowed_configs(op: ir.OpView, problem: RnnProblem, options: Options) -> lis
     )
 
 
-def _by_slice(weights: ir.Value, share: Share) -> ir.Value:
-    """(directions, rows, K), where each slice's rows are its units of every gate."""
-    config, product = share.config, share.product
-    units = config.units(product.units)
+def _laid_out(weights: ir.Value, share: Share) -> ir.Value:
+    product = share.product
     named = Named.of(weights, ["direction", "gate", "unit", "vector_gate", "vector_unit"])
-    named = named.fit("unit", config.slices * units).split("unit", slice=config.slices, unit=units)
     named = named.fit("vector_unit", product.k // product.vector_gates).group(
-        direction=["direction"],
-        slice=["slice"],
-        row=["gate", "unit"],
-        k=["vector_gate", "vector_unit"],
+        direction=["direction"], gate=["gate"], unit=["unit"], k=["vector_gate", "vector_unit"]
     )
-    named = named.fit("row", share.rows).group(
-        direction=["direction"], row=["slice", "row"], k=["k"]
-    )
+    named = by_slice(named, share)
     wide = named.width("k") * share.element_bytes == ACCESS_BYTES
     return (named if wide and not named.is_constant else named.copied()).value
 
 
-def _scratch(cell: Cell, config: RnnConfig, element: str) -> list[ir.Value]:
+def by_slice(weights: Named, share: Share) -> Named:
+    """(direction, row, k), where each slice's rows are its units of every gate."""
+    slices, units = share.config.slices, share.config.units(share.product.units)
+    named = weights.fit("unit", slices * units).split("unit", slice=slices, unit=units)
+    named = named.group(direction=["direction"], slice=["slice"], row=["gate", "unit"], k=["k"])
+    return named.fit("row", share.rows).group(
+        direction=["direction"], row=["slice", "row"], k=["k"]
+    )
+
+
+def by_gate(weights: ir.Value, share: Share) -> Named:
+    """Undoes `by_slice`, and gives (direction, gate, unit, k)."""
+    gates, units = share.product.gates, share.config.units(share.product.units)
+    named = Named.of(weights, ["direction", "row", "k"])
+    named = named.split("row", slice=share.config.slices, row=share.rows)
+    named = named.crop("row", gates * units).split("row", gate=gates, unit=units)
+    return named.group(direction=["direction"], gate=["gate"], unit=["slice", "unit"], k=["k"])
+
+
+def scratch_for(cell: Cell, config: RnnConfig, element: str) -> list[ir.Value]:
     """Two turns of each product's vector; then barriers' counters, or what outlasts a launch."""
     if config.strategy == "batch":
         return []

@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
+from typing import get_args
+
 from mlir import ir
 
 from rockfuse.build.workers.protocol import Packing, Plan
 from rockfuse.graph.ports import extent_of
-from rockfuse.lowering.rewriting import MAIN, OPTIONS, main_of, ops_named, top_level
+from rockfuse.hardware.chips import Chip
+from rockfuse.lowering.rewriting import MAIN, OPTIONS, main_of, ops_named, options_of, top_level
 from rockfuse.simulator import abi
 from rockfuse_dialects import attributes
+from rockfuse_dialects.alternatives import Step, steps, steps_of
 from rockfuse_dialects.attributes import element_of, nbytes_of, shape_of
 from rockfuse_dialects.sizes import Symbol, bounds
 from rockfuse_runtime.dtypes import BY_MLIR_NAME, UINT8
 from rockfuse_runtime.layout import Layout
-from rockfuse_runtime.program import Argument, Launch, Port, Program
+from rockfuse_runtime.program import (
+    Alternative,
+    Argument,
+    Condition,
+    Launch,
+    Multiprocessor,
+    Port,
+    Program,
+)
+
+_CONDITIONS = {kind.name: kind for kind in get_args(Condition)}
 
 
 def plan_of(module: ir.Operation) -> Plan:
@@ -43,24 +57,26 @@ def plan_of(module: ir.Operation) -> Plan:
         offset = attributes.get(buffer.owner, "offset", 0)
         return Argument(space, name, offset, nbytes_of(buffer))  # type: ignore[arg-type]
 
-    launches = tuple(
-        Launch(
-            numbers[attributes.get(call, "callee")],
-            tuple(map(argument, call.operands)),
-            numbers.get(attributes.get(call, "alt_kernel")),
-            attributes.get(call, "alt", False),
-        )
-        for call in ops_named(main, "func.call")
-    )
+    def launch(step: Step) -> Launch:
+        kernel, buffers = numbers[attributes.get(step.call, "callee")], step.call.operands
+        others = tuple(map(alternative, step.alternatives))
+        return Launch(kernel, tuple(map(argument, buffers)), others)
+
+    def alternative(op: ir.OpView) -> Alternative:
+        when = (_CONDITIONS[fields["name"]](**fields) for fields in attributes.get(op, "when"))
+        return Alternative(tuple(when), tuple(map(launch, steps_of(op))))
+
+    chip = options_of(module).chip
     sizes = (size for op in inputs for size in attributes.get(op, "interface")["shape"])
     skeleton = Program(
-        target=attributes.get(module, OPTIONS)["target"],
+        target=chip.name,
+        multiprocessor=_multiprocessor(chip),
         symbols={size.name: size.max for size in sizes if isinstance(size, Symbol)},
         inputs=tuple(_port(op, op.result) for op in inputs),
         outputs=tuple(_port(op, op.operands[0]) for op in outputs),
         parameters=tuple(_port(op, op.result) for op in parameters),
         kernels=(),
-        launches=launches,
+        launches=tuple(map(launch, steps(main))),
         workspace_bytes=attributes.get(module, "rock.workspace_bytes"),
         signal_bytes=attributes.get(module, "rock.signal_bytes"),
         simulator_abi=abi.VERSION,
@@ -68,6 +84,17 @@ def plan_of(module: ir.Operation) -> Plan:
     )
     return Plan(
         skeleton, tuple(_alone(function, module) for function in functions.values()), packings
+    )
+
+
+def _multiprocessor(chip: Chip) -> Multiprocessor:
+    return Multiprocessor(
+        wave_size=chip.wave_size,
+        simds=chip.simds_per_unit * chip.units_per_multiprocessor,
+        max_waves_per_simd=chip.max_waves_per_simd,
+        registers_per_lane=chip.registers_per_simd_lane,
+        register_granule=chip.register_granule,
+        lds_bytes=chip.lds_per_unit * chip.units_per_multiprocessor,
     )
 
 

@@ -1,0 +1,36 @@
+"""Chooses among the alternatives of a launch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import assert_never
+
+from rockfuse_runtime.program import Condition, Fp16Alt, Launch, NoRoom
+
+
+@dataclass(frozen=True)
+class Situation:
+    """All that a condition may ask. Calls with the same situation get the same kernels."""
+
+    sizes: Mapping[str, int]
+    # What overrides the FP16 ALT attribute of every op.
+    fp16_alt: bool | None
+    lacks_room: Callable[[Launch], bool]
+
+    def holds(self, condition: Condition, launch: Launch) -> bool:
+        match condition:
+            case Fp16Alt():
+                return condition.default if self.fp16_alt is None else self.fp16_alt
+            case NoRoom():
+                return self.lacks_room(launch)
+        assert_never(condition)
+
+    def choose(self, launch: Launch) -> Iterator[Launch]:
+        """The launch itself, or those that take its place."""
+        for alternative in launch.alternatives:
+            if all(self.holds(condition, launch) for condition in alternative.when):
+                for replacement in alternative.launches:
+                    yield from self.choose(replacement)
+                return
+        yield launch
