@@ -17,7 +17,7 @@ from rockfuse.graph.graph import Graph
 from rockfuse.hardware import chips
 from rockfuse.tuning import search
 from rockfuse_dialects.sizes import Size
-from rockfuse_runtime import Device, Error, Model, Program, loader
+from rockfuse_runtime import Device, Error, Model, Program, loader, soundness
 from rockfuse_runtime.errors import NoDeviceError
 from rockfuse_runtime.gpu import GpuDevice
 
@@ -49,7 +49,15 @@ def build(source: compilation.Source, options: Options, tune_on: str | None) -> 
     if tune_on is not None:
         device = tuning_device(tune_on, options.target)
         list(search.tune(source, options, device, Database(), search.Limits()))
-    return compilation.build(source, options)
+    program = compilation.build(source, options)
+    largest = options.chip.largest_memory_gb
+    if largest and (need := soundness.lack_of_memory(program, largest << 30)):
+        warnings.warn(
+            f"{need}, but the largest card with a {options.target} has {largest} GiB: "
+            "use a smaller batch or fewer steps, or lower the bound of a Dim",
+            stacklevel=3,
+        )
+    return program
 
 
 def solvers(

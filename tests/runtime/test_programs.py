@@ -13,6 +13,7 @@ import rockfuse as rf
 import support
 from rockfuse.simulator.device import Simulator
 from rockfuse_runtime.loader import read_program
+from rockfuse_runtime.program import Alternative, NoRoom
 from samples import SAMPLES
 
 
@@ -83,6 +84,11 @@ def with_argument(program, space, **fields):
     return replace(program, launches=tuple(map(changed, program.launches)))
 
 
+def with_alternative(program, condition, **fields):
+    alternative = Alternative((condition,), (replace(program.launches[0], **fields),))
+    return with_first(program, "launches", alternatives=(alternative,))
+
+
 def with_first(program, group, **fields):
     first, *others = getattr(program, group)
     return replace(program, **{group: (replace(first, **fields), *others)})
@@ -98,6 +104,8 @@ def with_first(program, group, **fields):
         (lambda it: with_argument(it, "input", offset=16, nbytes=0), "bytes of its input"),
         (lambda it: with_argument(it, "constant", name="w9"), "constant 'w9', which does not"),
         (lambda it: with_first(it, "launches", kernel=99), "names kernel 99"),
+        (lambda it: with_alternative(it, NoRoom(), kernel=98), "names kernel 98"),
+        (lambda it: with_alternative(it, NoRoom("other")), "'other'} is no"),
         (lambda it: with_first(it, "kernels", threads=4096), "impossible grid"),
         (lambda it: with_first(it, "kernels", workgroups=(1 << 39,)), "impossible grid"),
         (lambda it: with_first(it, "inputs", dtype="object"), "impossible type"),
@@ -115,6 +123,15 @@ def test_a_manifest_that_disagrees_with_itself_is_refused(change, message, tmp_p
 def test_a_program_for_another_chip_is_refused_by_both_names():
     with pytest.raises(rf.Error, match=r"for gfx942, but the device is .*gfx1100"):
         rf.load(SAMPLES / "program.rfp", Simulator("gfx1100"))
+
+
+def test_a_program_that_no_card_with_its_chip_could_hold_earns_a_warning(recwarn):
+    g = rf.Graph()
+    g.output("y", g.input("x", (5 << 28,)).relu())
+    rf.compile(g, "gfx1100")
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match="10,737,418,240 bytes.*largest card with a gfx1032 has 8"):
+        rf.compile(g, "gfx1032")
 
 
 def test_a_file_that_would_unpack_to_too_much_is_refused_unread(tmp_path):
