@@ -1,0 +1,90 @@
+"""The `step` form that a grid RNN carries."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import hip_occupancy
+import recurrences
+import rockfuse as rf
+import support
+from recurrences import Case
+from rockfuse.build import compilation
+from rockfuse.build.options import Options
+from rockfuse.build.workers import protocol
+from rockfuse.build.workers.pool import POOL
+from rockfuse.miopen import jobs, lines
+from rockfuse.simulator.device import Simulator
+from rockfuse_runtime.program import NoRoom
+
+WIDE = Case(hidden=203, steps=3, batch=2)
+
+
+class Cramped(Simulator):
+    def grid_obstacle(self, *arguments, **options):
+        return "it is cramped"
+
+
+def check_steps(case, target, gradients=True):
+    graph, inputs = recurrences.build(case, recurrences.inputs_of(case), gradients)
+    program = rf.compile(graph, target)
+    assert any(program.kernels[launch.kernel].cooperative for launch in program.launches)
+    actual = rf.load(program, Cramped(target)).run(inputs)
+    for name, expected in rf.reference(graph, inputs).items():
+        support.assert_close(actual[name], expected, recurrences.TOLERANCES[case.dtype])
+
+
+def test_the_step_form_reads_the_grids_weights():
+    check_steps(replace(WIDE, cell="gru", directions=2, reset_first=True), "gfx1201", False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(18))
+def test_the_step_form_of_a_random_network_trains(seed):
+    case = recurrences.draw(seed)
+    hidden = {"lstm": 301, "gru": 340}.get(case.cell, 588)
+    case = replace(case, strategy="auto", hidden=hidden, layers=1, dropout=0)
+    case = replace(case, width=hidden if case.skip_input else case.width)
+    case = replace(case, projection=case.projection and 200)
+    check_steps(case, [*support.FAMILIES, "gfx90a"][seed % 5])
+
+
+def test_after_a_barrier_has_given_up_calls_take_steps():
+    graph, inputs = recurrences.build(WIDE, recurrences.inputs_of(WIDE), gradients=False)
+    device = Simulator(only=lambda kernel, count: range(count - kernel.cooperative))
+    model = rf.load(rf.compile(graph, device.target), device)
+    with pytest.raises(rf.Error, match="stopped waiting"):
+        model.run(inputs)
+    support.assert_close(model.run(inputs)["y"], rf.reference(graph, inputs)["y"], 2e-5)
+
+
+# The multiprocessors of an MI300X, an RX 6800 XT, an RX 7900 XTX, a Radeon 8060S and an RX 9070 XT.
+FULL_SIZE = {"gfx942": 304, "gfx1030": 36, "gfx1100": 48, "gfx1151": 20, "gfx1201": 32}
+WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suite", ["inference", "training"])
+@pytest.mark.parametrize("target", FULL_SIZE)
+def test_deepbench_fits_a_full_size_card_and_any_other(target, suite):
+    """Only cooperative kernels and their stand-ins are compiled: any card runs the others."""
+    found = list(lines.commands((WORKLOADS / f"deepbench_rnn_{suite}.txt").read_text()))
+    grids = {}
+    for line in found:
+        source = compilation.Source.of(jobs.read(line).problem.graph())
+        plan = POOL.ask(protocol.PlanProgram(source.code, Options(target), {}))
+        for launch in plan.skeleton.launches:
+            if "rnn_grid" in (text := plan.kernel_sources[launch.kernel]):
+                (alternative,) = launch.alternatives
+                assert alternative.when == (NoRoom(),)
+                grids[text] = plan.kernel_sources[alternative.launches[0].kernel]
+    assert grids
+    for texts in grids.items():
+        grid, step = POOL.ask_all([protocol.BuildKernel(text) for text in texts])
+        room = hip_occupancy.per_multiprocessor(grid.code_object) * FULL_SIZE[target]
+        assert math.prod(grid.grid({})) <= room
+        assert not step.cooperative and hip_occupancy.per_multiprocessor(step.code_object)
+        assert not step.resources.spilled_registers
+    print(f"{target}: {len(found)} RNNs with {len(grids)} distinct grid kernels")
