@@ -54,7 +54,7 @@ class CudaDevice(GpuDevice):
         self.launches_cooperatively = bool(self._attribute("COOPERATIVE_LAUNCH"))
 
     def _attribute(self, name: str) -> int:
-        attribute = self.api.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(self.call_anywhere("DeviceGetAttribute", attribute, self._handle))
 
     @cached_property

@@ -60,7 +60,8 @@ def _load() -> HipLibrary:
             + ", and set ROCM_PATH to it" * (path not in bundled)
         )
     # hip-python cannot be told a path: it asks this function, once, at its first call.
-    own_search, paths.get_library_path = paths.get_library_path, lambda _: os.fsencode(path)
+    own_search = paths.get_library_path
+    paths.get_library_path = lambda shortname, bundled_location=None: os.fsencode(path)
     try:
         _, number = hip.hipRuntimeGetVersion()
     finally:

@@ -53,7 +53,7 @@ def test_the_step_form_of_a_random_network_trains(seed):
 
 def test_after_a_barrier_has_given_up_calls_take_steps():
     graph, inputs = recurrences.build(WIDE, recurrences.inputs_of(WIDE), gradients=False)
-    device = Simulator(only=lambda kernel, count: range(count - kernel.cooperative))
+    device = Simulator(only=lambda kernel, count: range(1 if kernel.cooperative else count))
     model = rf.load(rf.compile(graph, device.target), device)
     with pytest.raises(rf.Error, match="stopped waiting"):
         model.run(inputs)
