@@ -14,13 +14,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from rockfuse_runtime import forking
 from rockfuse_runtime.errors import NoDeviceError
 
 _NAME = "libamdhip64"
 _NEWEST_MAJOR, _OLDEST_MAJOR = 9, 5
 # hip-python reads a device's properties through this, which HIP 6 brought.
 _NEEDED_SYMBOL = "hipGetDevicePropertiesR0600"
-_LOADING = threading.Lock()
+_LOADING = forking.freed_in_child(threading.Lock())
 
 
 @dataclass(frozen=True)
