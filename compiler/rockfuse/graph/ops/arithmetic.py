@@ -269,9 +269,11 @@ def full_like(
     if str(layout) not in ("None", "torch.strided"):
         raise Error(f"every tensor is dense, so the layout cannot be {layout}")
     wanted = input.dtype if dtype is None else dtypes.as_dtype(dtype)
-    if isinstance(fill_value, Tensor) and not fill_value.ndim:
-        return expand(cast(detach(fill_value), wanted), input.shape)
-    return splat(input, fill_value, input.shape, computable(wanted))
+    if not isinstance(fill_value, Tensor):
+        return splat(input, fill_value, input.shape, computable(wanted))
+    if fill_value.ndim:
+        raise Error(f"fill_value must be a scalar, but its shape is {fill_value.shape}")
+    return expand(cast(detach(fill_value), wanted), input.shape)
 
 
 def _constant_like(name: str, number: int) -> Callable[..., Tensor]:
