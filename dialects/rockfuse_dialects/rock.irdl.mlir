@@ -130,6 +130,9 @@ irdl.dialect @rock {
   }
 
   // Combines the last `axes` axes. If `sparse`, the source is a selection that mostly gives zero.
+  // The last four kinds are moments, in f32: the mean is pivot + offset, and the squared distance is
+  // from the mean. Those of the same operands belong together. For them, `partial` may give counts of
+  // 0 or 1 that mark padding, or counts, offsets and squared distances, with the source as pivots.
   irdl.operation @reduce {
     %source = irdl.base "!builtin.tensor"
     %result = irdl.base "!builtin.tensor"
@@ -137,9 +140,13 @@ irdl.dialect @rock {
     %prod = irdl.is "prod"
     %max = irdl.is "max"
     %min = irdl.is "min"
-    %kind = irdl.any_of(%sum, %prod, %max, %min)
+    %count = irdl.is "count"
+    %pivot = irdl.is "pivot"
+    %offset = irdl.is "offset"
+    %squared_distance = irdl.is "squared_distance"
+    %kind = irdl.any_of(%sum, %prod, %max, %min, %count, %pivot, %offset, %squared_distance)
     %axes = irdl.base "#builtin.integer"
-    irdl.operands(source: %source)
+    irdl.operands(source: %source, partial: variadic %source)
     irdl.results(value: %result)
     irdl.attributes {"kind" = %kind, "axes" = %axes}
   }

@@ -28,6 +28,8 @@ CONVOLUTIONS = {
 # The ops whose results lie in memory from the start, and those that need their operand there.
 SOURCES = ("rock.input", "rock.parameter", "rock.constant", "rock.alloc")
 SINKS = ("rock.output", "rock.update")
+# The kinds of `rock.reduce` that one pass gives together. The mean is pivot + offset.
+MOMENTS = ("count", "pivot", "offset", "squared_distance")
 
 
 @contextmanager
@@ -98,6 +100,16 @@ def gemm(a: ir.Value, b: ir.Value, element: str, **settings: Any) -> ir.Value:
 def reduce(source: ir.Value, kind: str, axes: int, element: str, **settings: Any) -> ir.Value:
     kept = shape_of(source)[: len(shape_of(source)) - axes]
     return create("rock.reduce", [source], kept, element, kind=kind, axes=axes, **settings)
+
+
+def moment(operands: Sequence[ir.Value], kind: str, axes: int) -> ir.Value:
+    """One of MOMENTS. The operands are terms, and may go on with the rest of partial moments."""
+    shape = shape_of(operands[0])
+    return create("rock.reduce", operands, shape[: len(shape) - axes], "f32", kind=kind, axes=axes)
+
+
+def is_moment(op: ir.OpView) -> bool:
+    return name_of(op) == "rock.reduce" and attributes.get(op, "kind") in MOMENTS
 
 
 def store(value: ir.Value, destination: ir.Value, space: Sequence[Transform]) -> None:

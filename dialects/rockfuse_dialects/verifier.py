@@ -121,6 +121,11 @@ def _reduce(op: ir.OpView) -> None:
     if not 0 <= axes <= len(source):
         raise ShapeError(f"cannot combine {axes} axes of {source}")
     _expect("the result", shape_of(op.result), source[: len(source) - axes])
+    kind, allowed = attributes.get(op, "kind"), (1, 2, 4) if rock.is_moment(op) else (1,)
+    if len(op.operands) not in allowed:
+        raise TypeError(f"kind {kind} cannot take {len(op.operands)} operands")
+    if rock.is_moment(op) and {element_of(op.operands[0]), element_of(op.result)} != {"f32"}:
+        raise TypeError(f"kind {kind} is for f32")
 
 
 def _gather(op: ir.OpView) -> None:

@@ -92,7 +92,9 @@ FUNCTIONS = {
 
 def neutral(combine: str, dtype: np.dtype[Any]) -> float:
     """What a reduction of nothing gives."""
-    if combine in ("sum", "prod"):
+    if combine == "pivot":
+        return math.nan
+    if combine in ("sum", "prod", "offset", "squared_distance"):
         return int(combine == "prod")
     if dtype.kind == "b":
         return int(combine == "min")

@@ -111,6 +111,8 @@ def _evaluate(
             return pointwise.FUNCTIONS[settings["function"]].evaluate(*operands)
         case "reduce":
             combine, axes = settings["combine"], tuple(range(-settings["axes"], 0))
+            if combine not in _COMBINE:
+                return _moment(combine, operands[0], axes)
             return _COMBINE[combine](
                 operands[0], axes, initial=pointwise.neutral(combine, node.dtype)
             )
@@ -118,6 +120,14 @@ def _evaluate(
     if node.kind == "gemm":
         return first @ second.swapaxes(1, 2)
     return convolve(node.kind, settings["geometry"], shape, first, second)
+
+
+def _moment(kind: str, x: Array, axes: tuple[int, ...]) -> Any:
+    """In float64 the mean itself is the pivot, and leaves no offset."""
+    mean = x.sum(axes, keepdims=True) / np.prod([x.shape[axis] for axis in axes])
+    if kind == "squared_distance":
+        return np.square(x - mean).sum(axes)
+    return (mean if kind == "pivot" else np.zeros_like(mean)).squeeze(axes)
 
 
 def _recur(recurrence: Any, operands: Sequence[Array]) -> list[Array]:

@@ -6,6 +6,7 @@ results. They are merged in a fixed order, so results repeat bit for bit.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rockfuse.lowering.named import Named, Names
@@ -39,3 +40,11 @@ def merge(partials: Named, kept: Names, kind: str, element: str) -> Named:
     parts = [name for name in partials.names if name not in kept]
     merged = rock.reduce(partials.order(*kept, *parts).value, kind, len(parts), element)
     return Named.of(merged, kept)
+
+
+def merge_moments(partials: Mapping[str, Named], kept: Names, kind: str) -> Named:
+    """As `merge`, for one moment of the whole from all `rock.MOMENTS` of its parts."""
+    parts = [name for name in partials[kind].names if name not in kept]
+    order = ("pivot", "count", "offset", "squared_distance")
+    operands = [partials[moment].order(*kept, *parts).value for moment in order]
+    return Named.of(rock.moment(operands, kind, len(parts)), kept)

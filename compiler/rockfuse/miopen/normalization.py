@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rockfuse.graph.autodiff.backward import grad
-from rockfuse.graph.ops.reductions import mean, var
+from rockfuse.graph.ops.reductions import mean, moments
 from rockfuse.graph.ops.transcendental import rsqrt
 from rockfuse.graph.tensor import Tensor
 from rockfuse.miopen.flags import Flag
@@ -105,7 +105,8 @@ class Normalization(Layer):
             inputs[name] = (np.abs(inputs[name]) + 0.25).astype(inputs[name].dtype)
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return mean(x, self.axes, keepdim=True), var(x, self.axes, correction=0, keepdim=True)
+        seen = moments(x, self.axes)
+        return seen.mean, seen.variance()
 
     def _measure(self, x: Tensor) -> tuple[Tensor, Tensor]:
         centre, variance = self.moments(x)

@@ -12,6 +12,7 @@ from onnx import TensorProto
 
 import rockfuse as rf
 from rockfuse.graph.operation import axes_of, axis_of
+from rockfuse.graph.ops.reductions import moments
 from rockfuse.graph.primitives import convert, is_real, positions, reduce, size_of, widen
 from rockfuse.graph.tensor import Tensor
 from rockfuse.onnx.values import Converter, Known, Node, element_type, held_as
@@ -209,7 +210,8 @@ def _batch_norm(n: Node) -> list[Tensor]:
     if not training:
         return [y]
     axes = (0, *range(2, x.ndim))
-    seen = (x.mean(axes), x.var(axes, correction=0))
+    batch = moments(x, axes)
+    seen = (convert(value.squeeze(axes), x.dtype) for value in (batch.mean, batch.variance()))
     return [
         y,
         *(old * keep + new * (1 - keep) for old, new in zip((mean, variance), seen, strict=True)),
@@ -221,11 +223,11 @@ def _layer_norm(n: Node) -> list[Tensor]:
     axes = list(range(axis_of(n.get("axis", -1), x.ndim), x.ndim))
     y = rf.layer_norm(widen(x), x.shape[axes[0] :], eps=eps) * n[1]
     stashed = dtypes.BFLOAT16 if n.get("stash_type") == TensorProto.BFLOAT16 else dtypes.FLOAT32
-    spread = rf.var(widen(x), axes, correction=0, keepdim=True)
+    seen = moments(x, axes)
     return [
         convert(y if n[2] is None else y + n[2], x.dtype),
-        convert(widen(x).mean(axes, True), stashed),
-        convert((spread + eps).rsqrt(), stashed),
+        convert(seen.mean, stashed),
+        convert((seen.variance() + eps).rsqrt(), stashed),
     ]
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rockfuse.graph.autodiff.views import transpose_view
+from rockfuse.graph.ops import reductions
 from rockfuse.graph.ops.arithmetic import sign, where
 from rockfuse.graph.ops.convolution import direction
 from rockfuse.graph.ops.pooling import winning_taps
@@ -108,6 +109,11 @@ def _reduce(g: Tensor, y: Tensor, x: Tensor) -> Gradients:
 
     if settings["combine"] == "sum":
         return [spread(g)]
+    if settings["combine"] == "offset":  # the pivot is detached, so this stands for the mean
+        return [spread(g / reductions.count(x, tuple(axes)))]
+    if settings["combine"] == "squared_distance":
+        seen = reductions.moments(x, axes)
+        return [spread(g * 2) * (x - seen.pivot - seen.offset)]
     if settings["combine"] == "prod":  # the product of the others, also where one of them is zero
         others = where(x == 0, 1, widen(x))
         zeros_elsewhere = spread(count(x == 0)) > convert(x == 0, dtypes.FLOAT32)

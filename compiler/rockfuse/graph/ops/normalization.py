@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rockfuse.graph.operation import Ints, fixed, operation, per_axis, tensor
-from rockfuse.graph.ops.arithmetic import clamp, detach
+from rockfuse.graph.ops.arithmetic import detach
 from rockfuse.graph.ops.convolution import per_channel
-from rockfuse.graph.ops.reductions import count, mean
+from rockfuse.graph.ops.reductions import moments
 from rockfuse.graph.ops.transcendental import rsqrt
 from rockfuse.graph.primitives import Operand, convert, float_type, view, widen
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import volume
-from rockfuse_dialects.transforms import Merge, Pad, Slice, Unmerge
+from rockfuse_dialects.transforms import Merge, Unmerge
 from rockfuse_runtime import Error
 
 
@@ -37,10 +37,10 @@ def batch_norm(
     if training:
         if volume(x.shape[axis] for axis in axes) < 2:
             raise Error(f"training needs more than one value a channel, but the shape is {x.shape}")
-        x, origin, centre, variance = moments(x, axes)
-        samples = count(x, axes)
-        _track("running_mean", running_mean, origin + centre, momentum)
-        _track("running_var", running_var, variance * (samples / (samples - 1)), momentum)
+        seen = moments(x, axes)
+        x, centre, variance = x - seen.pivot, seen.offset, seen.variance()
+        _track("running_mean", running_mean, seen.mean, momentum)
+        _track("running_var", running_var, seen.variance(correction=1), momentum)
     else:
         centre = detach(_channelwise("running_mean", running_mean, x))
         variance = detach(_channelwise("running_var", running_var, x))
@@ -94,23 +94,12 @@ def group_norm(
     return convert(y if bias is None else y + _channelwise("bias", bias, y), float_type(input))
 
 
-def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`x` less an origin, that origin, and the mean and the variance of what is left.
-
-    Both sums take one pass. With one of the values as origin, their difference loses few digits.
-    """
-    first = (link for axis in axes for link in (Pad(axis, 0, 0), Slice(axis, 0, 1)))
-    origin = detach(view(x, *first))
-    moved = x - origin
-    centre, squares = (mean(it, tuple(axes), keepdim=True) for it in (moved, moved * moved))
-    return moved, origin, centre, clamp(squares - centre * centre, min=0)
-
-
 def _standardized(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
     if not volume(x.shape):
         return widen(x)
-    moved, _, centre, variance = moments(widen(x), axes)
-    return (moved - centre) * rsqrt(variance + eps)
+    x = widen(x)
+    seen = moments(x, axes)
+    return (x - seen.pivot - seen.offset) * rsqrt(seen.variance() + eps)
 
 
 def _track(name: str, running: Tensor | None, observed: Tensor, momentum: Operand) -> None:

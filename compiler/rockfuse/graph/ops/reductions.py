@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import builtins
 import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rockfuse.graph.operation import Ints, axes_of, axis_of, listed_axes, operation
@@ -50,6 +52,39 @@ def count(x: Tensor, dim: Ints | None) -> Operand:
         if isinstance(size, Symbol):
             total = size_of(x, size) * (total * 1.0)
     return total
+
+
+@dataclass(frozen=True)
+class Moments:
+    """In float32, with the reduced axes kept. The mean is `pivot + offset`, to extra precision.
+
+    The pivot has no gradient, so `x - pivot` is as good as `x` wherever a shift does not matter.
+    """
+
+    pivot: Tensor
+    offset: Tensor
+    squared_distance: Tensor
+    count: Operand
+
+    @property
+    def mean(self) -> Tensor:
+        return self.pivot + self.offset
+
+    def variance(self, correction: float = 0) -> Tensor:
+        freedom = self.count - correction if correction else self.count
+        freedom = clamp(freedom, min=0) if isinstance(freedom, Tensor) else max(freedom, 0)
+        return self.squared_distance / freedom
+
+
+def moments(x: Tensor, axes: Sequence[int]) -> Moments:
+    """They take one pass over `x` together."""
+    # With no axes, each element is a group of its own.
+    terms, reduced = (widen(x), axes) if axes else (view(widen(x), Merge(x.ndim, 0)), [x.ndim])
+    pivot, offset, squared_distance = (
+        view(reduce(terms, kind, reduced), *(Merge(axis, 0) for axis in axes))
+        for kind in ("pivot", "offset", "squared_distance")
+    )
+    return Moments(detach(pivot), offset, squared_distance, count(terms, tuple(reduced)))
 
 
 @operation
@@ -142,10 +177,9 @@ def var(
         correction = 1 if unbiased is None else int(bool(unbiased))
     elif unbiased is not None:
         raise Error("give unbiased or correction, not both")
-    freedom = count(input, dim) - correction
-    freedom = clamp(freedom, min=0) if isinstance(freedom, Tensor) else max(freedom, 0)
-    centred = widen(input) - mean(widen(input), dim, keepdim=True)
-    return convert(sum(centred * centred, dim, keepdim) / freedom, float_type(input))
+    axes = axes_of(dim, input.ndim)
+    variance = moments(input, axes).variance(correction)
+    return convert(variance if keepdim else variance.squeeze(axes), float_type(input))
 
 
 @operation

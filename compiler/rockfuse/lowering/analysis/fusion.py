@@ -112,6 +112,7 @@ class _Fusion:
         # The number of the latest group that each value depends on.
         self._latest: dict[ir.Value, int] = {}
         self._siblings: dict[tuple[object, ...], Group] = {}
+        self._moments: dict[tuple[ir.Value, ...], Group] = {}
         for value in self._values:
             self._place(value)
         self._choose_stores(self._find_demands())
@@ -122,9 +123,7 @@ class _Fusion:
         op, operands = value.owner, self._operands[value]
         latest = self._latest[value] = max(self._latest.get(base, -1) for base, _ in operands)
         if rock.name_of(op) == "rock.reduce":
-            # Reductions of one shape that are ready together, such as two moments, share a pass.
-            key = (shape_of(op.operands[0]), attributes.get(op, "axes"), latest)
-            self._start_among_siblings(value, key, _MAX_REDUCTIONS)
+            self._place_reduction(value, latest)
         elif rock.name_of(op) == "rock.rnn":
             first = self._members.get(op.results[0])
             self._start(value, first.group if first else None)
@@ -139,6 +138,23 @@ class _Fusion:
             self._start_among_siblings(value, (shape_of(value), latest), _MAX_COPIES)
         if value in self._members:
             self._members[value].group.ops += 1
+
+    def _place_reduction(self, value: ir.Value, latest: int) -> None:
+        """Reductions of one shape share a pass if they are ready together, or read one tensor."""
+        op, source = value.owner, self._operands[value][0][0]
+        if rock.is_moment(op) and (group := self._moments.get(tuple(op.operands))):
+            self._start(value, group)  # an offset fits only the pivot of its own kernel
+            return
+        space = (shape_of(op.operands[0]), attributes.get(op, "axes"))
+        # As the sum of dy * x joins that of dy, though it alone waits for a norm's moments.
+        earlier = (self._siblings.get((space, base)) for base, _ in self._operands.get(source, ()))
+        for sibling in filter(None, earlier):
+            if sibling.number > latest:
+                self._siblings.setdefault((space, latest), sibling)
+        self._start_among_siblings(value, (space, latest), _MAX_REDUCTIONS)
+        self._siblings[space, source] = self._members[value].group
+        if rock.is_moment(op):
+            self._moments[tuple(op.operands)] = self._members[value].group
 
     def _start(self, value: ir.Value, group: Group | None = None) -> None:
         if group is None:

@@ -54,9 +54,9 @@ def _reorder_reduction(op: ir.OpView) -> tuple[Permute, ir.Value]:
     kept, reduced = (
         _by_stride(axes, strides) for axes in (range(split), range(split, len(strides)))
     )
-    source = rock.transform(op.operands[0], Permute(kept + reduced))
-    result = tensor_type(shape_of(source)[:split], element_of(op.result))
-    return Permute(kept), rock.like(op, [source], result)
+    sources = [rock.transform(operand, Permute(kept + reduced)) for operand in op.operands]
+    result = tensor_type(shape_of(sources[0])[:split], element_of(op.result))
+    return Permute(kept), rock.like(op, sources, result)
 
 
 def _channels_last(value: ir.Value) -> Permute:

@@ -15,7 +15,7 @@ from rockfuse.lowering.rewriting import (
     options_of,
     replace,
 )
-from rockfuse.lowering.splitting import Split, merge
+from rockfuse.lowering.splitting import Split, merge, merge_moments
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import is_float
@@ -36,7 +36,7 @@ def split_reductions(module: ir.Operation) -> None:
     for op in ops_named(main, "rock.reduce"):
         if split := _choose(op, chip):
             with before(op):
-                replace(op, _in_parts(op, split))
+                replace(op, (_moment_in_parts if rock.is_moment(op) else _in_parts)(op, split))
     canonicalize(main)
 
 
@@ -49,7 +49,7 @@ def _choose(op: ir.OpView, chip: Chip) -> Split | None:
         chip.compute_units * _WORKGROUPS_PER_UNIT // workgroups,
         results * terms // (workgroups * _MIN_TERMS_PER_WORKGROUP),
     )
-    if parts < _MIN_PARTS or attributes.get(op, "untiled"):
+    if parts < _MIN_PARTS or attributes.get(op, "untiled") or len(op.operands) > 1:
         return None
     return Split.of(terms, parts, _CHUNK_MULTIPLE)
 
@@ -61,6 +61,17 @@ def _in_parts(op: ir.OpView, split: Split) -> ir.Value:
     settings = {key: attributes.get(op, key) for key in ("sparse", "solver")}
     partials = rock.reduce(chunks, kind, 1, "f32" if is_float(element) else element, **settings)
     return merge(Named.of(partials, ["part", *kept]), kept, kind, element).value
+
+
+def _moment_in_parts(op: ir.OpView, split: Split) -> ir.Value:
+    """Each moment needs all the partial ones. CSE then makes its siblings share them."""
+    source, kept = op.operands[0], spatial("kept", len(shape_of(op.result)))
+    counts = rock.splat(1, shape_of(source), "f32")
+    chunks = [_chunks(value, kept, split, 0.0) for value in (source, counts)]
+    partials = {
+        kind: Named.of(rock.moment(chunks, kind, 1), ["part", *kept]) for kind in rock.MOMENTS
+    }
+    return merge_moments(partials, kept, attributes.get(op, "kind")).value
 
 
 def _chunks(source: ir.Value, kept: list[str], split: Split, fill: float) -> ir.Value:

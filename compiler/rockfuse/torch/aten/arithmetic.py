@@ -8,8 +8,7 @@ from typing import Any
 
 import rockfuse as rf
 from rockfuse.graph.operation import axes_of
-from rockfuse.graph.ops.normalization import moments
-from rockfuse.graph.ops.reductions import count
+from rockfuse.graph.ops.reductions import moments
 from rockfuse.graph.primitives import is_real, widen
 from rockfuse.graph.tensor import Tensor
 
@@ -39,10 +38,9 @@ def _var_mean(
     x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     axes = axes_of(dim, x.ndim)
-    _, origin, centre, variance = moments(widen(x), axes)
-    if correction := 1 if correction is None else correction:
-        variance *= count(x, axes) / (variance.ones_like() * count(x, axes) - correction).relu()
-    spread, mean = (it if keepdim else it.squeeze(axes) for it in (variance, origin + centre))
+    seen = moments(x, axes)
+    variance = seen.variance(1 if correction is None else correction)
+    spread, mean = (it if keepdim else it.squeeze(axes) for it in (variance, seen.mean))
     return spread, mean
 
 

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mlir import ir
 
 from rockfuse.graph.pointwise import neutral
-from rockfuse.lowering.analysis.access import Guards
+from rockfuse.lowering.analysis import access
+from rockfuse.lowering.analysis.access import Guards, ThreadTile
 from rockfuse.lowering.emit.tensors import Tensors, contract
 from rockfuse.lowering.emit.tiles.reduction import State
-from rockfuse.lowering.emit.values import Value, apply, constant
+from rockfuse.lowering.emit.values import Value, apply, constant, where
+from rockfuse.lowering.kernels.reduce.moments import Moments
 from rockfuse_dialects import attributes, rock
-from rockfuse_dialects.attributes import element_of
+from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import accumulator_of, is_float
 from rockfuse_dialects.transforms import Coordinates
 from rockfuse_runtime.dtypes import BY_MLIR_NAME
@@ -52,8 +55,17 @@ class Combiner(ABC):
     def results(self, state: State) -> dict[ir.Value, Value]: ...
 
 
-def combiners_of(reductions: Sequence[ir.OpView]) -> list[Combiner]:
-    return [_Total(op) for op in reductions]
+def combiners_of(
+    reductions: Sequence[ir.OpView], results: Coordinates, thread_tile: ThreadTile
+) -> list[Combiner]:
+    """For a thread's tile of `results`. The moments of the same operands share a combiner."""
+    moments = defaultdict(list)
+    for op in filter(rock.is_moment, reductions):
+        moments[tuple(op.operands)].append(op)
+    return [
+        *(_Total(op) for op in reductions if not rock.is_moment(op)),
+        *(_Moments(ops, _shares_count(ops[0], results, thread_tile)) for ops in moments.values()),
+    ]
 
 
 class _Total(Combiner):
@@ -96,3 +108,44 @@ class _Total(Combiner):
             return apply("arith.addf", total, part, fastmath=contract())
         methods = {"sum": "__add__", "prod": "__mul__", "max": "maximum", "min": "minimum"}
         return getattr(total, methods[self._kind])(part)
+
+
+class _Moments(Combiner):
+    """Those of a step's terms are formed together, and then merged with the earlier ones."""
+
+    def __init__(self, ops: Sequence[ir.OpView], shares_count: bool) -> None:
+        self._ops, self._shares_count = ops, shares_count
+
+    def start(self, width: int) -> list[Value]:
+        zero = constant(0, "f32", width)
+        return [zero[0] if self._shares_count else zero, zero, zero, zero]
+
+    def add(self, state: State, terms: Terms) -> State:
+        earlier, tensors = Moments(*state), terms.tensors
+        values, *partial = (
+            terms.read(operand, 0).astype("f32") for operand in self._ops[0].operands
+        )
+        if not partial:
+            partial = [where(tensors.mask(terms.outside), values.like(1), 0)]
+        pivots, counts, *rest = (whole.split(earlier.pivot.width) for whole in (values, *partial))
+        counts = [count[: earlier.count.width] for count in counts]
+        parts = map(Moments, counts, pivots, *rest) if rest else [Moments.of(pivots, counts)]
+        return functools.reduce(Moments.merged, parts, earlier).state
+
+    def merge(self, first: State, second: State) -> State:
+        return Moments(*first).merged(Moments(*second)).state
+
+    def results(self, state: State) -> dict[ir.Value, Value]:
+        moments = Moments(*state).finished()
+        return {op.result: getattr(moments, attributes.get(op, "kind")) for op in self._ops}
+
+
+def _shares_count(op: ir.OpView, results: Coordinates, thread_tile: ThreadTile) -> bool:
+    """Whether all of a thread's results have the same terms, so that one division serves them."""
+    if len(op.operands) == 1:
+        return True
+    base, view = rock.split_view(op.operands[1])
+    terms = access.axes(shape_of(op.operands[1])[len(results) :])
+    _, guards = access.locate(view, results + terms, ())
+    alike = all(guard.variables.isdisjoint(thread_tile.variables) for guard in guards)
+    return alike and rock.producer(base) == "arith.constant"

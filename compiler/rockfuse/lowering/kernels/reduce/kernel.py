@@ -48,7 +48,7 @@ def _totals(
     block, rank = ThreadTile(reduced.tile + kept.tile), len(reduced.tile)
     results, unused = kept.place(kernel.workgroup * config.owners + owner, block.offsets[rank:])
 
-    combiners = combiners_of(body.reductions)
+    combiners = combiners_of(body.reductions, results, block)
     starts = [combiner.start(math.prod(kept.tile)) for combiner in combiners]
     steps = (size_index(reduced.count) + (config.reducers - 1)) // config.reducers
     with kernel.loop(steps, [value for state in starts for value in state]) as loop:
