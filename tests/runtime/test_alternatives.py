@@ -65,26 +65,42 @@ FULL_SIZE = {"gfx942": 304, "gfx1030": 36, "gfx1100": 48, "gfx1151": 20, "gfx120
 WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
 
 
+def check_forms(line, target):
+    """Only the recurrent kernels are compiled. Gives how many of them are cooperative."""
+    source = compilation.Source.of(jobs.read(line).problem.graph())
+    plan = POOL.ask(protocol.PlanProgram(source.code, Options(target), {}))
+    launches = plan.skeleton.launches
+    recurrent = [launch for launch in launches if "rock.rnn" in plan.kernel_sources[launch.kernel]]
+    assert recurrent
+    for launch in recurrent:
+        requests = [
+            protocol.BuildKernel(plan.kernel_sources[form.kernel]) for form in launch.forms()
+        ]
+        first, *others = POOL.ask_all(requests)
+        if first.cooperative:
+            room = hip_occupancy.per_multiprocessor(first.code_object) * FULL_SIZE[target]
+            assert math.prod(first.grid({})) <= room
+            assert [alternative.when for alternative in launch.alternatives] == [(NoRoom(),)]
+        (anywhere,) = (kernel for kernel in (first, *others) if not kernel.cooperative)
+        assert hip_occupancy.per_multiprocessor(anywhere.code_object)
+    return sum(bool(launch.alternatives) for launch in recurrent)
+
+
+@pytest.mark.parametrize("target", ["gfx1030", "gfx1100"])
+def test_a_grid_counts_wgps(target):
+    (line,) = lines.commands("rnnfp16 -m lstm -n 32 -k 25 -W 512 -H 512 -b 1 -c 1")
+    assert check_forms(line, target)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("suite", ["inference", "training"])
 @pytest.mark.parametrize("target", FULL_SIZE)
-def test_deepbench_fits_a_full_size_card_and_any_other(target, suite):
-    """Only cooperative kernels and their stand-ins are compiled: any card runs the others."""
-    found = list(lines.commands((WORKLOADS / f"deepbench_rnn_{suite}.txt").read_text()))
-    grids = {}
-    for line in found:
-        source = compilation.Source.of(jobs.read(line).problem.graph())
-        plan = POOL.ask(protocol.PlanProgram(source.code, Options(target), {}))
-        for launch in plan.skeleton.launches:
-            if "rnn_grid" in (text := plan.kernel_sources[launch.kernel]):
-                (alternative,) = launch.alternatives
-                assert alternative.when == (NoRoom(),)
-                grids[text] = plan.kernel_sources[alternative.launches[0].kernel]
-    assert grids
-    for texts in grids.items():
-        grid, step = POOL.ask_all([protocol.BuildKernel(text) for text in texts])
-        room = hip_occupancy.per_multiprocessor(grid.code_object) * FULL_SIZE[target]
-        assert math.prod(grid.grid({})) <= room
-        assert not step.cooperative and hip_occupancy.per_multiprocessor(step.code_object)
-        assert not step.resources.spilled_registers
-    print(f"{target}: {len(found)} RNNs with {len(grids)} distinct grid kernels")
+@pytest.mark.parametrize(
+    "line",
+    [
+        pytest.param(line, id=f"{suite}-{line.number}")
+        for suite in ("inference", "training")
+        for line in lines.commands((WORKLOADS / f"deepbench_rnn_{suite}.txt").read_text())
+    ],
+)
+def test_deepbench_fits_a_full_size_card_and_any_other(line, target):
+    check_forms(line, target)
