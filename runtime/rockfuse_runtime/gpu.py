@@ -89,11 +89,12 @@ class GpuDevice(Device):
 
         In the default capture mode, an allocation or a wait would invalidate any thread's capture.
         """
-        mode = self.exchange_capture_mode(_RELAXED_CAPTURE_MODE)
-        try:
-            return self.enqueue(name, *arguments)
-        finally:
-            self.exchange_capture_mode(mode)
+        with ExitStack() as restore:
+            # CUDA may want a context even to change the mode.
+            restore.callback(self.restore_current, self.make_current())
+            mode = self.exchange_capture_mode(_RELAXED_CAPTURE_MODE)
+            restore.callback(self.exchange_capture_mode, mode)
+            return self.call_anywhere(name, *arguments)
 
     def enqueue(self, name: str, *arguments: Any) -> Any:
         """A quicker `call`, for what concerns one stream alone."""

@@ -1,12 +1,14 @@
-"""What the real cuda-bindings send to the driver for a graph. test_gpu.py runs it on a GPU."""
+"""What the real cuda-bindings send to the driver. test_gpu.py runs the same on a GPU."""
 
 import ctypes
+import gc
 import itertools
 import struct
 from dataclasses import replace
 
 import pytest
 
+import rockfuse as rf
 import samples
 from rockfuse_runtime import loader
 from rockfuse_runtime.device import Dispatch
@@ -66,6 +68,7 @@ class Driver(StandInLibrary):
         put(out, self.contexts.pop())
 
     def cuThreadExchangeStreamCaptureMode(self, slot):
+        assert self.contexts[-1] == OURS
         mode = ctypes.c_int.from_address(slot)
         self.mode, mode.value = mode.value, self.mode
 
@@ -104,6 +107,69 @@ class Driver(StandInLibrary):
 
     def cuGraphExecDestroy(self):
         pass
+
+
+class LoadingDriver(Driver):
+    """It also has memory, modules, streams and events, and notes the grid of each launch."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.blocks, self.launches = {}, []
+
+    def _new(self, out):
+        assert (self.contexts[-1], self.mode) == (OURS, RELAXED)
+        put(out, next(self._handles))
+
+    cuStreamCreate = cuEventCreate = cuModuleLoadData = cuModuleGetFunction = _new
+
+    def _accept(self):
+        assert self.contexts[-1] == OURS
+
+    cuFuncSetAttribute = cuModuleUnload = cuStreamSynchronize = cuStreamWaitEvent = _accept
+    cuEventRecord = cuEventSynchronize = cuEventDestroy = cuGraphLaunch = _accept
+
+    def cuEventElapsedTime(self, out):
+        put(out, 2.0, ctypes.c_float)
+
+    def cuMemAlloc(self, out, nbytes):
+        block = ctypes.create_string_buffer(nbytes)
+        self.blocks[ctypes.addressof(block)] = block
+        put(out, ctypes.addressof(block))
+
+    def cuMemFree(self, address):
+        del self.blocks[address]
+
+    def cuMemcpyHtoDAsync(self, to, source, nbytes):
+        ctypes.memmove(to, source, nbytes)
+
+    cuMemcpyDtoHAsync = cuMemcpyHtoDAsync
+
+    def cuLaunchKernelEx(self, config):
+        self.launches.append((ctypes.c_uint.from_address(config).value, False))
+
+    def cuLaunchCooperativeKernel(self, function, workgroups):
+        self.launches.append((as_int(workgroups), True))
+
+
+@in_a_process
+def test_a_models_whole_life_leaves_the_context_and_the_mode(folder):
+    driver, program = LoadingDriver(folder), rf.compile(samples.grid_rnn(), "sm_90")
+    model = rf.load(program, "cuda")
+    device, stream = model.device, model.device.create_stream()
+    inputs = {name: device.put(array) for name, array in samples.RNN_INPUTS.items()}
+    assert (inputs["x"].numpy() == samples.SEQUENCE).all()
+    out = model.run(inputs, stream=stream)
+    kernels = [program.kernels[launch.kernel] for launch in program.launches]
+    assert driver.launches == [(kernel.grid({})[0], kernel.cooperative) for kernel in kernels]
+    model.run(inputs, stream=stream, out=out)
+    assert driver.calls["cuGraphLaunch"] == len(driver.cooperative) == 1
+    assert model.time(inputs, repeats=2) == pytest.approx(1e-3)
+
+    del model, inputs, out
+    gc.collect()
+    device.trim()
+    assert not driver.blocks and driver.calls["cuModuleUnload"] == driver.calls["cuModuleLoadData"]
+    assert (driver.contexts, driver.mode, driver.complaints) == ([THEIRS], 0, [])
 
 
 @in_a_process
