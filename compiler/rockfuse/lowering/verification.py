@@ -21,6 +21,7 @@ from rockfuse_dialects.hints import Count, Positive
 from rockfuse_dialects.sizes import Size
 from rockfuse_dialects.verifier import VerificationError
 from rockfuse_runtime.errors import unknown
+from rockfuse_runtime.program import Condition
 
 
 class _Launch(TypedDict):
@@ -59,11 +60,8 @@ DECLARATIONS: Declarations = {
         "plan": Declared(GemmPlan, "the order in which workgroups take a GEMM's tiles"),
         "weight_placements": Declared(tuple[WeightPlacement, ...], "one for each rnn product"),
     },
-    "func.call": {
-        **_upstream("callee"),
-        "alt_kernel": Declared(str, "the callee's FP16 ALT twin"),
-        "alt": Declared(bool, "takes the twin, unless the user overrides that"),
-    },
+    "func.call": _upstream("callee"),
+    "rock.alternative": {"when": Declared(tuple[Condition, ...], "conditions, all to hold")},
     "gpu.module": {
         **_upstream("sym_name llvm.data_layout"),
         "rock.launch": Declared(_Launch, "how to launch the kernel, and how to show it"),
