@@ -15,9 +15,12 @@ from rockfuse.build import compilation
 from rockfuse.build.options import Options
 from rockfuse.build.workers import protocol
 from rockfuse.build.workers.pool import POOL
+from rockfuse.inspection import facts
 from rockfuse.miopen import jobs, lines
 from rockfuse.simulator.device import Simulator
+from rockfuse_runtime.loader import read_program
 from rockfuse_runtime.program import NoRoom
+from samples import SAMPLES
 
 WIDE = Case(hidden=203, steps=3, batch=2)
 
@@ -49,6 +52,16 @@ def test_the_step_form_of_a_random_network_trains(seed):
     case = replace(case, width=hidden if case.skip_input else case.width)
     case = replace(case, projection=case.projection and 200)
     check_steps(case, [*support.FAMILIES, "gfx90a"][seed % 5])
+
+
+def test_inspect_names_the_step_form_and_plans_its_scratch():
+    program = read_program(SAMPLES.with_name("version 2") / "grid_rnn.rfp")
+    rows = [facts.launch_row(program, number) for number in range(len(program.launches))]
+    assert {(row["solver"], row["without room"]) for row in rows if row["without room"]} == {
+        ("rnn_grid", "rnn_step")
+    }
+    ends = [buffer.offset + buffer.nbytes for buffer in facts.memory_plan(program)]
+    assert 0 <= program.workspace_bytes - max(ends) < 256
 
 
 def test_after_a_barrier_has_given_up_calls_take_steps():

@@ -9,6 +9,7 @@ from typing import Any
 from rockfuse.hardware import chips
 from rockfuse.toolchain import machine_code
 from rockfuse_runtime import Error, Program
+from rockfuse_runtime.program import Launch, NoRoom
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,19 @@ def launch_row(program: Program, number: int) -> dict[str, object]:
     }
     if any(it.alt_kernel is not None for it in program.launches):
         row["FP16 ALT"] = None if launch.alt_kernel is None else ("off", "on")[launch.alt]
+    if any(_without_room(program, other) for other in program.launches):
+        row["without room"] = _without_room(program, launch) or None
     return row
+
+
+def _without_room(program: Program, launch: Launch) -> str:
+    """The solvers that take a cooperative kernel's place."""
+    return " + ".join(
+        program.kernels[replacement.kernel].solver
+        for alternative in launch.alternatives
+        if NoRoom() in alternative.when
+        for replacement in alternative.launches
+    )
 
 
 def reports(program: Program) -> dict[str, dict[str, Any]]:
@@ -66,7 +79,7 @@ def reports(program: Program) -> dict[str, dict[str, Any]]:
 def memory_plan(program: Program) -> list[Buffer]:
     buffers: dict[str, Buffer] = {}
     for number, launch in enumerate(program.launches):
-        for it in launch.arguments:
+        for it in (argument for form in launch.forms() for argument in form.arguments):
             if it.space == "workspace":
                 first = buffers.get(it.name, Buffer(it.offset, it.nbytes, number, number))
                 buffers[it.name] = replace(first, last_launch=number)
