@@ -15,6 +15,7 @@ from rockfuse.build.compilation import Source
 from rockfuse.build.options import Options
 from rockfuse.checkup import cases, outcomes, runner
 from rockfuse.checkup.privacy import anonymous
+from rockfuse_runtime.device import NoRoomError
 
 CASES = {case.name: case for case in cases.all_cases()}
 
@@ -42,6 +43,15 @@ def test_the_simulator_says_so_and_gives_no_time(check):
 def test_a_solver_that_the_chip_lacks_is_skipped(check):
     (case,) = check("--only", "implicit_gemm forward", "--target", "gfx1030")[1]["cases"]
     assert case["status"] == "skipped" and "matrix" in case["message"]
+
+
+def test_a_grid_that_the_device_has_no_room_for_is_skipped(check, monkeypatch):
+    def refuse(self, case, program):
+        raise NoRoomError.of(program.kernels[-1], 2, "it has no cooperative launch")
+
+    monkeypatch.setattr(runner.Runner, "run", refuse)
+    (case,) = check("--only", "rnn grid backward")[1]["cases"]
+    assert case["status"] == "skipped" and "no cooperative launch" in case["message"]
 
 
 class Calls:
@@ -163,9 +173,11 @@ def test_cases_have_the_kernels_that_they_are_named_for(target):
         return [program.kernels[launch.kernel] for launch in program.launches]
 
     assert [len(launched(name)) for name in ("gemm split-K", "split reduction")] == [2, 2]
-    for name in ("prologue", "epilogue: residual, GELU", "epilogue: bias, batch norm, ReLU"):
+    assert [kernel.fused for kernel in launched("prologue")] == [("add", "conv2d")]
+    for name in ("epilogue: residual, GELU", "epilogue: bias, batch norm, ReLU"):
         assert len(launched(name)) == 1
     assert any(kernel.cooperative for kernel in launched("rnn grid"))
+    assert compiled("rnn wide", target).launches[-1].alternatives
     assert sum(kernel.cooperative for kernel in launched("rnn grid backward")) == 2
     assert len(launched("graph replay")) > 2
 

@@ -18,6 +18,7 @@ import rockfuse as rf
 import samples
 from rockfuse import api
 from rockfuse.build import compilation
+from rockfuse.checkup import report as checkup_report
 from rockfuse_runtime import hip_library, loader
 from stand_in_hip import GLOBAL_MODE, Card, StandIn
 from stand_in_library import in_a_process
@@ -230,6 +231,9 @@ def test_passes_over_an_integrated_gpu_and_leaves_the_current_device(folder):
         gc.collect()
         device.trim()
         assert hip.calls["hipModuleUnload"] and hip.thread.device == 1
+
+        described = checkup_report.machine("gfx1100", device, "")["gpu"]
+        assert (described["multiprocessors"], described["hip"]) == (48, "7.2")
 
         report = doctor()
         assert f"HIP 7.2 at {SYSTEM.absolute()}" in report

@@ -194,6 +194,8 @@ def all_cases() -> Iterator[Case]:
     for strategy in ("batch", "grid", "step"):
         yield GraphCase(f"rnn {strategy}", partial(networks.lstm, strategy=strategy), (1, 1))
     yield GraphCase("rnn grid backward", partial(networks.lstm, strategy="grid", backward=True))
+    # A grid where the device has room for one, and else its step form.
+    yield GraphCase("rnn wide", partial(networks.lstm, strategy="auto", hidden=320), (1, 1))
     yield GraphCase("training step", networks.training_step, (1, 1, 1))
     yield GraphCase("open batch", partial(networks.classifier, batch=Dim("batch", 9)), (9, 1, 5))
     yield GraphCase(

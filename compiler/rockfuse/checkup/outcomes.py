@@ -19,6 +19,7 @@ from rockfuse.checkup.cases import Case, LineCase
 from rockfuse.checkup.privacy import anonymous
 from rockfuse.checkup.runner import Runner
 from rockfuse_runtime import Error, Program
+from rockfuse_runtime.device import NoRoomError
 from rockfuse_runtime.errors import RunError
 
 
@@ -101,7 +102,7 @@ def _finish(case: Case, outcome: Outcome, compiled: Future[Program], runner: Run
         program = compiled.result()
         outcome.kernels = _describe(program)
         passed, outcome.error, outcome.seconds = runner.run(case, program)
-    except _SkippedError as reason:
+    except (_SkippedError, NoRoomError) as reason:
         outcome.status, outcome.message = "skipped", anonymous(str(reason))
     except Error as error:
         outcome.message = anonymous(str(error))

@@ -12,13 +12,14 @@ from typing import Any
 from rockfuse.build import cache
 from rockfuse.checkup.outcomes import Outcome
 from rockfuse.checkup.privacy import anonymous
-from rockfuse_runtime import Device
+from rockfuse_runtime.gpu import GpuDevice
+from rockfuse_runtime.hip import HipDevice
 
 FORMAT = 1
 _PACKAGES = ("rockfuse", *cache.TOOLCHAIN, "hip-python", "numpy")
 
 
-def machine(target: str, gpu: Device | None, why_simulated: str) -> dict[str, Any]:
+def machine(target: str, gpu: GpuDevice | None, why_simulated: str) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "target": target,
@@ -52,10 +53,13 @@ def results(outcomes: Sequence[Outcome], *, complete: bool) -> dict[str, Any]:
     }
 
 
-def _describe_gpu(gpu: Device) -> dict[str, Any]:
+def _describe_gpu(gpu: GpuDevice) -> dict[str, Any]:
     return {
         "kind": gpu.kind,
         "name": gpu.name,
         "memory_gib": round(gpu.memory_bytes / 2**30),
+        "multiprocessors": gpu.multiprocessors,
+        "cooperative_launch": gpu.launches_cooperatively,
+        "hip": ".".join(map(str, gpu.library.version)) if isinstance(gpu, HipDevice) else None,
         "passes_for_another_chip": bool(os.environ.get("HSA_OVERRIDE_GFX_VERSION")),
     }

@@ -12,8 +12,9 @@ from rockfuse.checkup import outcomes, report
 from rockfuse.checkup.outcomes import Outcome
 from rockfuse.cli import models
 from rockfuse.cli.output import FAILED, to_json
-from rockfuse_runtime import Device, Error, files, loader
+from rockfuse_runtime import Error, files, loader
 from rockfuse_runtime.errors import NoDeviceError
+from rockfuse_runtime.gpu import GpuDevice
 
 _DEFAULT_OUTPUT = Path("rockfuse-check.json")
 
@@ -30,7 +31,7 @@ def command(
     target = api.resolve_target(target, device)
     gpu, why_simulated = _find_gpu(device, target)
     # By its number: should a fault take this GPU away, "auto" would go on without it.
-    planned = outcomes.run_all(target, f"{gpu.kind}:{gpu.dlpack_device[1]}" if gpu else "sim", only)
+    planned = outcomes.run_all(target, f"{gpu.kind}:{gpu.ordinal}" if gpu else "sim", only)
     machine = report.machine(target, gpu, why_simulated)
     done: list[Outcome] = []
 
@@ -54,7 +55,7 @@ def command(
         raise typer.Exit(FAILED)
 
 
-def _find_gpu(device: str, target: str) -> tuple[Device | None, str]:
+def _find_gpu(device: str, target: str) -> tuple[GpuDevice | None, str]:
     """The GPU, or else why the simulator takes its place."""
     reason = "--device sim was given"
     if device != "sim":
