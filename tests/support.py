@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional
 
@@ -20,6 +21,11 @@ OLDER_TARGETS = ["gfx900", "gfx906", "gfx90c", "gfx1010", "gfx1011", "gfx1012"]
 # The chips that all others are siblings of.
 AMD_TARGETS = "gfx900 gfx906 gfx908 gfx90a gfx942 gfx950".split()
 AMD_TARGETS += "gfx1010 gfx1012 gfx1030 gfx1100 gfx1151 gfx1201".split()
+
+
+def slow_except(quick, targets):
+    """Parameters for a test that runs by default on one target alone."""
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name != quick)) for name in targets]
 
 
 class _Torch:

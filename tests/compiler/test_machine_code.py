@@ -57,7 +57,7 @@ def test_matrix_instructions_run_with_every_lane_on(target):
     """With a batch of 2, few lanes store their sums. The simulator runs IR and cannot see it."""
     case, g = recurrences.Case(dtype="float16", width=16, hidden=512), rf.Graph()
     g.output("y", rf.lstm(g.input("x", (5, 2, 16), "float16"), recurrences.weights_of(case))[0])
-    (kernel,) = (it for it in rf.compile(g, target).kernels if it.solver.startswith("rnn"))
+    (kernel,) = (it for it in rf.compile(g, target).kernels if it.solver == "rnn_grid")
     branches = re.findall(r"s_and_saveexec.*?s_or_b\d+ exec", kernel.assembly, re.DOTALL)
     assert branches and re.search("v_mfma|v_wmma", kernel.assembly)
     assert not [it for it in branches if re.search("v_mfma|v_wmma", it)]

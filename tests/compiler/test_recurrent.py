@@ -32,6 +32,18 @@ def test_more_random_networks_match_pytorch(target, number):
     check_drawn(target, number)
 
 
+@pytest.mark.parametrize("target", support.slow_except("gfx900", support.OLDER_TARGETS))
+def test_chips_without_a_matrix_unit_run_an_lstm(target):
+    recurrences.check(Case(dtype="float16", hidden=40), target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["grid", "step"])
+@pytest.mark.parametrize("target", support.OLDER_TARGETS)
+def test_chips_without_a_matrix_unit_share_an_lstm_among_workgroups(target, strategy):
+    recurrences.check(Case(dtype="float16", hidden=40, strategy=strategy), target)
+
+
 def large(cell, gradients):
     """The graph of batch 1000, 600 steps and 4 layers, without making its data."""
     line = f"rnn -m {cell} -n 1000 -k 600 -W 60 -H 128 -l 4 -r 1 -b 1 -c {int(not gradients)}"
@@ -195,8 +207,10 @@ def test_a_length_past_the_sequence_is_refused_before_any_launch(tmp_path):
 def test_a_problem_too_large_for_the_device_is_refused_at_load(one_target):
     g = rf.Graph()
     g.output("h", rf.lstm(g.input("x", (100_000, 50_000, 6)), WEIGHTS)[1][0])
+    with pytest.warns(UserWarning, match="the largest card"):
+        program = rf.compile(g, one_target)
     with pytest.raises(rf.Error, match=r"needs 1,4[\d,]+ bytes .* has [\d,]+: use a smaller batch"):
-        support.load(rf.compile(g, one_target))
+        support.load(program)
 
 
 def test_a_strategy_that_does_not_fit_is_refused():

@@ -45,8 +45,17 @@ def model_of(graph, target):
     ],
 )
 def test_steps_follow_pytorch(one_target, optimizer, settings):
+    check_steps(one_target, optimizer, settings)
+
+
+@pytest.mark.parametrize("target", support.slow_except("gfx1010", support.OLDER_TARGETS))
+def test_chips_without_a_matrix_unit_train(target):
+    check_steps(target, "SGD", {"lr": 0.1, "momentum": 0.9})
+
+
+def check_steps(target, optimizer, settings):
     graph = training_graph(optimizer.lower(), **settings)
-    model, state, settings = model_of(graph, one_target), {}, dict(settings)
+    model, state, settings = model_of(graph, target), {}, dict(settings)
     p = {name: support.to_torch(array) for name, array in (START | RUNNING).items()}
     trained, max_norm = (
         [p[name].requires_grad_() for name in START],

@@ -52,7 +52,7 @@ def test_resnet18_matches_pytorch(target, dtype):
 
 
 @pytest.mark.parametrize(
-    "target", [pytest.param(it, marks=[slow] * (it != "gfx942")) for it in support.AMD_TARGETS]
+    "target", support.slow_except("gfx942", sorted({*support.AMD_TARGETS, *support.OLDER_TARGETS}))
 )
 def test_resnet50_takes_few_launches_and_does_not_spill(target):
     program = rf.compile(resnet.build(resnet.seeded(50), batch=128), target)
