@@ -107,3 +107,9 @@ def test_launches_of_a_batch_norm_with_its_gradients(shape, launches):
     for number, result in enumerate([y, *rf.grad(y, [x, weight, bias], dy)]):
         g.output(f"y{number}", result, "nhwc" if result.ndim == 4 else None)
     assert len(rf.compile(g, "gfx942").kernels) <= launches
+
+
+def test_moments_of_one_tensor_along_different_axes():
+    check(
+        lambda ops, x: [ops.var(x, 1), ops.var(x), ops.var(x, 0)], random((4, 9)), target="gfx942"
+    )

@@ -112,7 +112,7 @@ class _Fusion:
         # The number of the latest group that each value depends on.
         self._latest: dict[ir.Value, int] = {}
         self._siblings: dict[tuple[object, ...], Group] = {}
-        self._moments: dict[tuple[ir.Value, ...], Group] = {}
+        self._moments: dict[tuple[object, ...], Group] = {}
         for value in self._values:
             self._place(value)
         self._choose_stores(self._find_demands())
@@ -142,10 +142,10 @@ class _Fusion:
     def _place_reduction(self, value: ir.Value, latest: int) -> None:
         """Reductions of one shape share a pass if they are ready together, or read one tensor."""
         op, source = value.owner, self._operands[value][0][0]
-        if rock.is_moment(op) and (group := self._moments.get(tuple(op.operands))):
+        space = (shape_of(op.operands[0]), attributes.get(op, "axes"))
+        if rock.is_moment(op) and (group := self._moments.get((space, *op.operands))):
             self._start(value, group)  # an offset fits only the pivot of its own kernel
             return
-        space = (shape_of(op.operands[0]), attributes.get(op, "axes"))
         # As the sum of dy * x joins that of dy, though it alone waits for a norm's moments.
         earlier = (self._siblings.get((space, base)) for base, _ in self._operands.get(source, ()))
         for sibling in filter(None, earlier):
@@ -154,7 +154,7 @@ class _Fusion:
         self._start_among_siblings(value, (space, latest), _MAX_REDUCTIONS)
         self._siblings[space, source] = self._members[value].group
         if rock.is_moment(op):
-            self._moments[tuple(op.operands)] = self._members[value].group
+            self._moments[space, *op.operands] = self._members[value].group
 
     def _start(self, value: ir.Value, group: Group | None = None) -> None:
         if group is None:
