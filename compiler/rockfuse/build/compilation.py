@@ -17,6 +17,7 @@ from rockfuse.graph.graph import Graph
 from rockfuse.graph.nodes import Network
 from rockfuse.graph.numpy_views import apply_view
 from rockfuse.graph.simplify import simplify
+from rockfuse.hardware.chips import CHIPS
 from rockfuse_dialects.sizes import ShapeError
 from rockfuse_dialects.transforms import View
 from rockfuse_runtime import Error, Program
@@ -55,7 +56,15 @@ def show(source: Source, options: Options, stage: str) -> str:
     if stage in protocol.PROGRAM_STAGES:
         return POOL.ask(protocol.ShowProgram(source.code, options, choices, stage))
     plan: Plan = POOL.ask(protocol.PlanProgram(source.code, options, choices))
-    return "\n".join(texts[stage] for texts in kernel_stages(plan.kernel_sources))
+    between = "\n" if stage in protocol.FINAL_STAGES else f"{protocol.SEPARATOR}\n"
+    return between.join(texts[stage] for texts in kernel_stages(plan.kernel_sources))
+
+
+def run_passes(text: str, passes: Sequence[str]) -> str:
+    """Only the worker learns the target, so it gets the tuning results of each."""
+    targets = CHIPS if "apply_choices" in passes else ()
+    choices = {target: Database().choices(target) for target in targets}
+    return POOL.ask(protocol.RunPasses(text, tuple(passes), choices))
 
 
 def kernel_stages(sources: Sequence[str]) -> list[dict[str, str]]:

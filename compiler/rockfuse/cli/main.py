@@ -7,7 +7,7 @@ import warnings
 
 import typer
 
-from rockfuse.cli import check, compile, doctor, driver, inspect, run, solvers, tune
+from rockfuse.cli import check, compile, doctor, driver, inspect, opt, run, solvers, tune
 from rockfuse.cli.output import complain, status_of
 from rockfuse_runtime import Error
 
@@ -21,6 +21,7 @@ app = typer.Typer(
 app.command("compile")(compile.command)
 app.command("run")(run.command)
 app.command("inspect")(inspect.command)
+app.command("opt")(opt.command)
 app.command("driver")(driver.command)
 app.command("solvers")(solvers.command)
 app.command("tune")(tune.command)

@@ -15,6 +15,7 @@ from rockfuse import api
 from rockfuse.build.compilation import Source
 from rockfuse.graph.autocast import autocast
 from rockfuse.graph.graph import Dim, Graph
+from rockfuse.miopen import lines
 from rockfuse_dialects.sizes import Size
 from rockfuse_runtime import Error, files, tensor_files
 
@@ -54,19 +55,26 @@ def read_model(
         raise Error(f"{name} is no model: give file.py, file.py:function, file.onnx or file.mlir")
     if input_shapes and path.suffix != ".onnx":
         raise Error("--input-shape is for ONNX models: others state their own shapes")
-    data = b"" if path.suffix == ".onnx" else files.read(path)
     if path.suffix == ".mlir":
         if low is not None:
             raise Error("--autocast acts on ops as a model builds them, and IR is past that")
         weights = path.with_suffix(".safetensors")
         tensors = tensor_files.load(weights)[0] if weights.exists() else {}
-        return Source(data.decode("utf-8-sig", errors="replace"), tensors), None
+        return Source(read_ir(path), tensors), None
     with autocast(low or "float16", enabled=low is not None):
         if path.suffix == ".onnx":
             graph = api.from_onnx(path, dict(map(_read_shape, input_shapes or [])))
         else:
             graph = _call(path, function)
     return Source.of(graph), graph
+
+
+def read_ir(path: Path) -> str:
+    """As an editor or a shell on any system may have saved it."""
+    text = lines.decode(files.read(path)).removeprefix("\N{BYTE ORDER MARK}")
+    if "\0" in text:
+        raise Error(f"{path} is no text, and so no IR")
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def _read_shape(argument: str) -> tuple[str, list[Size]]:
@@ -85,6 +93,7 @@ def _split(name: str) -> tuple[Path, str | None]:
 
 
 def _call(path: Path, function: str | None) -> Graph:
+    files.read(path)  # for its error
     sys.path.insert(0, str(path.resolve().parent))  # as when Python runs the file
     try:
         names = runpy.run_path(str(path), run_name=path.stem)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 
 from mlir import ir
-from mlir.passmanager import PassManager
 
 from rockfuse.build.workers.protocol import Choice, Key
 from rockfuse.lowering.passes import apply_choices as tuned
@@ -15,6 +14,7 @@ from rockfuse.lowering.passes.apply_solvers import apply_solvers
 from rockfuse.lowering.passes.choose_layouts import choose_layouts
 from rockfuse.lowering.passes.emit_kernels import emit_kernels
 from rockfuse.lowering.passes.expand_math import expand_math
+from rockfuse.lowering.passes.lower_to_llvm import lower_to_llvm
 from rockfuse.lowering.passes.mark_reuse import mark_reuse
 from rockfuse.lowering.passes.order_launches import order_launches
 from rockfuse.lowering.passes.outline_kernels import outline_kernels
@@ -24,11 +24,9 @@ from rockfuse.lowering.passes.plan_recurrences import plan_recurrences
 from rockfuse.lowering.passes.schedule import schedule
 from rockfuse.lowering.passes.split_k import split_k
 from rockfuse.lowering.passes.split_reductions import split_reductions
-from rockfuse.lowering.targets import Target
 from rockfuse.lowering.verification import verify
 
-# A Python function, or upstream passes in MLIR's pipeline syntax.
-Pass = Callable[[ir.Operation], None] | str
+Pass = Callable[[ir.Operation], None]
 Stages = dict[str, list[Pass]]
 
 
@@ -52,27 +50,21 @@ def program_stages(choices: Mapping[Key, Choice]) -> Stages:
     }
 
 
-def kernel_stages(target: Target) -> Stages:
-    return {
-        "scheduled": [schedule],
-        "gpu": [emit_kernels, expand_math],
-        "llvm": [f"gpu.module({target.lowering()},cse,reconcile-unrealized-casts)"],
-    }
+KERNEL_STAGES: Stages = {
+    "scheduled": [schedule],
+    "gpu": [emit_kernels, expand_math],
+    "llvm": [lower_to_llvm],
+}
+
+
+def by_name(stages: Stages) -> dict[str, Pass]:
+    return {step.__name__: step for passes in stages.values() for step in passes}
 
 
 def run_stages(module: ir.Operation, stages: Stages) -> Iterator[str]:
     """Yields the name of each stage once the module has reached it, and verifies."""
     for name, passes in stages.items():
-        run(module, passes)
+        for step in passes:
+            step(module)
         verify(module)
         yield name
-
-
-def run(module: ir.Operation, passes: Sequence[Pass]) -> None:
-    manager = PassManager("builtin.module")
-    for step in passes:
-        if isinstance(step, str):
-            manager.add(step)
-        else:
-            manager.add(lambda op, _, step=step: step(op), name=step.__name__)
-    manager.run(module)

@@ -9,6 +9,7 @@ from mlir import ir
 from rockfuse.build.options import Options
 from rockfuse.hardware.chips import CHIPS
 from rockfuse.lowering.analysis.body import Body
+from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.kernels.gemm.schedule import GemmPlan
 from rockfuse.lowering.kernels.reduce.config import ReduceConfig
 from rockfuse.lowering.rewriting import MAIN, OPTIONS, body_of, ops_named, options_of, top_level
@@ -73,6 +74,8 @@ def verify(module: ir.Operation) -> None:
     verifier.verify(module, DECLARATIONS)
     functions = ops_named(top_level(module), "func.func")
     for function in functions:
+        if len(function.regions[0].blocks) != 1:
+            raise verifier.fault(function, "it must have a body of one block")
         if attributes.get(function, "sym_name") != MAIN:
             _kernel(function)
     if OPTIONS not in module.attributes:
@@ -83,15 +86,27 @@ def verify(module: ir.Operation) -> None:
     for function in functions:
         for op in ops_named(body_of(function), "rock.gemm", "rock.rnn"):
             _precision(op, options)
+        if "plan" in function.attributes and not options.gemm_config:
+            _gemm_config(function, options)
 
 
 def _kernel(function: ir.OpView) -> None:
-    has_body = len(function.regions[0].blocks) == 1
-    if not has_body or "fused" not in function.attributes or not Body.of(function).stores:
+    if "fused" not in function.attributes or not Body.of(function).stores:
         raise verifier.fault(function, "a kernel needs the attribute `fused`, and a rock.store")
-    config, is_gemm = attributes.get(function, "config"), Body.of(function).kind == "gemm"
-    if config and not is_gemm == ("block_m" in config) == ("plan" in function.attributes):
-        raise verifier.fault(function, "just a GEMM has a `plan`, and a GEMM's `config` with it")
+    body, config = Body.of(function), attributes.get(function, "config")
+    for op, needed in ((body.multiplier, "precision"), (body.rnn, "config")):
+        if op is not None and needed not in op.attributes:
+            raise verifier.fault(op, f"in a kernel, it needs the attribute `{needed}`")
+    as_gemm = {"block_m" in (config or ()), "plan" in function.attributes}
+    if (config or True in as_gemm) and as_gemm != {body.kind == "gemm"}:
+        raise verifier.fault(function, "a GEMM's `config` and `plan` go together, on a GEMM alone")
+
+
+def _gemm_config(function: ir.OpView, options: Options) -> None:
+    config = GemmConfig(**attributes.get(function, "config"))
+    precision = attributes.get(Body.of(function).gemm, "precision")
+    if not config_space(options.chip).has_room_for(config, precision):
+        raise verifier.fault(function, f"no main loop on {options.target} takes {config}")
 
 
 def _precision(op: ir.OpView, options: Options) -> None:

@@ -14,6 +14,10 @@ from rockfuse_runtime.dtypes import DType
 
 PROGRAM_STAGES = ("rock", "arranged", "solved", "split", "fused")
 KERNEL_STAGES = ("scheduled", "gpu", "llvm", "llvm-ir", "asm")
+# The stages that are no longer MLIR.
+FINAL_STAGES = ("llvm-ir", "asm")
+# The line between two modules in one text, as for mlir-opt's --split-input-file.
+SEPARATOR = "// -----"
 
 
 class Key(NamedTuple):
@@ -101,7 +105,16 @@ class ShowKernel:
     source: str
 
 
-Request = ProgramRequest | BuildKernel | ShowKernel
+@dataclass(frozen=True)
+class RunPasses:
+    """`source` is IR of any stage, and `choices` are by target. The reply is the new IR."""
+
+    source: str
+    passes: tuple[str, ...]
+    choices: dict[str, dict[Key, Choice]]
+
+
+Request = ProgramRequest | BuildKernel | ShowKernel | RunPasses
 
 
 @dataclass(frozen=True)

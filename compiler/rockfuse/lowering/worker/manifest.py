@@ -83,7 +83,7 @@ def plan_of(module: ir.Operation) -> Plan:
         weights={},
     )
     return Plan(
-        skeleton, tuple(_alone(function, module) for function in functions.values()), packings
+        skeleton, tuple(alone(function, module) for function in functions.values()), packings
     )
 
 
@@ -119,7 +119,7 @@ def _port(op: ir.OpView, value: ir.Value) -> Port:
     )
 
 
-def _alone(function: ir.OpView, program: ir.Operation) -> str:
+def alone(function: ir.OpView, program: ir.Operation) -> str:
     """A module with this one kernel: all that compiling it depends on."""
     module = ir.Module.create()
     module.operation.attributes[OPTIONS] = program.attributes[OPTIONS]

@@ -15,6 +15,7 @@ from rockfuse.build.workers.protocol import (
     ListSolvers,
     ProgramRequest,
     Request,
+    RunPasses,
     ShowKernel,
     ShowProgram,
 )
@@ -26,10 +27,8 @@ from rockfuse.lowering.passes.schedule import SPILL_RETRIES
 from rockfuse.lowering.rewriting import MAIN, OPTIONS, main_of, ops_named, options_of, top_level
 from rockfuse.lowering.targets import Target, codegen, target_for
 from rockfuse.lowering.targets.simulator import simulate
-from rockfuse.lowering.verification import verify
-from rockfuse.lowering.worker import candidates, manifest, sites
+from rockfuse.lowering.worker import candidates, manifest, opt, parsing, sites
 from rockfuse_dialects import attributes, rock
-from rockfuse_dialects.verifier import VerificationError
 from rockfuse_runtime import Error
 from rockfuse_runtime.program import Kernel
 
@@ -46,10 +45,12 @@ def serve(request: Request) -> object:
         return _build(request.source)[0]
     if isinstance(request, ShowKernel):
         return _show(request)
+    if isinstance(request, RunPasses):
+        return opt.run_passes(request)
     module = _program(request)
     for stage in pipeline.run_stages(module.operation, pipeline.program_stages(request.choices)):
         if isinstance(request, ShowProgram) and stage == request.stage:
-            return module.operation.get_asm(enable_debug_info=True, use_local_scope=True)
+            return parsing.with_labels(module)
         if stage == "arranged" and type(request) in _LISTINGS:
             return _LISTINGS[type(request)](module.operation)
     return manifest.plan_of(module.operation)
@@ -64,12 +65,9 @@ def _program(request: ProgramRequest) -> ir.Module:
 
 
 def _parse_program(text: str, options: Options) -> ir.Module:
-    try:
-        module = ir.Module.parse(text)
-        attributes.put(module.operation, **{OPTIONS: options})
-        verify(module.operation)
-    except (ir.MLIRError, VerificationError) as error:
-        raise Error(f"the IR is not valid: {error}") from None
+    module = parsing.parse(text)
+    attributes.put(module.operation, **{OPTIONS: options})
+    parsing.check(module)
     names = [attributes.get(op, "sym_name") for op in module.body]
     if names != [MAIN] or not ops_named(main_of(module.operation), *rock.SINKS):
         raise Error("the IR must be of the `rock` stage: one function, @main, with a rock.output")
@@ -86,14 +84,15 @@ def _build(source: str) -> tuple[Kernel, int]:
     """The kernel, and the spill_retries at which it first did not spill."""
     for spill_retries in range(_MAX_SPILL_RETRIES + 1):
         module, target = _kernel_module(source, spill_retries)
-        list(pipeline.run_stages(module.operation, pipeline.kernel_stages(target)))
+        list(pipeline.run_stages(module.operation, pipeline.KERNEL_STAGES))
         launch = attributes.get(_container(module), LAUNCH)
         code = target.machine_code(_llvm_ir(module), launch["lds_bytes"])
         if not code.resources.spilled_registers:
             break
     bitcode = b""
     if target.chip.simulated:
-        pipeline.run(module.operation, [simulate])
+        simulate(module.operation)
+        module.operation.verify()
         bitcode = codegen.bitcode(_llvm_ir(module))
     kernel = Kernel(
         name=launch["name"],
@@ -117,8 +116,8 @@ def _build(source: str) -> tuple[Kernel, int]:
 
 def _show(request: ShowKernel) -> dict[str, str]:
     kernel, spill_retries = _build(request.source)
-    module, target = _kernel_module(request.source, spill_retries)
-    stages = pipeline.run_stages(module.operation, pipeline.kernel_stages(target))
+    module = _kernel_module(request.source, spill_retries)[0]
+    stages = pipeline.run_stages(module.operation, pipeline.KERNEL_STAGES)
     texts = {stage: str(module) for stage in stages}
     return texts | {"llvm-ir": _llvm_ir(module), "asm": kernel.assembly}
 
