@@ -17,10 +17,11 @@ from rockfuse_runtime.program import Fp16Alt
 def add_alt_kernels(module: ir.Operation) -> None:
     if not options_of(module).chip.flushes_f16_subnormals:
         return
-    defaults = {}
+    defaults, existing = {}, ir.SymbolTable(module)
     for function in ops_named(top_level(module), "func.func"):
         gemm, name = Body.of(function).multiplier, attributes.get(function, "sym_name")
-        if gemm is not None and attributes.get(gemm, "precision") == "f16":
+        is_f16 = gemm is not None and attributes.get(gemm, "precision") == "f16"
+        if is_f16 and f"{name}_alt" not in existing:
             twin = function.operation.clone(ir.InsertionPoint(top_level(module)))
             attributes.put(twin, sym_name=f"{name}_alt")
             attributes.put(Body.of(twin).multiplier, precision="bf16")

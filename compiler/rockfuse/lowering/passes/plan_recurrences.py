@@ -25,6 +25,8 @@ MAY_STEP = "may_step"
 def plan_recurrences(module: ir.Operation) -> None:
     main, options = main_of(module), options_of(module)
     for op in ops_named(main, "rock.rnn"):
+        if "config" in op.attributes:
+            continue
         rnn = Rnn.of(op)
         cell, element = Cell(rnn), element_of(rnn.weights[0])
         config = _choose(op, allowed_configs(op, cell.problem, options))

@@ -59,7 +59,8 @@ def _is_for_kernels(name: str) -> bool:
 
 def _stages_taken() -> dict[str, tuple[str, ...]]:
     """For each pass, in order, the stages whose IR it can run on."""
-    taken, previous = {}, ""
+    taken: dict[str, tuple[str, ...]] = {}
+    previous = ""
     for stage, passes in (pipeline.program_stages({}) | pipeline.KERNEL_STAGES).items():
         later = (stage,) if stage in _NEW_FORMS else (previous, stage)
         taken |= {step.__name__: later if step is not passes[0] else (previous,) for step in passes}
