@@ -77,7 +77,7 @@ class Named:
         size = bound(self.size(name))
         table = tuple(size if position is None else position for position in positions)
         return self.then(
-            name, lambda axis: [Pad(axis, 0, size in table), transforms.Take(axis, table)]
+            name, lambda axis: [Pad(axis, 0, int(size in table)), transforms.Take(axis, table)]
         )
 
     def windows(self, pixels: Names, taps: Sequence[int], geometry: Geometry) -> Named:
