@@ -18,6 +18,7 @@ import rockfuse as rf
 import samples
 from rockfuse import api
 from rockfuse.build import compilation
+from rockfuse.checkup import cases
 from rockfuse.checkup import report as checkup_report
 from rockfuse_runtime import hip_library, loader
 from stand_in_hip import GLOBAL_MODE, Card, StandIn
@@ -130,6 +131,17 @@ def test_runs_replays_and_times_on_the_local_gpu(folder):
         assert counts[0] == counts[-1], "a model takes over the memory of the last"
         device.trim()
         assert not hip.blocks and {kind for kind, _ in hip.objects} == {"stream", "function"}
+
+
+@in_a_process
+def test_the_cases_of_check_run_and_time_on_a_gpu(folder):
+    with machine(Card()):
+        timed = cases.LineCase("timed", "convfp16 -n 1 -c 8 -H 4 -W 4 -k 8 -F 1", timed=True)
+        replayed = next(case for case in cases.all_cases() if case.name == "graph replay")
+        for case in (replayed, timed):
+            measurement = case.run(rf.compile(case.graph()), loader.open_gpu())
+            assert measurement.passed
+        assert measurement.seconds > 0
 
 
 @in_a_process
