@@ -96,7 +96,7 @@ def test_max_pooling_never_chooses_the_padding(one_target, dtype):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_the_first_maximum_of_16_bit_floats_is_exact(one_target, dtype):
-    """Their positions share a word with their values, so neighbours in the last bit matter."""
+    """Among zeros of both signs, subnormals, and neighbours in the last bit."""
     dtype = dtypes.as_dtype(dtype)
     limits = ml_dtypes.finfo(dtype)
     values = [0.0, float(limits.smallest_subnormal), 1, 1 + float(limits.eps), np.inf]

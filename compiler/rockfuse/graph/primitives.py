@@ -23,7 +23,6 @@ from rockfuse_runtime.dtypes import DType
 Operand = Tensor | float
 P = ParamSpec("P")
 
-_LOW_BYTE = 2**8 - 1
 _LOW_WORD = 0xFFFFFFFF
 
 
@@ -173,9 +172,7 @@ def first_maximum(x: Tensor, axes: int, preferred: Tensor | None = None) -> Tens
     """
     trailing, reduced = x.shape[x.ndim - axes :], range(x.ndim - axes, x.ndim)
     count = volume(trailing)
-    # A 16-bit float leaves the low bits of its float32 free to hold a position.
-    is_short = is_real(x) and x.dtype.itemsize == 2 and count <= _LOW_BYTE
-    flat = iota(x, product(trailing), dtypes.INT32 if is_short else dtypes.INT64)
+    flat = iota(x, product(trailing), dtypes.INT64)
     priority = count - view(flat, transforms.Unmerge(0, trailing))
     if preferred is not None:
         priority = elementwise("where", preferred, priority, 0)
@@ -189,12 +186,8 @@ def first_maximum(x: Tensor, axes: int, preferred: Tensor | None = None) -> Tens
         return count - reduce(elementwise("where", rank == peak, priority, 0), "max", reduced)
     # One pass over value and position together. Comparing with a maximum found earlier would
     # fail where a kernel computes x again, and rounds it differently.
-    if is_short:
-        low_bits = 2 ** count.bit_length() - 1
-        high = rank & ~low_bits
-    else:
-        low_bits, high = _LOW_WORD, elementwise("shift_left", convert(rank, dtypes.INT64), 32)
-    return convert(count - (reduce(high | priority, "max", reduced) & low_bits), dtypes.INT64)
+    keys = elementwise("shift_left", convert(rank, dtypes.INT64), 32) | priority
+    return count - (reduce(keys, "max", reduced) & _LOW_WORD)
 
 
 def gather_rows(source: Tensor, rows: Tensor, fill: float = math.nan) -> Tensor:
