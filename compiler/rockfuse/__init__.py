@@ -1,7 +1,7 @@
 """A graph compiler that turns neural networks into fused AMD GPU kernels."""
 
 from rockfuse import optim
-from rockfuse.api import compile, from_onnx, load, solvers
+from rockfuse.api import compile, load, solvers
 from rockfuse.graph.autocast import autocast
 from rockfuse.graph.autodiff.backward import grad
 from rockfuse.graph.graph import Dim, Graph
@@ -196,6 +196,7 @@ from rockfuse.graph.ops.transcendental import (
 )
 from rockfuse.graph.reference import reference
 from rockfuse.graph.tensor import Tensor
+from rockfuse.onnx_entry import from_onnx
 from rockfuse_runtime import DeviceArray, Error, Model, Program
 
 __all__ = [

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
 
 import rockfuse_runtime
 from rockfuse.build import compilation
@@ -16,7 +14,6 @@ from rockfuse.build.workers.protocol import ListSolvers, Offer
 from rockfuse.graph.graph import Graph
 from rockfuse.hardware import chips
 from rockfuse.tuning import search
-from rockfuse_dialects.sizes import Size
 from rockfuse_runtime import Device, Error, Model, Program, loader, soundness
 from rockfuse_runtime.errors import NoDeviceError
 from rockfuse_runtime.gpu import GpuDevice
@@ -66,18 +63,6 @@ def solvers(
     """For each distinct convolution, whether each solver applies, and the reason if not."""
     options = Options(resolve_target(target), bool(allow_tf32))
     return POOL.ask(ListSolvers(compilation.Source.of(graph).code, options))
-
-
-def from_onnx(model: Any, input_shapes: Mapping[str, Sequence[Size]] | None = None) -> Graph:
-    """Imports an ONNX model, or the file that holds one.
-
-    An input's one open size becomes a `Dim`. `input_shapes` fixes sizes, or gives other bounds.
-    """
-    try:
-        from rockfuse.onnx.importer import import_model
-    except ModuleNotFoundError as error:
-        raise Error(f"reading ONNX needs the package {error.name}: pip install onnx") from None
-    return import_model(model, input_shapes or {}, {})
 
 
 def load(

@@ -11,11 +11,11 @@ from typing import Annotated
 
 import typer
 
-from rockfuse import api
 from rockfuse.build.compilation import Source
 from rockfuse.graph.autocast import autocast
 from rockfuse.graph.graph import Dim, Graph
 from rockfuse.miopen import lines
+from rockfuse.onnx_entry import from_onnx
 from rockfuse_dialects.sizes import Size
 from rockfuse_runtime import Error, files, tensor_files
 
@@ -63,7 +63,7 @@ def read_model(
         return Source(read_ir(path), tensors), None
     with autocast(low or "float16", enabled=low is not None):
         if path.suffix == ".onnx":
-            graph = api.from_onnx(path, dict(map(_read_shape, input_shapes or [])))
+            graph = from_onnx(path, dict(map(_read_shape, input_shapes or [])))
         else:
             graph = _call(path, function)
     return Source.of(graph), graph
