@@ -406,3 +406,19 @@ func.func @main() {
   "rock.alternative"() ({ gpu.yield }) {when = [{name = "rain"}]} : () -> ()
   return
 }
+
+// -----
+
+// expected-error: kind sum cannot take 2 operands
+func.func @main(%x: tensor<8xf32>) {
+  %0 = "rock.reduce"(%x, %x) {kind = "sum", axes = 1} : (tensor<8xf32>, tensor<8xf32>) -> tensor<f32>
+  return
+}
+
+// -----
+
+// expected-error: kind pivot is for f32
+func.func @main(%x: tensor<8xf16>) {
+  %0 = "rock.reduce"(%x) {kind = "pivot", axes = 1} : (tensor<8xf16>) -> tensor<f16>
+  return
+}

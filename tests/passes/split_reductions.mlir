@@ -16,3 +16,23 @@ module attributes {rock.options = {target = "gfx942"}} {
     return %a, %b : tensor<2xf32>, tensor<4096xf32>
   }
 }
+
+// -----
+
+// A moment needs all four partial moments of each part, which then merge.
+
+// CHECK-LABEL: @main(%arg0: tensor<1048576xf32>)
+// CHECK-DAG: %[[COUNT:.+]] = "rock.reduce"{{.*}}kind = "count"
+// CHECK-DAG: %[[PIVOT:.+]] = "rock.reduce"{{.*}}kind = "pivot"
+// CHECK-DAG: %[[OFFSET:.+]] = "rock.reduce"{{.*}}kind = "offset"
+// CHECK-DAG: %[[DISTANCE:.+]] = "rock.reduce"{{.*}}kind = "squared_distance"
+// CHECK: "rock.reduce"(%[[PIVOT]], %[[COUNT]], %[[OFFSET]], %[[DISTANCE]])
+// CHECK-SAME: kind = "squared_distance"{{.*}} -> tensor<f32>
+
+module attributes {rock.options = {target = "gfx942"}} {
+  func.func @main(%x: tensor<1048576xf32>) -> tensor<f32> {
+    %0 = "rock.reduce"(%x) {kind = "squared_distance", axes = 1}
+        : (tensor<1048576xf32>) -> tensor<f32>
+    return %0 : tensor<f32>
+  }
+}

@@ -1,0 +1,51 @@
+"""A main loop's reads of LDS are free of bank conflicts, by each chip's own banks."""
+
+import itertools
+from collections import Counter
+
+import pytest
+
+from rockfuse.hardware.chips import CHIPS
+from rockfuse.hardware.layouts import points
+from rockfuse.hardware.memory import swizzle_for
+from rockfuse.hardware.tiled_mma import TiledMma
+
+
+def cycles(banks, addresses):
+    """The most different words that one bank serves to one lane group, for 16-byte reads."""
+    words = {
+        (banks.groups[lane // 4], address // 4 + word)
+        for lane, address in enumerate(addresses)
+        for word in range(4)
+    }
+    return max(Counter((group, word % banks.count) for group, word in words).values())
+
+
+def wave_reads(chip):
+    """For each instruction, the row and the byte that each lane of a wave reads."""
+    found = set()
+    for one in (*chip.matrix_instructions, *chip.instructions.values()):
+        lanes = points(TiledMma(one, 64, 64, 1, 1).a.threads, 2)[: chip.wave_size]
+        reads = tuple((row, k * one.element_bytes) for row, k in lanes)
+        found.add((chip.banks, reads, one.m, one.slab_k * one.element_bytes))
+    return found
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("row_bytes", [64, 128, 256])
+def test_swizzled_reads_do_not_conflict(row_bytes, transposed):
+    cases = set().union(*(wave_reads(chip) for chip in CHIPS.values() if chip.vendor == "amd"))
+    for banks, reads, rows, slab_bytes in cases:
+        swizzle = swizzle_for(banks, row_bytes, reads, transposed=transposed)
+        chunks = itertools.product(range(128), range(0, row_bytes, 16))
+        placed = sorted(swizzle.address(*chunk) for chunk in chunks)
+        assert placed == list(range(0, 128 * row_bytes, 16))
+        for first, slab in itertools.product(range(0, 64, rows), range(0, row_bytes, slab_bytes)):
+            assert (
+                cycles(banks, [swizzle.address(first + row, slab + at) for row, at in reads]) == 1
+            )
+
+
+def test_rows_without_a_swizzle_do_conflict():
+    for banks, reads, _, _ in wave_reads(CHIPS["gfx942"]):
+        assert cycles(banks, [row * 128 + at for row, at in reads]) > 1
