@@ -34,9 +34,14 @@ def check_steps(case, target, gradients=True):
     graph, inputs = recurrences.build(case, recurrences.inputs_of(case), gradients)
     program = rf.compile(graph, target)
     assert any(program.kernels[launch.kernel].cooperative for launch in program.launches)
-    actual = rf.load(program, Cramped(target)).run(inputs)
-    for name, expected in rf.reference(graph, inputs).items():
-        support.assert_close(actual[name], expected, recurrences.TOLERANCES[case.dtype])
+    wanted = {0: rf.reference(graph, inputs)}
+    if any(launch.alt_kernel is not None for launch in program.launches):
+        # FP16 ALT drops three bits, so the twin of the steps is held to the twin of the grid.
+        wanted[1] = rf.load(program, Simulator(target), fp16_alt=1).run(inputs)
+    for fp16_alt, results in wanted.items():
+        actual = rf.load(program, Cramped(target), fp16_alt=fp16_alt).run(inputs)
+        for name, expected in results.items():
+            support.assert_close(actual[name], expected, recurrences.TOLERANCES[case.dtype])
 
 
 def test_the_step_form_reads_the_grids_weights():
