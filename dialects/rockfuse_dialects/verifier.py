@@ -11,7 +11,7 @@ from mlir import ir
 from rockfuse_dialects import attributes, declarations, hints, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.declarations import Declarations, Declared
-from rockfuse_dialects.elements import is_float
+from rockfuse_dialects.elements import ELEMENTS, is_float
 from rockfuse_dialects.rnn import Rnn
 from rockfuse_dialects.sizes import Shape, ShapeError, bound
 from rockfuse_dialects.transforms import View
@@ -32,11 +32,12 @@ def verify(root: ir.Operation, declared: Declarations = declarations.OPS) -> Non
     for op, name in ops:
         if name in declared or name.startswith("rock."):
             _check_attributes(op, declared.get(name, {}))
+            _check_types(op)
     for op, name in ops:
         if check := _CHECKS.get(name):
             try:
                 check(op)
-            except (ShapeError, KeyError, TypeError, IndexError) as error:
+            except (ValueError, KeyError, TypeError, IndexError) as error:
                 raise fault(op, error) from None
 
 
@@ -61,6 +62,23 @@ def _check_attributes(op: ir.OpView, declared: Mapping[str, Declared]) -> None:
             raise fault(op, f"unknown attribute {name!r}; it may have: {known}")
         if misfit := _misfit(name, op.attributes[name], declared[name].holds):
             raise fault(op, misfit)
+
+
+def _check_types(op: ir.OpView) -> None:
+    for value in (*op.operands, *op.results):
+        if misfit := _misfit_of_type(value.type):
+            raise fault(op, misfit)
+
+
+@lru_cache(maxsize=4096)
+def _misfit_of_type(tensor: ir.Type) -> str | None:
+    if not isinstance(tensor, ir.RankedTensorType):
+        return None
+    if str(tensor.element_type) not in ELEMENTS:
+        return f"{tensor} has an unknown element type"
+    if tensor.encoding is None and not tensor.has_static_shape:
+        return f"{tensor} has a size that is neither a number nor a symbol"
+    return None
 
 
 @lru_cache(maxsize=4096)  # a program repeats its attributes, and is verified at each stage

@@ -422,3 +422,59 @@ func.func @main(%x: tensor<8xf16>) {
   %0 = "rock.reduce"(%x) {kind = "pivot", axes = 1} : (tensor<8xf16>) -> tensor<f16>
   return
 }
+
+// -----
+
+// expected-error: tensor<8xf80> has an unknown element type
+func.func @main(%x: tensor<8xf80>) {
+  %0 = "rock.copy"(%x) : (tensor<8xf80>) -> tensor<8xf80>
+  return
+}
+
+// -----
+
+// expected-error: has a size that is neither a number nor a symbol
+func.func @main(%x: tensor<?xf32>) {
+  %0 = "rock.copy"(%x) : (tensor<?xf32>) -> tensor<?xf32>
+  return
+}
+
+// -----
+
+// expected-error: gemm_config lacks the field 'block_k'
+module attributes {rock.options = {target = "gfx942", gemm_config = [32, 32]}} {
+  func.func @main() { return }
+}
+
+// -----
+
+// expected-error: plan.order (0, 0) is no order of 0, 1 and 2
+!square = tensor<1x8x8xf16>
+module attributes {rock.options = {target = "gfx942"}} {
+  func.func private @kernel(%a: !square, %c: !square) attributes {fused = [], plan = {order = [0, 0], swapped = false},
+      config = {block_m = 32, block_n = 32, block_k = 32, waves_m = 2, waves_n = 2}} {
+    %0 = "rock.gemm"(%a, %a) {precision = "f16"} : (!square, !square) -> !square
+    "rock.store"(%0, %c) {space = []} : (!square, !square) -> ()
+    return
+  }
+}
+
+// -----
+
+// expected-error: gfx942 cannot multiply i16
+!square = tensor<1x8x8xi16>
+module attributes {rock.options = {target = "gfx942"}} {
+  func.func @main(%a: !square) {
+    %0 = "rock.gemm"(%a, %a) : (!square, !square) -> !square
+    return
+  }
+}
+
+// -----
+
+// expected-error: line 5: rock.transform:
+func.func @main(%x: tensor<8xf32>) {
+  %0 = "rock.transform"(%x) {chain = [{kind = "embed", axis = 0, sizes = [8], strides = []}]}
+      : (tensor<8xf32>) -> tensor<8xf32>
+  return
+}

@@ -15,7 +15,7 @@ from rockfuse.lowering.kernels.reduce.config import ReduceConfig
 from rockfuse.lowering.rewriting import MAIN, OPTIONS, body_of, ops_named, options_of, top_level
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse.tiling.recurrence import RnnConfig, WeightPlacement
-from rockfuse_dialects import attributes, declarations, verifier
+from rockfuse_dialects import attributes, declarations, hints, verifier
 from rockfuse_dialects.attributes import element_of
 from rockfuse_dialects.declarations import Counts, Declarations, Declared, Pairs
 from rockfuse_dialects.hints import Count, Positive
@@ -83,6 +83,10 @@ def verify(module: ir.Operation) -> None:
     options = options_of(module)
     if options.target not in CHIPS:
         raise VerificationError(f"{OPTIONS}: {unknown('target', options.target, CHIPS)}")
+    if options.gemm_config:
+        named = dict(zip(GemmConfig.__dataclass_fields__, options.gemm_config, strict=False))
+        if misfit := next(hints.misfits("gemm_config", named, GemmConfig), None):
+            raise VerificationError(f"{OPTIONS}: {misfit}")
     for function in functions:
         for op in ops_named(body_of(function), "rock.gemm", "rock.rnn"):
             _precision(op, options)
@@ -100,6 +104,8 @@ def _kernel(function: ir.OpView) -> None:
     as_gemm = {"block_m" in (config or ()), "plan" in function.attributes}
     if (config or True in as_gemm) and as_gemm != {body.kind == "gemm"}:
         raise verifier.fault(function, "a GEMM's `config` and `plan` go together, on a GEMM alone")
+    if (plan := attributes.get(function, "plan")) and sorted(plan["order"]) != [0, 1, 2]:
+        raise verifier.fault(function, f"plan.order {plan['order']} is no order of 0, 1 and 2")
 
 
 def _gemm_config(function: ir.OpView, options: Options) -> None:
@@ -111,9 +117,10 @@ def _gemm_config(function: ir.OpView, options: Options) -> None:
 
 def _precision(op: ir.OpView, options: Options) -> None:
     """f16 may also be multiplied as bf16, which is FP16 ALT."""
-    if (precision := attributes.get(op, "precision")) is None:
-        return
     element = element_of(op.operands[0])
+    if element not in options.chip.instructions:
+        raise verifier.fault(op, f"{options.target} cannot multiply {element}")
+    precision = attributes.get(op, "precision", element)
     wanted = (element, "bf16") if element == "f16" else (element,)
     known = [key for key, one in options.chip.instructions.items() if one.element in wanted]
     if precision not in known:
