@@ -9,7 +9,6 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import rockfuse as rf
-from rockfuse.graph.graph import symbolic_first
 from support import TORCH
 
 TYPES = [torch.float32, torch.int64, torch.int32, torch.bool]
@@ -99,7 +98,7 @@ class Sample:
             results += rf.grad(list(real.values()), sources, seeds)
         names = [f"{prefix}y{number}" for number in range(len(results))]
         for name, result in zip(names, results, strict=True):
-            graph.output(name, result, symbolic_first(result.shape))
+            graph.output(name, result)
         return names
 
     def _declare(self, graph, inputs, prefix, number):
@@ -112,14 +111,14 @@ class Sample:
             dim = rf.Dim(f"{prefix}n", max=2 * self.open_size)
             shape[shape.index(self.open_size)] = dim
         inputs[name] = array
-        return graph.input(name, shape, array.dtype, symbolic_first(shape))
+        return graph.input(name, shape, array.dtype)
 
     def _seed(self, graph, inputs, name, result, number):
         shape = [
             size if isinstance(size, int) else self.open_size * size.scale for size in result.shape
         ]
         inputs[name] = _weighting(shape, number)
-        return graph.input(name, result.shape, "float32", symbolic_first(result.shape))
+        return graph.input(name, result.shape, "float32")
 
     def fault(self, actual):
         """Why `actual` is not PyTorch's answer, or None.

@@ -15,7 +15,6 @@ import rockfuse as rf
 import support
 from rockfuse import api
 from rockfuse.build import settings
-from rockfuse.graph.graph import symbolic_first
 from rockfuse.graph.primitives import convert
 from rockfuse.verification.accuracy import relative_error
 from rockfuse_dialects.sizes import bound, volume
@@ -70,7 +69,7 @@ class Builder:
             range(len(shape)), key=lambda it: (type(shape[it]) is int, self.rng.random())
         )
         if len(shape) not in (2, 3, 4, 5):
-            return symbolic_first(shape)
+            return None
         return "".join(["nc", "ncw", "nchw", "ncdhw"][len(shape) - 2][it] for it in order)
 
     def input(self, shape, scale=1.0):
@@ -210,7 +209,7 @@ class HardBuilder(Builder):
             return rf.Tensor(x.graph, x.position)  # another object, as the twins get
         name, actual = f"noise{len(self.noises)}", self.actual(x.shape)
         self.noises[name] = self.noise.uniform(-1, 1, actual) * STEPS[self.dtype]
-        noise = self.graph.input(name, x.shape, "float32", symbolic_first(x.shape))
+        noise = self.graph.input(name, x.shape, "float32")
         return convert(x * (1 + noise), x.dtype)
 
     def max_pool(self, x):

@@ -10,7 +10,7 @@ import rockfuse as rf
 from rockfuse.build import compilation
 from rockfuse.build.options import Options
 from rockfuse.verification.accuracy import relative_error
-from rockfuse_runtime import dtypes, loader
+from rockfuse_runtime import binding, dtypes, loader
 from rockfuse_runtime.errors import NoDeviceError
 from rockfuse_runtime.program import resolve
 
@@ -67,12 +67,8 @@ def load(program, **options):
 def run(program, inputs, **options):
     """Outputs start as NaNs or -1, so an element that no kernel writes cannot pass."""
     model = load(program, **options)
-    sizes = {
-        size.symbol: actual // size.scale
-        for port in program.inputs
-        for size, actual in zip(port.shape, np.shape(inputs[port.name]), strict=True)
-        if not isinstance(size, int)
-    }
+    shapes = [np.shape(inputs[port.name]) for port in program.inputs]
+    sizes = binding.sizes_of(program.inputs, shapes, program.open_sizes, program.requirements)
     out = {}
     for port in program.outputs:
         shape, dtype = resolve(port.shape, sizes), np.dtype(port.dtype)

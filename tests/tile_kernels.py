@@ -89,7 +89,7 @@ def _launch(function, arguments):
             for write in tensors.results(body.stores, place.at[:2], place.owned):
                 write.commit()
 
-    return lambda body, _: Launch(THREADS, [(1, 1)], {}, lambda *given: emit(body, *given))
+    return lambda body, _: Launch(THREADS, [1], {}, lambda *given: emit(body, *given))
 
 
 @cache

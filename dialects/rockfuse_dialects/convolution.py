@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rockfuse_dialects.sizes import Shape, ShapeError, Symbol, bounds
+from rockfuse_dialects.sizes import Condition, Shape, ShapeError, Size, bounds, highest, is_open
 from rockfuse_dialects.transforms import Embed, Transform, fit
 
 
@@ -14,23 +14,20 @@ class Geometry:
 
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
-    pads_before: tuple[int, ...]
-    pads_after: tuple[int, ...]
+    pads_before: Shape
+    pads_after: Shape
     groups: int = 1
 
     @property
     def rank(self) -> int:
         return len(self.strides)
 
-    def positions(self, image: Shape, taps: tuple[int, ...]) -> tuple[int, ...]:
+    def positions(self, image: Shape, taps: tuple[int, ...]) -> Shape:
         """How many windows fit along each spatial axis."""
-        counts = []
-        for axis, size in enumerate(image):
-            if isinstance(size, Symbol):
-                raise ShapeError(f"a spatial size cannot be symbolic, and {size} is")
-            padded = self.pads_before[axis] + size + self.pads_after[axis]
-            span = self.dilations[axis] * (taps[axis] - 1) + 1
-            if span > padded:
+        counts: list[Size] = []
+        for axis, room in enumerate(self.conditions(image, taps)):
+            span, padded = room.left, room.right
+            if highest(padded - span) < 0:
                 raise ShapeError(
                     f"the window spans {span} along spatial axis {axis}, "
                     f"but the padded input has only {padded}"
@@ -38,12 +35,24 @@ class Geometry:
             counts.append((padded - span) // self.strides[axis] + 1)
         return tuple(counts)
 
+    def conditions(self, image: Shape, taps: tuple[int, ...]) -> list[Condition]:
+        """That one window fits, along each spatial axis."""
+        return [
+            Condition(
+                self.dilations[axis] * (taps[axis] - 1) + 1,
+                "<=",
+                self.pads_before[axis] + size + self.pads_after[axis],
+                f"the window must fit in the padded input, along spatial axis {axis}",
+            )
+            for axis, size in enumerate(image)
+        ]
+
     def output_shape(self, x: Shape, w: Shape) -> Shape:
         if not len(x) == len(w) == self.rank + 2:
             raise ShapeError(f"input {x} and weight {w} must each have {self.rank + 2} axes")
-        if any(isinstance(size, Symbol) for size in (x[1], *w)):
-            raise ShapeError(f"only the batch can be symbolic, in input {x} and weight {w}")
-        filters, channels, *taps = bounds(w)
+        if is_open(*w[2:]):
+            raise ShapeError(f"a filter's size cannot be open, and that of weight {w} is")
+        (filters, channels), taps = w[:2], bounds(w[2:])
         if x[1] != channels * self.groups:
             raise ShapeError(
                 f"weight {w} with groups={self.groups} needs {channels * self.groups} "
@@ -53,7 +62,7 @@ class Geometry:
             raise ShapeError(f"groups={self.groups} does not divide the {filters} filters")
         if 0 in taps:
             raise ShapeError(f"weight {w} has an empty filter")
-        return (x[0], filters, *self.positions(x[2:], tuple(taps)))
+        return (x[0], filters, *self.positions(x[2:], taps))
 
     def windows(
         self, first_axis: int, image: Shape, taps: tuple[int, ...], fill: float = 0.0
@@ -63,6 +72,6 @@ class Geometry:
         for i, count in enumerate(self.positions(image, taps)):
             axis, steps = first_axis + 2 * i, (self.strides[i], self.dilations[i])
             reach = (count - 1) * steps[0] + (taps[i] - 1) * steps[1] + 1
-            chain += fit(axis, bounds(image)[i], self.pads_before[i], reach, fill)
+            chain += fit(axis, image[i], self.pads_before[i], reach, fill)
             chain.append(Embed(axis, (count, taps[i]), steps))
         return chain

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from rockfuse_dialects.convolution import Geometry
 from rockfuse_dialects.hints import Count
-from rockfuse_dialects.sizes import Shape, Size
+from rockfuse_dialects.sizes import Condition, Shape, Size
 from rockfuse_dialects.transforms import Transform
 
 
@@ -72,6 +72,7 @@ OPS: Declarations = {
         "values": Declared(tuple[float, ...], "the data of a solver's table, which has no name"),
     },
     "rock.transform": {"chain": Declared(Chain, "from the source to the view")},
+    "rock.size": {"size": Declared(Size, "its value in each call")},
     "rock.gather": {"fill": Declared(float, "the value of a row that is out of range")},
     "rock.conv": _CONVOLUTION,
     "rock.conv_bwd_data": _CONVOLUTION,
@@ -102,6 +103,8 @@ OPS: Declarations = {
     "rock.product": {"weights": Declared(Count, "the number of the rnn's weights")},
     "rock.alloc": {
         "offset": Declared(Count, "its first byte in the arena, or among the signals"),
+        "block": Declared(Count, "the number of its block, in an arena that follows the call"),
+        "only_if": Declared(Condition, "it takes no memory in the calls that fail this"),
         "signals": Declared(bool, "counters that start at zero, which nothing else overwrites"),
     },
     "rock.alternative": {"when": Declared(tuple[dict[str, Any], ...], "conditions, all to hold")},

@@ -71,6 +71,14 @@ irdl.dialect @rock {
     irdl.results(value: %tensor)
   }
 
+  // A size of the call as an integer without axes. Kernels get it as an argument.
+  irdl.operation @size {
+    %tensor = irdl.base "!builtin.tensor"
+    %size = irdl.any
+    irdl.results(value: %tensor)
+    irdl.attributes {"size" = %size}
+  }
+
   // value[b, n, d] = source[b, rows[b, n], d], or `fill` where that row is out of range.
   irdl.operation @gather {
     %source = irdl.base "!builtin.tensor"

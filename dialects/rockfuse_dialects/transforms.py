@@ -5,6 +5,7 @@ Padding, strides, windows, layouts, tiling and broadcasting are all chains of th
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,12 +15,16 @@ from typing import TypeVar
 from rockfuse_dialects import index
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.sizes import (
+    Condition,
     Shape,
     ShapeError,
     Size,
-    Symbol,
-    bound,
-    bounds,
+    exact_quotient,
+    highest,
+    is_open,
+    lowest,
+    maximum,
+    minimum,
     product,
     row_major_strides,
 )
@@ -29,13 +34,19 @@ T = TypeVar("T")
 
 
 class Transform(ABC):
-    """One link of a chain. Every method is given the shape below it."""
+    """One link of a chain. Every method is given the shape below it.
+
+    `upper_shape` refuses what fits in no call. What fits only in some is among the `conditions`.
+    """
 
     @abstractmethod
     def upper_shape(self, lower: Shape) -> Shape: ...
 
     @abstractmethod
     def lower_coordinates(self, upper: Coordinates, lower: Shape) -> Coordinates: ...
+
+    def conditions(self, lower: Shape) -> list[Condition]:
+        return []
 
     def inverse(self, lower: Shape) -> Transform | None:
         """The way back, if every upper element is a different lower element."""
@@ -71,48 +82,53 @@ class Permute(Transform):
 
 @dataclass(frozen=True)
 class Pad(Transform):
-    """Surrounds an axis with `fill`. A symbolic axis is first filled up to its bound."""
+    """Surrounds an axis with `fill`."""
 
     axis: int
-    before: int
-    after: int
+    before: Size
+    after: Size
     fill: float = 0.0
 
     def upper_shape(self, lower: Shape) -> Shape:
-        if min(self.before, self.after) < 0:
+        if min(highest(self.before), highest(self.after)) < 0:
             raise ShapeError(f"padding {self.before, self.after} is negative")
-        return _splice(lower, self.axis, 1, self.before + bound(lower[self.axis]) + self.after)
+        return _splice(lower, self.axis, 1, self.before + lower[self.axis] + self.after)
+
+    def conditions(self, lower: Shape) -> list[Condition]:
+        sides = (self.before, self.after)
+        return [Condition(0, "<=", side, "padding cannot be negative") for side in sides]
 
     def lower_coordinates(self, upper: Coordinates, lower: Shape) -> Coordinates:
         return _splice(upper, self.axis, 1, upper[self.axis] - self.before)
 
     def guards(self, upper: Coordinates, lower: Shape) -> tuple[Index, ...]:
-        position, size = upper[self.axis] - self.before, lower[self.axis]
+        position = upper[self.axis] - self.before
         sides = [position] if self.before else []
-        if self.after or isinstance(size, Symbol):
-            sides.append(size_index(size) - 1 - position)
-        return tuple(index.simplify_guard(side) for side in sides if side.low < 0)
+        if self.after:
+            sides.append(lower[self.axis] - 1 - position)
+        return index.undecided(sides)
 
 
 @dataclass(frozen=True)
 class Slice(Transform):
     axis: int
-    start: int
+    start: Size
     size: Size
 
     def upper_shape(self, lower: Shape) -> Shape:
         whole = lower[self.axis]
-        if isinstance(whole, Symbol) and (self.start, self.size) != (0, whole):
-            raise ShapeError(f"cannot slice the symbolic axis {whole}")
-        if self.start < 0 or self.start + bound(self.size) > bound(whole):
+        if highest(self.start) < 0 or lowest(self.start + self.size - whole) > 0:
             raise ShapeError(f"{self.size} elements from {self.start} on do not fit in {whole}")
         return _splice(lower, self.axis, 1, self.size)
+
+    def conditions(self, lower: Shape) -> list[Condition]:
+        return _inside(lower[self.axis], self.start, self.start + self.size, self.size)
 
     def lower_coordinates(self, upper: Coordinates, lower: Shape) -> Coordinates:
         return _splice(upper, self.axis, 1, upper[self.axis] + self.start)
 
     def inverse(self, lower: Shape) -> Transform:
-        return Pad(self.axis, self.start, bound(lower[self.axis]) - self.start - bound(self.size))
+        return Pad(self.axis, self.start, lower[self.axis] - self.start - self.size)
 
 
 @dataclass(frozen=True)
@@ -120,20 +136,34 @@ class Embed(Transform):
     """Replaces an axis by several, at `offset + sum(stride * coordinate)`: windows and steps."""
 
     axis: int
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int = 0
+    sizes: Shape
+    strides: Shape
+    offset: Size = 0
 
     def upper_shape(self, lower: Shape) -> Shape:
-        whole = lower[self.axis]
-        if isinstance(whole, Symbol):
-            raise ShapeError(f"cannot step through the symbolic axis {whole}")
-        spans = [(size - 1) * step for size, step in zip(self.sizes, self.strides, strict=True)]
-        first = self.offset + sum(span for span in spans if span < 0)
-        last = self.offset + sum(span for span in spans if span > 0)
-        if 0 not in self.sizes and (first < 0 or last >= whole):
+        whole, (first, last) = lower[self.axis], self._reach()
+        may_be_empty = min(map(lowest, self.sizes), default=1) <= 0
+        if not may_be_empty and (highest(first) < 0 or lowest(last - whole) >= 0):
             raise ShapeError(f"positions {first} to {last} do not fit in {whole}")
         return _splice(lower, self.axis, 1, *self.sizes)
+
+    def conditions(self, lower: Shape) -> list[Condition]:
+        first, last = self._reach()
+        plain = _inside(lower[self.axis], first, last + 1, *self.sizes)
+        if all(condition.always_holds for condition in plain[:2]):
+            return plain
+        # An empty view fits anywhere.
+        any_element = product(minimum(size, 1) for size in self.sizes)
+        return _inside(lower[self.axis], first * any_element, (last + 1) * any_element, *self.sizes)
+
+    def _reach(self) -> tuple[Size, Size]:
+        first = last = self.offset
+        for size, step in zip(self.sizes, self.strides, strict=True):
+            first, last = (
+                first + (size - 1) * minimum(step, 0),
+                last + (size - 1) * maximum(step, 0),
+            )
+        return first, last
 
     def lower_coordinates(self, upper: Coordinates, lower: Shape) -> Coordinates:
         own = upper[self.axis : self.axis + len(self.sizes)]
@@ -155,7 +185,7 @@ class Merge(Transform):
         return _splice(lower, self.axis, self.count, product(self._own(lower)))
 
     def lower_coordinates(self, upper: Coordinates, lower: Shape) -> Coordinates:
-        extents = bounds(self._own(lower))
+        extents = self._own(lower)
         digits = iter(index.delinearize(upper[self.axis], [e for e in extents if e != 1]))
         own = (index.ZERO if extent == 1 else next(digits) for extent in extents)
         return _splice(upper, self.axis, 1, *own)
@@ -212,15 +242,20 @@ class Take(Transform):
 
     def upper_shape(self, lower: Shape) -> Shape:
         whole = lower[self.axis]
-        if isinstance(whole, Symbol) or not all(0 <= at < whole for at in self.positions):
+        if not all(0 <= at < highest(whole) for at in self.positions):
             raise ShapeError(f"positions {self.positions} do not fit in {whole}")
         return _splice(lower, self.axis, 1, len(self.positions))
+
+    def conditions(self, lower: Shape) -> list[Condition]:
+        return _inside(lower[self.axis], 0, max(self.positions, default=-1) + 1)
 
     def lower_coordinates(self, upper: Coordinates, lower: Shape) -> Coordinates:
         return _splice(upper, self.axis, 1, index.lookup(self.positions, upper[self.axis]))
 
     def is_identity(self, lower: Shape) -> bool:
-        return self.positions == tuple(range(bound(lower[self.axis])))
+        return self.upper_shape(lower) == lower and self.positions == tuple(
+            range(len(self.positions))
+        )
 
 
 TRANSFORMS = {kind.__name__.lower(): kind for kind in Transform.__subclasses__()}
@@ -258,6 +293,18 @@ class View:
     def links(self) -> list[tuple[Transform, Shape]]:
         """Each transform with the shape below it."""
         return list(zip(self.chain, self.shapes, strict=False))
+
+    @cached_property
+    def sizes(self) -> list[Size]:
+        """All that its shapes and its transforms hold."""
+        fields = (field for link in self.chain for field in vars(link).values())
+        items = itertools.chain(*self.shapes, *(f if isinstance(f, tuple) else [f] for f in fields))
+        return [item for item in items if not isinstance(item, float)]
+
+    def conditions(self) -> list[Condition]:
+        """Those that are not proven."""
+        found = (each for link, lower in self.links() for each in link.conditions(lower))
+        return [condition for condition in found if not condition.always_holds]
 
     def then(self, *transforms: Transform) -> View:
         """The longer chain, without the links that do nothing or undo each other."""
@@ -300,8 +347,11 @@ class View:
 
     @cached_property
     def strides(self) -> tuple[int, ...]:
-        """How far the first step along each axis moves in a row-major source; 0 for no move."""
-        axes = tuple(index.variable(f"axis{i}", bound(n)) for i, n in enumerate(self.shape))
+        """How far the first step along each axis moves in a row-major source; 0 for no move.
+
+        Open sizes count as typical, so this can guide a choice and prove nothing.
+        """
+        axes = tuple(index.variable(f"axis{i}", n) for i, n in enumerate(self.shape))
         offset = self.offset(axes)
         origin = offset.evaluate({})
         return tuple(abs(offset.evaluate(dict.fromkeys(a.variables, 1)) - origin) for a in axes)
@@ -311,19 +361,17 @@ def linearize(coordinates: Sequence[Index], shape: Shape) -> Index:
     return index.weighted_sum(coordinates, row_major_strides(shape))
 
 
-def size_index(size: Size) -> Index:
-    if isinstance(size, Symbol):
-        return index.variable(f"size:{size.name}", size.max, start=1) * size.scale
-    return index.constant(size)
-
-
 def reshape(source: Shape, target: Shape) -> list[Transform]:
-    """Merges and splits that touch only the runs of axes whose sizes differ."""
+    """Merges and splits that touch only the runs of axes whose sizes differ.
+
+    Open shapes may hold as many elements without looking so. The caller must require it.
+    """
     chain: list[Transform] = []
     lower, upper, axis = list(source), list(target), 0
     while lower or upper:
         taken, made = _matching_runs(lower, upper)
-        chain += [Merge(axis, taken), Unmerge(axis, tuple(upper[:made]))]
+        parts = tuple(upper[:made])
+        chain += [Merge(axis, taken), Slice(axis, 0, product(parts)), Unmerge(axis, parts)]
         lower, upper, axis = lower[taken:], upper[made:], axis + made
     return list(View(source).then(*chain).chain)
 
@@ -345,10 +393,18 @@ def broadcast(source: Shape, target: Shape) -> list[Transform]:
     return [*[Merge(0, 0)] * missing, *repeats]
 
 
-def fit(axis: int, size: int, before: int, length: int, fill: float = 0.0) -> list[Transform]:
+def fit(axis: int, size: Size, before: Size, length: Size, fill: float = 0.0) -> list[Transform]:
     """Pads or crops an axis of `size` to `length` elements that start `before` ahead of it."""
-    pad = Pad(axis, max(before, 0), max(length - before - size, 0), fill)
-    return [pad, Slice(axis, max(-before, 0), length)]
+    pad = Pad(axis, maximum(before, 0), maximum(length - before - size, 0), fill)
+    return [pad, Slice(axis, maximum(-before, 0), length)]
+
+
+def _inside(whole: Size, start: Size, end: Size, *lengths: Size) -> list[Condition]:
+    return [
+        Condition(0, "<=", start, "a range cannot start ahead of its axis"),
+        Condition(end, "<=", whole, "a range cannot pass the end of its axis"),
+        *(Condition(0, "<=", length, "a length cannot be negative") for length in lengths),
+    ]
 
 
 def _matching_runs(lower: list[Size], upper: list[Size]) -> tuple[int, int]:
@@ -359,10 +415,16 @@ def _matching_runs(lower: list[Size], upper: list[Size]) -> tuple[int, int]:
         return (1, 0) if lower[:1] == [1] else (0, 1)
     taken = made = 1
     while taken <= len(lower) and made <= len(upper):
-        have, want = bound(product(lower[:taken])), bound(product(upper[:made]))
+        have, want = product(lower[:taken]), product(upper[:made])
         if have == want:
             return taken, made
-        taken, made = (taken + 1, made) if have < want else (taken, made + 1)
+        needs_more = exact_quotient(have, want) is None if is_open(have, want) else have < want
+        taken, made = (taken + 1, made) if needs_more else (taken, made + 1)
+    if is_open(*lower, *upper):
+        # Keep the axes that agree at the far end out of it.
+        pairs = zip(reversed(lower[1:]), reversed(upper[1:]), strict=False)
+        shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        return len(lower) - shared, len(upper) - shared
     raise ShapeError(f"cannot reshape {tuple(lower)} to {tuple(upper)}")
 
 

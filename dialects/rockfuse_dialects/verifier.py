@@ -186,6 +186,11 @@ def _iota(op: ir.OpView) -> None:
         raise TypeError("the result must be a vector of integers")
 
 
+def _size(op: ir.OpView) -> None:
+    if shape_of(op.result) or element_of(op.result) != "i64":
+        raise TypeError("the result must be an i64 without axes")
+
+
 def _update(op: ir.OpView) -> None:
     if rock.producer(op.operands[1]) != "rock.parameter":
         raise TypeError("the destination is no parameter")
@@ -212,6 +217,7 @@ _CHECKS: dict[str, Callable[[ir.OpView], None]] = {
     "rock.rnn": _rnn,
     "rock.gather": _gather,
     "rock.iota": _iota,
+    "rock.size": _size,
     "rock.update": _update,
     "rock.store": _store,
     "rock.alternative": _alternative,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import assert_never
 
-from rockfuse_runtime.program import Condition, Fp16Alt, Launch, NoRoom
+from rockfuse_runtime.program import AtMost, Condition, Fp16Alt, Launch, NoRoom
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Situation:
                 return condition.default if self.fp16_alt is None else self.fp16_alt
             case NoRoom():
                 return self.lacks_room(launch)
+            case AtMost():
+                return condition.size.resolve(self.sizes) <= condition.limit
         assert_never(condition)
 
     def choose(self, launch: Launch) -> Iterator[Launch]:
@@ -33,4 +35,15 @@ class Situation:
                 for replacement in alternative.launches:
                     yield from self.choose(replacement)
                 return
+        yield launch
+
+    def at_any_size(self, launch: Launch) -> Iterator[Launch]:
+        """All that `choose` may give when only the sizes change."""
+        for alternative in launch.alternatives:
+            others = [one for one in alternative.when if not isinstance(one, AtMost)]
+            if all(self.holds(condition, launch) for condition in others):
+                for replacement in alternative.launches:
+                    yield from self.at_any_size(replacement)
+                if len(others) == len(alternative.when):
+                    return
         yield launch

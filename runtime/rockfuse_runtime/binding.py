@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from rockfuse_runtime.device import Device, Stream
 from rockfuse_runtime.dtypes import Array
 from rockfuse_runtime.errors import Error, unknown
 from rockfuse_runtime.program import Port
+from rockfuse_runtime.sizes import Extent, OpenSize, Requirement, Sizes, listed, solve
 
 
 def check_names(
@@ -57,28 +58,54 @@ def on_host(label: str, value: Any) -> Array:
     return array
 
 
-def match_shape(
-    label: str, port: Port, shape: tuple[int, ...], limits: Mapping[str, int], sizes: dict[str, int]
-) -> None:
-    """Checks `shape`, and enters the symbolic sizes that it reveals in `sizes`."""
-    pairs = list(zip(port.shape, shape, strict=False))
+def sizes_of(
+    ports: Sequence[Port],
+    shapes: Sequence[tuple[int, ...]],
+    open_sizes: Iterable[OpenSize],
+    requirements: Iterable[Requirement],
+) -> dict[str, int]:
+    """The open sizes that the shapes of the inputs tell, once all is known to fit."""
+    axes, labels = [], []
+    for port, shape in zip(ports, shapes, strict=True):
+        label = f"input {port.name!r}"
+        _match_fixed(label, port, shape)
+        for wanted, actual in zip(port.shape, shape, strict=True):
+            if isinstance(wanted, Extent):
+                axes.append((wanted, actual))
+                labels.append(label)
+    solved, sizes = solve(axes), {}
+    for size in open_sizes:
+        if size.name not in solved:
+            raise Error(f"the shapes of the inputs leave {size.name} undecided")
+        sizes[size.name], source = solved[size.name]
+        if objection := size.objection(sizes[size.name]):
+            wanted, actual = axes[source]
+            raise Error(f"{labels[source]} has {wanted} = {actual}, but {objection}")
+    for port, shape in zip(ports, shapes, strict=True):
+        match_shape(f"input {port.name!r}", port, shape, sizes)
+    for requirement in requirements:
+        requirement.check(sizes)
+    return sizes
+
+
+def match_shape(label: str, port: Port, shape: tuple[int, ...], sizes: Sizes) -> None:
+    _match_fixed(label, port, shape)
+    for wanted, actual in zip(port.shape, shape, strict=True):
+        if isinstance(wanted, Extent) and (expected := wanted.resolve(sizes)) != actual:
+            if wanted.scale == 1:
+                raise Error(f"{label} has {wanted} = {actual}, but another array has {expected}")
+            raise Error(
+                f"{label} has {wanted} = {actual}, but {listed(sizes, wanted)} makes it {expected}"
+            )
+
+
+def _match_fixed(label: str, port: Port, shape: tuple[int, ...]) -> None:
+    pairs = zip(port.shape, shape, strict=False)
     if len(shape) != len(port.shape) or any(isinstance(a, int) and a != b for a, b in pairs):
         hint = ""
         if len(shape) == len(port.shape) and port.layout.order != tuple(range(len(shape))):
             hint = " (pass the logical shape, whatever the layout)"
         raise Error(f"{label} has shape {shape}, but the program needs {port.shape}{hint}")
-    for wanted, actual in pairs:
-        if isinstance(wanted, int):
-            continue
-        size, rest = divmod(actual, wanted.scale)
-        name, limit = wanted.symbol, limits[wanted.symbol]
-        if rest or not 1 <= size <= limit:
-            raise Error(
-                f"{label} has {wanted} = {actual}, but the program takes {name} from 1 to {limit}"
-                + ("; compile it with a larger bound" if size > limit else "")
-            )
-        if sizes.setdefault(name, size) != size:
-            raise Error(f"{label} has {name} = {size}, but another array has {sizes[name]}")
 
 
 def check_counts(label: str, counts: Array, largest: int) -> None:

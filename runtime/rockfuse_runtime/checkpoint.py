@@ -75,6 +75,6 @@ def match(state: Mapping[str, Any], ports: Sequence[Port], *, strict: bool) -> d
         if port.name in state:
             label = f"parameter {port.name!r}"
             array = binding.on_host(label, state[port.name])
-            binding.match_shape(label, port, array.shape, {}, {})
+            binding.match_shape(label, port, array.shape, {})
             arrays[port.name] = binding.convert(label, port, array)
     return arrays

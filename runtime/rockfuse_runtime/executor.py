@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from rockfuse_runtime import dtypes, forking, settings, soundness, timing
+from rockfuse_runtime import settings, soundness, timing
 from rockfuse_runtime.alternatives import Situation
 from rockfuse_runtime.arrays import DeviceArray
 from rockfuse_runtime.device import Device, Dispatch, NoRoomError, OutOfMemoryError, Stream
@@ -16,17 +15,16 @@ from rockfuse_runtime.dtypes import Array
 from rockfuse_runtime.errors import Error
 from rockfuse_runtime.layout import Layout
 from rockfuse_runtime.loaded_kernels import LoadedKernels
-from rockfuse_runtime.program import Argument, Launch, Program, resolve
+from rockfuse_runtime.program import Argument, Launch, Program
 from rockfuse_runtime.signals import Signals
+from rockfuse_runtime.sizes import Sizes, resolve, value_of
+from rockfuse_runtime.workspace import Workspace
 
 # How many sets of addresses and sizes are remembered, each with its recorded graph.
 _REMEMBERED_CALLS = 16
 
 # The inputs and then the outputs, in the program's order.
 Arrays = Sequence[DeviceArray]
-Sizes = Mapping[str, int]
-# By space and name.
-Buffers = dict[tuple[str, str], DeviceArray]
 
 
 @dataclass
@@ -34,13 +32,41 @@ class _Replay:
     """The dispatches for one set of addresses and sizes; a graph once they come up again."""
 
     dispatches: list[Dispatch]
+    # That of the workspace which they point into.
+    generation: int
     launch_graph: Callable[[Stream], None] | None = None
 
 
-class Executor:
-    """There is one workspace, so calls take turns: whoever touches `parameters` holds `lock`."""
+@dataclass(frozen=True)
+class _Call:
+    """`buffers` go by space and name. `blocks` has the offset and the bytes of each."""
 
-    def __init__(self, program: Program, device: Device, fp16_alt: int | None = None) -> None:
+    sizes: Sizes
+    buffers: dict[tuple[str, str], DeviceArray]
+    arenas: dict[str, int]
+    blocks: list[tuple[int, int]]
+    captured: bool
+
+    def span(self, argument: Argument) -> tuple[int, int]:
+        """Its address and its bytes."""
+        if argument.space not in self.arenas:
+            buffer = self.buffers[argument.space, argument.name]
+            return buffer.address, buffer.nbytes
+        fixed = (argument.offset, argument.nbytes)
+        offset, nbytes = fixed if argument.block is None else self.blocks[argument.block]
+        return self.arenas[argument.space] + offset, nbytes
+
+
+class Executor:
+    """Calls on one workspace take turns: whoever touches `parameters` holds `lock`."""
+
+    def __init__(
+        self,
+        program: Program,
+        device: Device,
+        fp16_alt: int | None = None,
+        workspace: Workspace | None = None,
+    ) -> None:
         soundness.check(program)
         if not device.accepts(program):
             raise Error(
@@ -54,7 +80,8 @@ class Executor:
             )
         device.clean_up()
         self.program, self.device = program, device
-        self.lock = forking.awaited_by_fork(threading.Lock())
+        self.workspace = workspace or Workspace(device)
+        self.lock = self.workspace.lock
         self._alt = settings.fp16_alt_override(fp16_alt)
         self._replays: OrderedDict[tuple[int, ...], _Replay] = OrderedDict()
         # The arrays that callers' graphs refer to.
@@ -74,8 +101,9 @@ class Executor:
             if stream != self._stream:
                 self._move_to(stream)
             replay = self._replays.get(key)
-            if replay is None:
-                self._replays[key] = _Replay(self._launch_each(arrays, sizes, stream))
+            if replay is None or replay.generation != self.workspace.generation:
+                dispatches = self._launch_each(arrays, sizes, stream)
+                self._replays[key] = _Replay(dispatches, self.workspace.generation)
                 if len(self._replays) > _REMEMBERED_CALLS:
                     self._replays.popitem(last=False)
                 return
@@ -84,6 +112,7 @@ class Executor:
                 replay.launch_graph, destroy = self.device.record_graph(replay.dispatches)
                 self.device.clean_up_after(replay, destroy)
             self._replays.move_to_end(key)
+            self.workspace.take(0, stream)
             replay.launch_graph(stream)
 
     def enqueue_for_capture(self, arrays: Arrays, sizes: Sizes, stream: Stream) -> None:
@@ -100,8 +129,8 @@ class Executor:
             try:
                 if self.program.signal_bytes:  # only a launch shows whether the driver takes it
                     self._launch_each(arrays, sizes, 0)
-                buffers = self._buffers(arrays)
-                steps = [self._dispatches(step, buffers, sizes) for step in self.program.launches]
+                call = self._call(arrays, sizes, 0)
+                steps = [self._dispatches(step, call) for step in self.program.launches]
                 runs = steps if apart else [list(chain(*steps))]
                 return [timing.median_seconds(self.device, run * repeats) / repeats for run in runs]
             finally:
@@ -117,9 +146,9 @@ class Executor:
             self._situation(bounds, captured=False),
             self._situation(bounds, captured=True),
         ):
-            self._kernels.load(chain(*map(situation.choose, steps)))
+            self._kernels.load(chain(*map(situation.at_any_size, steps)))
         for step in steps:
-            self._choose(step, dict.fromkeys(bounds, 1), captured=False)
+            self._choose(step, self.program.least_sizes, captured=False)
 
     def _load_memory(self) -> None:
         program, device, stream = self.program, self.device, self._stream
@@ -132,11 +161,10 @@ class Executor:
         for number, port in enumerate(program.parameters):
             start = port.layout.unpack(constants.pop(f"p{number}"), resolve(port.shape, {}))
             self.parameters[port.name] = upload(start, port.layout)
-        self._arenas = {
-            "workspace": device.empty((program.workspace_bytes,), dtypes.INT8, stream=stream),
-            "signals": self.signals.counters,
-        }
-        self._resident: Buffers = {
+        if not program.blocks:
+            with self.lock:
+                self.workspace.take(program.workspace_bytes, stream)
+        self._resident = {
             **{("constant", name): upload(array) for name, array in constants.items()},
             **{("parameter", name): array for name, array in self.parameters.items()},
         }
@@ -145,7 +173,7 @@ class Executor:
     def _move_to(self, stream: Stream) -> None:
         if self._stream != self.device.loading_stream:  # where nothing is left to wait for
             self.device.order_after(stream, self._stream)
-        for array in (*self._arenas.values(), *self._resident.values()):
+        for array in (self.signals.counters, *self._resident.values()):
             array.hand_over(stream)
         self._stream = stream
 
@@ -153,14 +181,14 @@ class Executor:
         self, arrays: Arrays, sizes: Sizes, stream: Stream, *, captured: bool = False
     ) -> list[Dispatch]:
         """Gives what it has launched. All is chosen first, so that a refusal changes nothing."""
-        buffers, steps = self._buffers(arrays), self.program.launches
-        chosen = [self._dispatches(step, buffers, sizes, captured=captured) for step in steps]
+        call, steps = self._call(arrays, sizes, stream, captured), self.program.launches
+        chosen = [self._dispatches(step, call) for step in steps]
         for number, step in enumerate(steps):
             try:
                 self._launch(chosen[number], stream)
             except NoRoomError:
                 self.signals.failed = True
-                chosen[number] = self._dispatches(step, buffers, sizes, captured=captured)
+                chosen[number] = self._dispatches(step, call)
                 self._launch(chosen[number], stream)
         return list(chain(*chosen))
 
@@ -185,27 +213,30 @@ class Executor:
                 raise refusal
         return launches
 
-    def _buffers(self, arrays: Arrays) -> Buffers:
-        places = [("input", port.name) for port in self.program.inputs]
-        places += [("output", port.name) for port in self.program.outputs]
-        return self._resident | dict(zip(places, arrays, strict=True))
+    def _call(self, arrays: Arrays, sizes: Sizes, stream: Stream, captured: bool = False) -> _Call:
+        program = self.program
+        assert not any(size.objection(sizes[size.name]) for size in program.open_sizes)
+        places = [("input", port.name) for port in program.inputs]
+        places += [("output", port.name) for port in program.outputs]
+        blocks, nbytes = program.arena(sizes)
+        arenas = {
+            "workspace": self.workspace.take(nbytes, stream, captured=captured),
+            "signals": self.signals.counters.address,
+        }
+        buffers = self._resident | dict(zip(places, arrays, strict=True))
+        return _Call(sizes, buffers, arenas, blocks, captured)
 
-    def _dispatches(
-        self, step: Launch, buffers: Buffers, sizes: Sizes, *, captured: bool = False
-    ) -> list[Dispatch]:
-        assert all(1 <= sizes[name] <= bound for name, bound in self.program.symbols.items())
-
-        def span(argument: Argument) -> tuple[int, int]:
-            buffer = self._arenas.get(argument.space) or buffers[argument.space, argument.name]
-            return buffer.address + argument.offset, min(argument.nbytes, buffer.nbytes)
-
-        dispatches = []
-        for launch in self._choose(step, sizes, captured=captured):
-            kernel, spans = self.program.kernels[launch.kernel], list(map(span, launch.arguments))
-            scalars = [sizes[name] for name in kernel.symbols]
-            (rounds,) = resolve((kernel.rounds,), sizes)
-            fixed = (kernel, self._kernels.function(launch.kernel), kernel.grid(sizes), spans)
-            dispatches += [
-                Dispatch(*fixed, scalars + [number] * bool(rounds)) for number in range(rounds + 1)
-            ]
+    def _dispatches(self, step: Launch, call: _Call) -> list[Dispatch]:
+        dispatches, sizes = [], call.sizes
+        for launch in self._choose(step, sizes, captured=call.captured):
+            kernel = self.program.kernels[launch.kernel]
+            if sizes:
+                soundness.check_launch(kernel, sizes)
+            if not all(grid := kernel.grid(sizes)):
+                continue
+            spans = list(map(call.span, launch.arguments))
+            fixed = (kernel, self._kernels.function(launch.kernel), grid, spans)
+            scalars = [scalar.resolve(sizes) for scalar in kernel.scalars]
+            rounds = range(value_of(kernel.rounds, sizes) + 1)
+            dispatches += [Dispatch(*fixed, scalars + [n] * bool(kernel.rounds)) for n in rounds]
         return dispatches

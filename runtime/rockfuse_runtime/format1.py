@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from keyword import iskeyword
 from typing import Any
 
 _KIB = 1024
@@ -26,17 +27,51 @@ _MULTIPROCESSORS = {
 
 
 def convert(program: dict[str, Any]) -> dict[str, Any]:
+    program = _with_formulas(program)
     return program | {
+        "open_sizes": [
+            {"name": name, "min": 1, "max": bound, "multiple_of": 1, "typical": bound}
+            for name, bound in program["symbols"].items()
+        ],
+        "requirements": [],
+        "blocks": [],
+        "kernels": [_kernel(kernel) for kernel in program["kernels"]],
         "multiprocessor": _MULTIPROCESSORS[program["target"]],
         "launches": [_launch(**launch) for launch in program["launches"]],
     }
 
 
+def _with_formulas(data: Any) -> Any:
+    """An open size was `scale` times a `symbol` over `divisor`, rounded up."""
+    match data:
+        case {"symbol": str(name), "scale": int(scale), "divisor": int(divisor)}:
+            formula = _named(name) if scale == 1 else f"{scale}*{_named(name)}"
+            return {
+                "formula": f"({formula} + {divisor - 1}) // {divisor}" if divisor > 1 else formula
+            }
+        case dict():
+            return {key: _with_formulas(item) for key, item in data.items()}
+        case list():
+            return [_with_formulas(item) for item in data]
+    return data
+
+
+def _named(name: str) -> str:
+    return name if name.isascii() and name.isidentifier() and not iskeyword(name) else repr(name)
+
+
+def _kernel(kernel: dict[str, Any]) -> dict[str, Any]:
+    sizes = ({"formula": _named(name)} for name in kernel["symbols"])
+    scalars = [{"size": size, "role": "value", "bits": 32} for size in sizes]
+    return kernel | {"scalars": scalars, "requirements": []}
+
+
 def _launch(
-    kernel: int, arguments: object, alt_kernel: int | None = None, alt: bool = False
+    kernel: int, arguments: list[dict[str, Any]], alt_kernel: int | None = None, alt: bool = False
 ) -> dict[str, Any]:
     alternatives = []
     if alt_kernel is not None:
         condition = {"name": "fp16_alt", "default": alt}
         alternatives.append({"when": [condition], "launches": [_launch(alt_kernel, arguments)]})
+    arguments = [argument | {"block": None} for argument in arguments]
     return {"kernel": kernel, "arguments": arguments, "alternatives": alternatives}

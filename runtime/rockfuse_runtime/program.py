@@ -4,41 +4,30 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Integral
 from typing import Literal
 
 import numpy as np
 
 from rockfuse_runtime import archive
 from rockfuse_runtime.dtypes import Array, DType
+from rockfuse_runtime.errors import Error, unknown
 from rockfuse_runtime.layout import Layout
+from rockfuse_runtime.sizes import Extent as Extent
+from rockfuse_runtime.sizes import OpenSize, Requirement, Sizes, value_of
+from rockfuse_runtime.sizes import resolve as resolve
 
 # HIP counts a grid's threads per axis in 32 bits, so a longer row of workgroups is folded.
 GRID_ROW = 1 << 22
+# Kernels count their workgroups in 32 bits.
+MAX_WORKGROUPS = 1 << 31
 # A grid barrier's counter is at least this once a workgroup has stopped waiting for the others.
 GAVE_UP = 1 << 62
-
-
-@dataclass(frozen=True)
-class Extent:
-    """`scale` times a symbolic size, divided by `divisor` and rounded up."""
-
-    symbol: str
-    scale: int = 1
-    divisor: int = 1
-
-    def resolve(self, sizes: Mapping[str, int]) -> int:
-        return -(-sizes[self.symbol] * self.scale // self.divisor)
-
-    def __repr__(self) -> str:
-        text = self.symbol if self.scale == 1 else f"{self.scale}*{self.symbol}"
-        return text if self.divisor == 1 else f"ceil({text}/{self.divisor})"
-
-
-def resolve(shape: tuple[int | Extent, ...], sizes: Mapping[str, int]) -> tuple[int, ...]:
-    return tuple(size if isinstance(size, int) else size.resolve(sizes) for size in shape)
+# Where a block of the workspace may start.
+BLOCK_ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
@@ -56,8 +45,9 @@ class Port:
     def element(self) -> DType:
         return np.dtype(self.dtype)
 
-    def nbytes(self, sizes: Mapping[str, int]) -> int:
-        return self.layout.elements(resolve(self.shape, sizes)) * self.element.itemsize
+    def nbytes(self, sizes: Sizes) -> int:
+        shape = tuple(max(length, 0) for length in resolve(self.shape, sizes))
+        return self.layout.elements(shape) * self.element.itemsize
 
 
 @dataclass(frozen=True)
@@ -71,8 +61,29 @@ class Resources:
 
 
 @dataclass(frozen=True)
+class Scalar:
+    """An integer argument: a size, or a part of what replaces the division by one.
+
+    For `x` under `2 ** (bits - 1)`, `x // size` is `(2 * x * multiplier) >> (bits + shift)`.
+    """
+
+    size: int | Extent
+    role: Literal["value", "multiplier", "shift"]
+    bits: Literal[32, 64]
+
+    def resolve(self, sizes: Sizes) -> int:
+        size = value_of(self.size, sizes)
+        if self.role == "value":
+            return size % (1 << self.bits)
+        # Beyond this, every quotient is 0 anyway.
+        divisor = min(max(size, 1), 1 << self.bits - 1)
+        shift = (divisor - 1).bit_length()
+        return shift if self.role == "shift" else -(-(1 << self.bits - 1 + shift) // divisor)
+
+
+@dataclass(frozen=True)
 class Kernel:
-    """Takes its buffers as pointers, then each of its `symbols` as a 32-bit integer.
+    """Takes its buffers as pointers, then its `scalars`. A call must meet its `requirements`.
 
     All workgroups of a `cooperative` kernel must be resident at once. One with `rounds` is launched
     with each number from 0 to that, both included, as its last argument. `source` is the IR that it
@@ -84,7 +95,8 @@ class Kernel:
     workgroups: tuple[int | Extent, ...]
     cooperative: bool
     rounds: int | Extent
-    symbols: tuple[str, ...]
+    scalars: tuple[Scalar, ...]
+    requirements: tuple[Requirement, ...]
     dynamic_lds_bytes: int
     resources: Resources
     fused: tuple[str, ...]
@@ -95,19 +107,50 @@ class Kernel:
     assembly: str = field(repr=False, metadata=archive.OWN_MEMBER)
     simulator_bitcode: bytes = field(repr=False, metadata=archive.OWN_MEMBER)
 
-    def grid(self, sizes: Mapping[str, int]) -> tuple[int, int]:
-        count = math.prod(resolve(self.workgroups, sizes))
+    LISTED = ("symbols",)
+
+    @property
+    def symbols(self) -> tuple[str, ...]:
+        """The open sizes that its scalars follow."""
+        extents = (scalar.size for scalar in self.scalars if isinstance(scalar.size, Extent))
+        return tuple(sorted({name for extent in extents for name in extent.symbols}))
+
+    def grid(self, sizes: Sizes) -> tuple[int, int]:
+        count = math.prod(max(factor, 0) for factor in resolve(self.workgroups, sizes))
         return min(count, GRID_ROW), -(-count // GRID_ROW)
 
 
 @dataclass(frozen=True)
 class Argument:
-    """A named buffer, with its size at the bounds of all symbols. `offset` is into an arena."""
+    """A named buffer, with its size at the bounds of all symbols. `offset` is into an arena.
+
+    One that has a `block` takes that one's offset and size in each call.
+    """
 
     space: Literal["input", "output", "parameter", "constant", "workspace", "signals"]
     name: str
     offset: int
     nbytes: int
+    block: int | None = None
+
+
+@dataclass(frozen=True)
+class Block:
+    """A part of a workspace that follows the call. It starts where all earlier ones `below` end."""
+
+    nbytes: int | Extent
+    below: tuple[int, ...]
+
+
+def lay_out(blocks: Sequence[Block], sizes: Sizes) -> tuple[list[tuple[int, int]], int]:
+    """The offset and the bytes of each block, and the bytes of all."""
+    places: list[tuple[int, int]] = []
+    ends: list[int] = []
+    for block in blocks:
+        offset = max(map(ends.__getitem__, block.below), default=0)
+        places.append((offset, nbytes := max(value_of(block.nbytes, sizes), 0)))
+        ends.append(offset - (-nbytes // BLOCK_ALIGNMENT) * BLOCK_ALIGNMENT)
+    return places, max(ends, default=0)
 
 
 @dataclass(frozen=True)
@@ -125,8 +168,17 @@ class NoRoom:
     name: Literal["no_room"] = "no_room"
 
 
+@dataclass(frozen=True)
+class AtMost:
+    """Holds in a call that makes `size` no larger than `limit`."""
+
+    size: Extent
+    limit: int
+    name: Literal["at_most"] = "at_most"
+
+
 # A file tells them apart by `name`. alternatives.py evaluates them, at the sizes of a call.
-Condition = Fp16Alt | NoRoom
+Condition = Fp16Alt | NoRoom | AtMost
 
 
 @dataclass(frozen=True)
@@ -195,23 +247,67 @@ class Multiprocessor:
 
 @dataclass(frozen=True, repr=False)
 class Program:
-    """What `rockfuse.compile` returns. `symbols` gives the bound of each symbolic size.
+    """What `rockfuse.compile` returns.
 
     `weights` holds the constants, and the start of the parameter number `n` as "p{n}".
+    `workspace_bytes` is that at the bounds. Without `blocks`, every call takes as much.
     """
 
     target: str
     multiprocessor: Multiprocessor
-    symbols: dict[str, int]
+    open_sizes: tuple[OpenSize, ...]
+    requirements: tuple[Requirement, ...]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     parameters: tuple[Port, ...]
     kernels: tuple[Kernel, ...]
     launches: tuple[Launch, ...]
+    blocks: tuple[Block, ...]
     workspace_bytes: int
     signal_bytes: int
     simulator_abi: int
     weights: dict[str, Array] = field(compare=False, metadata=archive.OWN_MEMBER)
+
+    LISTED = ("symbols",)
+
+    @property
+    def symbols(self) -> dict[str, int]:
+        """The bound of each open size."""
+        return {size.name: size.max for size in self.open_sizes}
+
+    @property
+    def typical_sizes(self) -> dict[str, int]:
+        return {size.name: size.typical for size in self.open_sizes}
+
+    @property
+    def least_sizes(self) -> dict[str, int]:
+        return {size.name: size.min for size in self.open_sizes}
+
+    def workspace_at(self, /, **sizes: int) -> int:
+        """The bytes of workspace for one call, given each open size by name."""
+        for name in sizes.keys() - self.symbols.keys():
+            raise unknown("open size", name, self.symbols)
+        for size in self.open_sizes:
+            if not isinstance(value := sizes.get(size.name), Integral):
+                raise Error(f"workspace_at needs an integer for {size.name!r}, not {value!r}")
+            if objection := size.objection(int(value)):
+                raise Error(f"{size.name} is {value}, but {objection}")
+        sizes = {name: int(value) for name, value in sizes.items()}
+        for requirement in self.requirements:
+            requirement.check(sizes)
+        return self.arena(sizes)[1]
+
+    def arena(self, sizes: Sizes) -> tuple[list[tuple[int, int]], int]:
+        return lay_out(self.blocks, sizes) if self.blocks else ([], self.workspace_bytes)
+
+    def bytes_of(self, argument: Argument, sizes: Sizes) -> int:
+        ports = {"input": self.inputs, "output": self.outputs}.get(argument.space, ())
+        for port in ports:
+            if port.name == argument.name:
+                return port.nbytes(sizes)
+        if argument.block is None:
+            return argument.nbytes
+        return max(value_of(self.blocks[argument.block].nbytes, sizes), 0)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program. An existing file is replaced only by a complete one."""

@@ -65,9 +65,9 @@ class Signature:
         """Most calls have the shapes of the one before."""
         if (fit := self._last) is None or fit.input_shapes != shapes:
             program = self._program
-            sizes: dict[str, int] = {}
-            for port, shape in zip(program.inputs, shapes, strict=True):
-                binding.match_shape(self._labels[port.name], port, shape, program.symbols, sizes)
+            sizes = binding.sizes_of(
+                program.inputs, shapes, program.open_sizes, program.requirements
+            )
             outputs = [resolve(port.shape, sizes) for port in program.outputs]
             fit = self._last = _Fit(shapes, sizes, outputs)
         return fit
@@ -82,7 +82,7 @@ class Signature:
         """None for a host array, which is filled afterwards."""
         label = f"output {port.name!r}"
         array = binding.as_array(label, given, self._device, stream)
-        binding.match_shape(label, port, array.shape, self._program.symbols, fit.sizes)
+        binding.match_shape(label, port, array.shape, fit.sizes)
         binding.match_dtype(label, port, array)
         if isinstance(array, np.ndarray):
             if array is not given or not array.flags.writeable:

@@ -5,15 +5,17 @@ What a kernel does with its buffers is beyond this: machine code has to be trust
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 
 from rockfuse_runtime.dtypes import SPELLINGS
 from rockfuse_runtime.errors import Error
-from rockfuse_runtime.program import Extent, Kernel, Port, Program, resolve
+from rockfuse_runtime.program import MAX_WORKGROUPS, AtMost, Kernel, Launch, Port, Program
+from rockfuse_runtime.sizes import Extent, Requirement, Sizes, listed, resolve, value_of
 
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 40
-_MAX_THREADS, _MAX_LDS_BYTES, _MAX_GRID_ROWS, _MAX_ROUNDS = 1024, 1 << 20, 65535, 1 << 24
+_MAX_THREADS, _MAX_LDS_BYTES, _MAX_ROUNDS = 1024, 1 << 20, 1 << 24
 _TYPES = {dtype.name for dtype in SPELLINGS}
 
 
@@ -23,24 +25,43 @@ def check(program: Program, subject: object = "the program") -> None:
 
 
 def lack_of_memory(program: Program, nbytes: int) -> str | None:
-    """What the program needs, if that is more. Inputs and outputs count at their smallest."""
-    smallest = dict.fromkeys(program.symbols, 1)
+    """What the program needs, if that is more. Open sizes count at their smallest."""
+    smallest = program.least_sizes
+    workspace = program.arena(smallest)[1]
     ports = sum(port.nbytes(smallest) for port in (*program.inputs, *program.outputs))
     weights = sum(array.nbytes for array in program.weights.values())
-    if (needed := program.workspace_bytes + weights + ports) <= nbytes:
+    if (needed := workspace + weights + ports) <= nbytes:
         return None
     return (
-        f"the program needs {needed:,} bytes ({program.workspace_bytes:,} of workspace, "
+        f"the program needs {needed:,} bytes ({workspace:,} of workspace, "
         f"{weights:,} of weights and {ports:,} of inputs and outputs)"
     )
+
+
+def check_launch(kernel: Kernel, sizes: Sizes) -> None:
+    """The limits that a kernel with open sizes may pass in some calls only."""
+    for requirement in kernel.requirements:
+        requirement.check(sizes)
+    if not _can_launch(kernel, sizes):
+        used = listed(sizes, *kernel.workgroups, kernel.rounds)
+        raise Error(
+            f"{used} would take more workgroups or steps than kernel {kernel.name} can have"
+        )
 
 
 def _faults(program: Program) -> Iterator[str]:
     """Only the first may be drawn: each check relies on those before it."""
     symbols, ports = program.symbols, (*program.inputs, *program.outputs, *program.parameters)
-    given = {it.symbol for port in program.inputs for it in port.shape if isinstance(it, Extent)}
-    if given != symbols.keys() or not all(0 < it < 1 << 31 for it in symbols.values()):
-        yield f"its symbolic sizes {symbols} do not fit its inputs"
+    for size in program.open_sizes:
+        if not 0 <= size.min <= size.typical <= size.max < 1 << 31 or size.multiple_of < 1:
+            yield f"the range of its open size {size.name!r} is impossible"
+    if not _are_sound_requirements(program.requirements, symbols):
+        yield "it has an impossible requirement"
+    for number, block in enumerate(program.blocks):
+        if not _are_sound_sizes([block.nbytes], symbols) or not set(block.below) <= set(
+            range(number)
+        ):
+            yield f"block {number} of its workspace is impossible"
     if min(program.workspace_bytes, program.signal_bytes) < 0 or program.signal_bytes % 8:
         yield "an arena has an impossible size"
     if min(vars(program.multiprocessor).values()) < 1:
@@ -48,8 +69,11 @@ def _faults(program: Program) -> Iterator[str]:
     for port in ports:
         if not _is_sound_port(port, symbols):
             yield f"{port.name!r} has an impossible type, shape or layout"
+    given = (size for port in program.inputs for size in port.shape if isinstance(size, Extent))
+    if set().union(*(size.symbols for size in given)) != symbols.keys():
+        yield f"its symbolic sizes {symbols} do not fit its inputs"
     for kernel in program.kernels:
-        if not _is_sound_kernel(kernel, symbols):
+        if not _is_sound_kernel(kernel, program):
             yield f"kernel {kernel.name} has an impossible grid or workgroup"
 
     room = {("constant", name): array.nbytes for name, array in program.weights.items()}
@@ -78,7 +102,13 @@ def _launch_faults(program: Program, room: Mapping[tuple[str, str], int]) -> Ite
             yield f"launch {number} names kernel {launch.kernel}, of {len(program.kernels)}"
         if counts.setdefault(launch.kernel, len(launch.arguments)) != len(launch.arguments):
             yield f"the launches of kernel {launch.kernel} differ in their number of buffers"
+        if not _are_sound_conditions(launch, program.symbols):
+            yield f"an alternative of launch {number} has an impossible condition"
         for it in launch.arguments:
+            if it.block is not None or (program.blocks and it.space == "workspace"):
+                if it.space != "workspace" or it.block not in range(len(program.blocks)):
+                    yield f"launch {number} names block {it.block}, of {len(program.blocks)}"
+                continue
             size = arenas.get(it.space, room.get((it.space, it.name)))
             if size is None:
                 yield f"launch {number} names the {it.space} {it.name!r}, which does not exist"
@@ -102,25 +132,47 @@ def _is_sound_port(port: Port, symbols: Mapping[str, int]) -> bool:
     )
 
 
-def _is_sound_kernel(kernel: Kernel, symbols: Mapping[str, int]) -> bool:
+def _is_sound_kernel(kernel: Kernel, program: Program) -> bool:
+    symbols, least = program.symbols, program.least_sizes
     return (
         0 < kernel.threads <= _MAX_THREADS
         and 0 <= kernel.dynamic_lds_bytes <= _MAX_LDS_BYTES
         and 0 <= kernel.resources.lds_bytes <= _MAX_LDS_BYTES
-        and symbols.keys() >= set(kernel.symbols)
+        and _are_sound_sizes((scalar.size for scalar in kernel.scalars), symbols)
+        and _are_sound_requirements(kernel.requirements, symbols)
         and _are_sound_sizes((*kernel.workgroups, kernel.rounds), symbols)
-        and 0 < kernel.grid(symbols)[1] <= _MAX_GRID_ROWS
-        and resolve((kernel.rounds,), symbols)[0] <= _MAX_ROUNDS
+        and _can_launch(kernel, least)
+        and (bool(symbols) or all(kernel.grid({})))
     )
 
 
-def _are_sound_sizes(sizes: tuple[int | Extent, ...], symbols: Mapping[str, int]) -> bool:
-    return all(
-        0 <= it <= MAX_ELEMENTS
-        if isinstance(it, int)
-        else it.symbol in symbols and min(it.scale, it.divisor) > 0
-        for it in sizes
+def _can_launch(kernel: Kernel, sizes: Sizes) -> bool:
+    return (
+        math.prod(kernel.grid(sizes)) <= MAX_WORKGROUPS
+        and value_of(kernel.rounds, sizes) <= _MAX_ROUNDS
     )
+
+
+def _are_sound_conditions(launch: Launch, symbols: Mapping[str, int]) -> bool:
+    conditions = (condition for other in launch.alternatives for condition in other.when)
+    return _are_sound_sizes((one.size for one in conditions if isinstance(one, AtMost)), symbols)
+
+
+def _are_sound_requirements(needs: Iterable[Requirement], symbols: Mapping[str, int]) -> bool:
+    sides = (side for need in needs for side in (need.left, need.right))
+    return _are_sound_sizes((side for side in sides if isinstance(side, Extent)), symbols)
+
+
+def _are_sound_sizes(sizes: Iterable[int | Extent], symbols: Mapping[str, int]) -> bool:
+    try:
+        return all(
+            0 <= size <= 8 * MAX_ELEMENTS
+            if isinstance(size, int)
+            else size.symbols <= symbols.keys()
+            for size in sizes
+        )
+    except ValueError:
+        return False
 
 
 def _is_number(size: int | Extent) -> bool:

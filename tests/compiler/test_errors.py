@@ -33,7 +33,7 @@ def finished(g, x):
         (lambda g, x: g.input("z", (None, 3)), "rf.Dim"),
         (lambda g, x: g.input("x", (1,)), "already has an input named 'x'"),
         (lambda g, x: g.input("z", (1, 2, 3), layout="nhwc"), "letters 'ncw'"),
-        (lambda g, x: g.input("z", (2, rf.Dim("n", max=4))), "only its outermost"),
+        (lambda g, x: rf.Dim("n", max=7, min=5, multiple_of=4), "no multiple of 4"),
         (lambda g, x: rf.Dim("n", max=0), "max must be"),
         (lambda g, x: rf.compile(g), "no outputs"),
         (lambda g, x: rf.compile(x), "expected an rf.Graph"),

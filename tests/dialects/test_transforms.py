@@ -61,7 +61,7 @@ def test_a_chain_and_its_inverse_cancel():
         (t.Permute((0, 0)), "no order"),
         (t.Pad(1, -1, 0), "negative"),
         (t.Slice(1, 3, 2), "do not fit"),
-        (t.Slice(0, 0, 2), "symbolic"),
+        (t.Slice(0, 7, 2), "do not fit"),
         (t.Embed(1, (2, 2), (2, 2)), "0 to 4 do not fit"),
         (t.Unmerge(1, (3, 2)), "cannot split"),
         (t.Broadcast(1, 8), "cannot broadcast"),
@@ -71,4 +71,4 @@ def test_a_chain_and_its_inverse_cancel():
 )
 def test_a_link_that_does_not_fit_is_refused(link, message):
     with pytest.raises(ShapeError, match=message):
-        t.View((Symbol("batch", 8), 4)).then(link)
+        t.View((Symbol("batch", 1, 8, 1, 8).size, 4)).then(link)

@@ -110,7 +110,7 @@ def with_first(program, group, **fields):
         (lambda it: with_first(it, "kernels", workgroups=(1 << 39,)), "impossible grid"),
         (lambda it: with_first(it, "inputs", dtype="object"), "impossible type"),
         (lambda it: with_first(it, "parameters", shape=(3,)), "impossible|does not fit"),
-        (lambda it: replace(it, symbols={}), "symbolic sizes"),
+        (lambda it: replace(it, open_sizes=()), "impossible"),
         (lambda it: replace(it, target=3), "3 is no str"),
     ],
 )

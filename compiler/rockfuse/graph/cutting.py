@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from rockfuse.graph.graph import symbolic_first
 from rockfuse.graph.nodes import Network, Node, Terminal, ancestors
+from rockfuse_runtime.layout import Layout
 
 # What is worth keeping for the backward pass. The rest is computed again.
 _COSTLY = ("result", "gemm", "conv", "reduce")
@@ -25,7 +25,7 @@ def cut(network: Network, forward_outputs: Collection[str]) -> tuple[Network, Ne
         if taken_later or (position in forward and node.kind in _COSTLY):
             nodes[position] = Node("input", (), node.shape, node.dtype, {"name": f"kept{position}"})
     kept = tuple(
-        Terminal(nodes[it].settings["name"], it, symbolic_first(nodes[it].shape))
+        Terminal(nodes[it].settings["name"], it, Layout.row_major(len(nodes[it].shape)))
         for it in ancestors(nodes, (it.node for it in late))
         if nodes[it] is not network.nodes[it]
     )

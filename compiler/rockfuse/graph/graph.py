@@ -10,24 +10,56 @@ from typing import Any
 
 import numpy as np
 
+from rockfuse.graph.conditions import Conditions
 from rockfuse.graph.limits import check_node_count, check_shape
 from rockfuse.graph.nodes import Network, Node, Terminal
+from rockfuse.graph.ports import check_sizes_are_told
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Shape, Size, Symbol, bound
+from rockfuse_dialects.sizes import (
+    Condition,
+    Expression,
+    Shape,
+    Size,
+    Symbol,
+    bound,
+    is_open,
+    round_up,
+)
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.binding import check_counts
 from rockfuse_runtime.dtypes import Array
 from rockfuse_runtime.layout import Layout
 
 
-class Dim(Symbol):
-    """A leading size, such as the batch, that may be anything from 1 to `max` in each call."""
+class Dim(Expression):
+    """An open size: a call may give it any multiple of `multiple_of` from `min` to `max`.
 
-    def __init__(self, name: str, max: int) -> None:
+    Kernels are tuned for the `typical` value, which is `max` unless it is given.
+    """
+
+    def __init__(
+        self, name: str, max: int, *, min: int = 1, multiple_of: int = 1, typical: int | None = None
+    ) -> None:
         _check_name("a Dim", name)
-        if not isinstance(max, Integral) or not 1 <= max < 2**31:
-            raise Error(f"Dim {name!r}: max must be an integer from 1 to 2**31 - 1, not {max!r}")
-        super().__init__(name, int(max))
+
+        def checked(what: str, value: object, least: int, most: int = 2**31 - 1) -> int:
+            if not isinstance(value, Integral) or not least <= int(value) <= most:
+                limit = "2**31 - 1" if most == 2**31 - 1 else most
+                raise Error(
+                    f"Dim {name!r}: {what} must be an integer from {least} to {limit}, "
+                    f"not {value!r}"
+                )
+            return int(value)
+
+        most = checked("max", max, 1)
+        least, step = checked("min", min, 0, most), checked("multiple_of", multiple_of, 1, most)
+        usual = most if typical is None else checked("typical", typical, least, most)
+        self.name, self.multiple_of, self.scale = name, step, 1
+        self.min, self.max = round_up(least, step), most - most % step
+        if self.min > self.max:
+            raise Error(f"Dim {name!r}: no multiple of {step} lies from {least} to {most}")
+        self.typical = sorted([self.min, round_up(usual, step), self.max])[1]
+        super().__init__(Symbol(name, self.min, self.max, step, self.typical).size.terms)
 
 
 class Graph:
@@ -48,7 +80,7 @@ class Graph:
         self._outputs: dict[str, Terminal] = {}
         self._parameters: dict[str, Terminal] = {}
         self._updates: dict[str, Terminal] = {}
-        self._bounds: dict[str, int] = {}
+        self._conditions: Conditions = Conditions()
 
     def input(
         self,
@@ -64,16 +96,8 @@ class Graph:
         _check_name("an input", name, self._inputs)
         node = Node("input", (), _as_shape(name, shape), dtypes.as_dtype(dtype), {"name": name})
         check_shape(node.shape)
-        order = _terminal_layout(name, node.shape, layout)
-        for size in node.shape:
-            if (
-                isinstance(size, Symbol)
-                and self._bounds.setdefault(size.name, size.max) != size.max
-            ):
-                raise Error(
-                    f"Dim {size.name!r} has max={size.max} here, "
-                    f"but max={self._bounds[size.name]} in an earlier input"
-                )
+        order = _terminal_layout(node.shape, layout)
+        self._conditions.add_shape(node.shape)
         self._inputs[name] = Terminal(name, len(self.nodes), order)
         if node.dtype != dtypes.UINT8:
             return self.add(node)
@@ -142,11 +166,19 @@ class Graph:
         _check_name("an output", name, self._outputs)
         if not isinstance(tensor, Tensor) or tensor.graph is not self:
             raise Error(f"output {name!r} must be a tensor of this graph, not {tensor!r:.60}")
-        order = _terminal_layout(name, tensor.shape, layout)
+        order = _terminal_layout(tensor.shape, layout)
         self._outputs[name] = Terminal(name, tensor.position, order)
+
+    def require(self, condition: Condition) -> None:
+        """Refuses it now if no call could meet it, and else at each call that does not."""
+        self._conditions.add(condition)
 
     def add(self, node: Node) -> Tensor:
         check_shape(node.shape)
+        if is_open(*node.shape):
+            self._conditions.add_shape(node.shape)
+        if node.kind == "size":
+            self._conditions.add_value(node.settings["size"])
         check_node_count(len(self.nodes) + 1)
         self.nodes.append(node)
         return Tensor(self, len(self.nodes) - 1)
@@ -155,12 +187,11 @@ class Graph:
         if not self._outputs and not self._updates:
             raise Error("the graph has no outputs: name one with graph.output(name, tensor)")
         inputs, outputs = tuple(self._inputs.values()), tuple(self._outputs.values())
-        for terminal in outputs:
-            for size in self.nodes[terminal.node].shape:
-                if isinstance(size, Symbol) and self._bounds.get(size.name) != size.max:
-                    raise Error(f"output {terminal.name!r} has the size {size}, which no input has")
         parameters, updates = tuple(self._parameters.values()), tuple(self._updates.values())
-        return Network(tuple(self.nodes), inputs, outputs, parameters, updates)
+        conditions = self._conditions.listed()
+        network = Network(tuple(self.nodes), inputs, outputs, parameters, updates, conditions)
+        check_sizes_are_told(network, self._conditions.symbols)
+        return network
 
     def __repr__(self) -> str:
         def listed(terminals: dict[str, Terminal]) -> str:
@@ -202,27 +233,15 @@ def _check_name(what: str, name: object, taken: Any = ()) -> None:
 
 def _as_shape(name: str, shape: Any) -> Shape:
     def valid(size: object) -> bool:
-        return isinstance(size, Symbol) or (isinstance(size, Integral) and int(size) >= 0)
+        return isinstance(size, Expression) or (isinstance(size, Integral) and int(size) >= 0)
 
     if not isinstance(shape, tuple | list) or not all(map(valid, shape)):
         raise Error(
             f"the shape of {name!r} must be a tuple of sizes, not {shape!r}; "
             "for a size that varies, use rf.Dim('batch', max=...)"
         )
-    return tuple(size if isinstance(size, Symbol) else int(size) for size in shape)
+    return tuple(size if isinstance(size, Expression) else int(size) for size in shape)
 
 
-def _terminal_layout(name: str, shape: Shape, text: str | Layout | None) -> Layout:
-    layout = text if isinstance(text, Layout) else Layout.parse(text, len(shape))
-    outermost = next((axis for axis in layout.order if shape[axis] != 1), None)
-    for axis, size in enumerate(shape):
-        if isinstance(size, Symbol) and (axis != outermost or (axis == 1 and layout.block > 1)):
-            raise Error(f"{name!r} has shape {shape}, but only its outermost size may be symbolic")
-    return layout
-
-
-def symbolic_first(shape: Shape) -> Layout:
-    """The order in memory that lets any one axis be symbolic."""
-    return Layout(
-        tuple(sorted(range(len(shape)), key=lambda axis: not isinstance(shape[axis], Symbol)))
-    )
+def _terminal_layout(shape: Shape, text: str | Layout | None) -> Layout:
+    return text if isinstance(text, Layout) else Layout.parse(text, len(shape))

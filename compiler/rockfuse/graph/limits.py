@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from rockfuse_dialects.sizes import Shape, volume
+import math
+
+from rockfuse_dialects.sizes import Shape, lowest
 from rockfuse_runtime import Error
 from rockfuse_runtime.soundness import MAX_ELEMENTS, MAX_RANK
 
@@ -11,9 +13,10 @@ MAX_TABLE = 2**27
 
 
 def check_shape(shape: Shape) -> None:
+    """An open size counts at its least. Each call checks the limit for itself."""
     if len(shape) > MAX_RANK:
         raise Error(f"a tensor has {len(shape)} axes, past the limit of {MAX_RANK}")
-    if volume(size for size in shape if size) > MAX_ELEMENTS:
+    if math.prod(max(lowest(size), 1) for size in shape) > MAX_ELEMENTS:
         raise Error(f"the shape {shape} is past the limit of {MAX_ELEMENTS:,} elements")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rockfuse_dialects.sizes import Shape, Size
+from rockfuse_dialects.sizes import Condition, Shape, Size
 from rockfuse_runtime.dtypes import DType
 from rockfuse_runtime.layout import Layout
 
@@ -44,6 +44,7 @@ class Network:
     parameters: tuple[Terminal, ...]
     # The value that each of these parameters takes at the end of a call.
     updates: tuple[Terminal, ...]
+    conditions: tuple[Condition, ...] = ()
 
     @property
     def terminals(self) -> tuple[tuple[Terminal, ...], ...]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rockfuse.graph.numpy_views import concrete
 from rockfuse_dialects.convolution import Geometry
 from rockfuse_runtime.dtypes import Array
 
@@ -61,10 +62,11 @@ def _taps(
     geometry: Geometry, x: Sequence[int], w: Sequence[int], y: Sequence[int]
 ) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]]:
     """For each tap of the filter, the pixels of x that it meets, and the positions of y there."""
+    before = concrete(geometry.pads_before, {})
     for tap in itertools.product(*map(range, w[2:])):
         pixels, positions = [], []
         for axis, stride in enumerate(geometry.strides):
-            origin = tap[axis] * geometry.dilations[axis] - geometry.pads_before[axis]
+            origin = tap[axis] * geometry.dilations[axis] - before[axis]
             first = max(0, -(origin // stride))
             stop = min(y[2 + axis], (x[2 + axis] - 1 - origin) // stride + 1)
             positions.append(slice(first, stop))

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from rockfuse_dialects import transforms as t
-from rockfuse_dialects.sizes import Shape, Size, Symbol
+from rockfuse_dialects.sizes import Shape, Size, resolve
 from rockfuse_runtime.dtypes import Array
 
 
 def concrete(shape: Iterable[Size], sizes: Mapping[str, int]) -> tuple[int, ...]:
-    return tuple(sizes[it.name] * it.scale if isinstance(it, Symbol) else it for it in shape)
+    return tuple(resolve(size, sizes) for size in shape)
 
 
 def apply_view(array: Array, view: t.View, sizes: Mapping[str, int] | None = None) -> Array:
@@ -34,17 +34,17 @@ def _apply(array: Array, transform: t.Transform, upper: Shape, sizes: Mapping[st
         case t.Take(axis, positions):
             return array.take(positions, axis)
         case t.Slice(axis, start):
-            return array[_along(axis, start, shape[axis])]
+            return array[_along(axis, resolve(start, sizes), shape[axis])]
         case t.Pad(axis, before, _, fill):
             padded = np.full(shape, fill, array.dtype)
-            padded[_along(axis, before, array.shape[axis])] = array
+            padded[_along(axis, resolve(before, sizes), array.shape[axis])] = array
             return padded
         case t.Embed(axis, _, steps, offset):
             if not math.prod(shape):
                 return np.empty(shape, array.dtype)
-            own = [step * array.strides[axis] for step in steps]
+            own = [step * array.strides[axis] for step in concrete(steps, sizes)]
             strides = (*array.strides[:axis], *own, *array.strides[axis + 1 :])
-            origin = array[_along(axis, offset, 1)]
+            origin = array[_along(axis, resolve(offset, sizes), 1)]
             raw = np.lib.stride_tricks.as_strided(origin.view(f"u{array.itemsize}"), shape, strides)
             return raw.view(array.dtype)
     raise NotImplementedError(transform)

@@ -13,7 +13,7 @@ import numpy as np
 
 from rockfuse.graph.arguments import blamed, own_keywords
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import ShapeError, Size, Symbol
+from rockfuse_dialects.sizes import Expression, ShapeError, Size
 from rockfuse_runtime import Error
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -117,7 +117,7 @@ def is_integer(value: object) -> bool:
 
 def fixed(size: Size, what: str) -> int:
     """`size` as a number, for an op whose values or shape depend on it. A bound would not do."""
-    if isinstance(size, Symbol):
+    if isinstance(size, Expression):
         raise Error(f"{what} must have a fixed size, but {size} is open: give it a number")
     return size
 

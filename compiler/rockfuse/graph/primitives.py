@@ -15,7 +15,7 @@ from rockfuse.graph.operation import current_label, map_tensors, tensor
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects import transforms
 from rockfuse_dialects.convolution import Geometry
-from rockfuse_dialects.sizes import Shape, Size, bound, product, volume
+from rockfuse_dialects.sizes import Condition, Shape, Size, bound, is_open, product, volume
 from rockfuse_dialects.transforms import Transform, View
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.dtypes import DType
@@ -65,11 +65,29 @@ def as_element(number: Any, dtype: DType) -> float:
 
 def view(x: Tensor, *chain: Transform) -> Tensor:
     seen = View(tensor("the input", x).shape).then(*chain)
+    if is_open(*(plain := View(x.shape, chain)).sizes):
+        for condition in plain.conditions():
+            x.graph.require(condition)
     return emit("view", [x], seen.shape, x.dtype, chain=seen.chain) if seen.chain else x
 
 
 def expand(x: Tensor, shape: Shape) -> Tensor:
+    """Only an axis with a fixed size of 1 is repeated. An open one must agree."""
+    if is_open(*x.shape, *shape) and x.ndim <= len(shape):
+        pairs = zip(x.shape, shape[len(shape) - x.ndim :], strict=True)
+        x = agree(x, tuple(new if old != 1 and is_open(old, new) else old for old, new in pairs))
     return view(x, *transforms.broadcast(x.shape, shape))
+
+
+def agree(x: Tensor, shape: Shape, reason: str = "") -> Tensor:
+    """`x` with the sizes of `shape`, which each call must find equal to its own."""
+    reason = reason or f"the shapes {x.shape} and {shape} must agree"
+    if x.ndim != len(shape):
+        raise Error(reason)
+    for own, wanted in zip(x.shape, shape, strict=True):
+        x.graph.require(Condition(own, "==", wanted, reason))
+    seen = View(x.shape).then(*(transforms.Slice(axis, 0, n) for axis, n in enumerate(shape)))
+    return emit("view", [x], shape, x.dtype, chain=seen.chain) if seen.chain else x
 
 
 def convert(x: Tensor, dtype: DType, *, rounds: bool = False) -> Tensor:
@@ -157,12 +175,10 @@ def reduce(x: Tensor, kind: str, axes: Sequence[int], *, pooling: Geometry | Non
 
 
 def size_of(beside: Tensor, size: Size) -> Tensor | int:
-    """A size as a value: an int64 scalar if it is symbolic."""
-    return (
-        size
-        if isinstance(size, int)
-        else reduce(splat(beside, 1, (size,), dtypes.INT64), "sum", [0])
-    )
+    """A size as a value: an int64 scalar if it is open, which costs no launch."""
+    if isinstance(size, int):
+        return size
+    return beside.graph.add(Node("size", (), (), dtypes.INT64, {"size": size}))
 
 
 def first_maximum(x: Tensor, axes: int, preferred: Tensor | None = None) -> Tensor:
@@ -173,6 +189,7 @@ def first_maximum(x: Tensor, axes: int, preferred: Tensor | None = None) -> Tens
     trailing, reduced = x.shape[x.ndim - axes :], range(x.ndim - axes, x.ndim)
     count = volume(trailing)
     flat = iota(x, product(trailing), dtypes.INT64)
+    # `count` is only a bound, but all that it has to do is to keep priorities positive.
     priority = count - view(flat, transforms.Unmerge(0, trailing))
     if preferred is not None:
         priority = elementwise("where", preferred, priority, 0)
@@ -223,9 +240,11 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     result: list[Size] = []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
         distinct = set(sizes) - {1}
-        if len(distinct) > 1:
+        # The plainest stands for all, and `expand` makes it a condition that the others agree.
+        plainest: Size = min(distinct, key=lambda n: (is_open(n), len(str(n)), str(n)), default=1)
+        if any(Condition(size, "==", plainest).never_holds for size in distinct):
             raise Error(f"shapes {' and '.join(map(str, shapes))} do not broadcast together")
-        result.append(distinct.pop() if distinct else 1)
+        result.append(plainest)
     return tuple(result)
 
 

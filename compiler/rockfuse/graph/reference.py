@@ -13,7 +13,7 @@ from rockfuse.graph.graph import Graph
 from rockfuse.graph.nodes import Network, Node, ancestors
 from rockfuse.graph.numpy_convolutions import convolve
 from rockfuse.graph.numpy_views import apply_view, concrete
-from rockfuse.graph.ports import port_of, symbols_of
+from rockfuse.graph.ports import input_sizes, open_sizes_in, port_of, requirement_of
 from rockfuse_dialects.transforms import View
 from rockfuse_runtime import Error, binding, dtypes
 from rockfuse_runtime.dtypes import Array, DType
@@ -34,12 +34,17 @@ def reference(
     network = graph.network()
     ports = [port_of(network, terminal) for terminal in network.inputs]
     binding.check_names("input", inputs, ports, all_needed=True)
-    sizes: dict[str, int] = {}
-    given = {}
-    for port in ports:
-        label, array = f"input {port.name!r}", np.asarray(inputs[port.name])
-        binding.match_shape(label, port, array.shape, symbols_of(network), sizes)
-        given[port.name] = binding.convert(label, port, array)
+    arrays = [np.asarray(inputs[port.name]) for port in ports]
+    sizes = binding.sizes_of(
+        ports,
+        [array.shape for array in arrays],
+        open_sizes_in(input_sizes(network)),
+        map(requirement_of, network.conditions),
+    )
+    given = {
+        port.name: binding.convert(f"input {port.name!r}", port, array)
+        for port, array in zip(ports, arrays, strict=True)
+    }
 
     wanted = {terminal.node for terminal in (*network.outputs, *network.updates)}
     order = ancestors(network.nodes, wanted)
@@ -87,6 +92,8 @@ def _evaluate(
             return np.broadcast_to(np.array(settings["number"], working_type(node.dtype)), shape)
         case "iota":
             return np.arange(shape[0])
+        case "size":
+            return concrete([settings["size"]], sizes)[0]
         case "result":
             return operands[0][settings["number"]]
         case "detach":
@@ -119,7 +126,10 @@ def _evaluate(
     first, second = (operand.astype(np.float64, copy=False) for operand in operands)
     if node.kind == "gemm":
         return first @ second.swapaxes(1, 2)
-    return convolve(node.kind, settings["geometry"], shape, first, second)
+    geometry = settings["geometry"]
+    before, after = concrete(geometry.pads_before, sizes), concrete(geometry.pads_after, sizes)
+    geometry = replace(geometry, pads_before=before, pads_after=after)
+    return convolve(node.kind, geometry, shape, first, second)
 
 
 def _moment(kind: str, x: Array, axes: tuple[int, ...]) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 from rockfuse.graph import pointwise, reference
 from rockfuse.graph.nodes import Network, Node, Terminal, ancestors
 from rockfuse.graph.numpy_views import apply_view
-from rockfuse_dialects.sizes import Symbol, bounds, volume
+from rockfuse_dialects.sizes import bounds, is_open, volume
 from rockfuse_dialects.transforms import Pad, View
 from rockfuse_runtime.dtypes import UINT8, Array
 
@@ -53,13 +53,18 @@ class _Folder:
         if key not in self._positions:
             position = self._positions[key] = len(self.nodes)
             self.nodes.append(node)
-            if any(isinstance(size, Symbol) for size in node.shape):
+            if self._is_open(node):
                 return position
             if node.kind in ("constant", "splat"):
                 self._known[position] = volume(node.shape) if node.kind == "constant" else 1
             elif node.kind == "view" and node.operands[0] in self._known:
                 self._known[position] = self._known[node.operands[0]]
         return self._positions[key]
+
+    def _is_open(self, node: Node) -> bool:
+        if node.kind != "view":
+            return is_open(*node.shape)
+        return is_open(*View(self.nodes[node.operands[0]].shape, node.settings["chain"]).sizes)
 
     def _without_empty_operands(self, node: Node) -> Node:
         shapes = [node.shape, *(self.nodes[operand].shape for operand in node.operands)]
@@ -117,4 +122,5 @@ def _renumber(network: Network, nodes: list[Node], moved: Mapping[int, int]) -> 
     def follow(terminals: tuple[Terminal, ...]) -> tuple[Terminal, ...]:
         return tuple(replace(terminal, node=moved[terminal.node]) for terminal in terminals)
 
-    return Network(tuple(nodes), *map(follow, network.terminals))
+    inputs, outputs, parameters, updates = map(follow, network.terminals)
+    return Network(tuple(nodes), inputs, outputs, parameters, updates, network.conditions)

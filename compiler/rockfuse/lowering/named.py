@@ -13,7 +13,7 @@ from rockfuse_dialects import rock, transforms
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.convolution import Geometry
 from rockfuse_dialects.elements import accumulator_of, is_float
-from rockfuse_dialects.sizes import Size, bound, bounds
+from rockfuse_dialects.sizes import Size, bound
 from rockfuse_dialects.transforms import Broadcast, Merge, Pad, Slice, Transform, Unmerge
 
 Names = Sequence[str]
@@ -59,18 +59,17 @@ class Named:
     def split(self, name: str, **sizes: Size) -> Named:
         return self.then(name, lambda axis: [Unmerge(axis, tuple(sizes.values()))], *sizes)
 
-    def fit(self, name: str, length: int, before: int = 0, fill: float = 0.0) -> Named:
-        """Pads or crops. A symbolic axis becomes as long as its bound."""
-        size = bound(self.size(name))
+    def fit(self, name: str, length: Size, before: Size = 0, fill: float = 0.0) -> Named:
+        """Pads or crops."""
+        size = self.size(name)
         return self.then(name, lambda axis: transforms.fit(axis, size, before, length, fill))
 
-    def filled(self, *names: str, fill: float = 0.0) -> Named:
-        """Pads those of the axes that are symbolic to their bounds, so that they can be merged."""
-        pads = (Pad(self.names.index(name), 0, 0, fill) for name in names)
-        return Named(self.base, self.view.then(*pads), self.names)
+    def extend(self, name: str, length: Size, fill: float = 0.0) -> Named:
+        """Pads to a length that the caller knows to be no shorter."""
+        return self.then(name, lambda axis: [Pad(axis, 0, length - self.size(name), fill)])
 
-    def crop(self, name: str, size: Size) -> Named:
-        return self.then(name, lambda axis: [Slice(axis, 0, size)])
+    def crop(self, name: str, size: Size, start: Size = 0) -> Named:
+        return self.then(name, lambda axis: [Slice(axis, start, size)])
 
     def take(self, name: str, positions: Sequence[int | None]) -> Named:
         """Picks positions along an axis; None picks a zero."""
@@ -120,9 +119,6 @@ class Named:
         return access.Access(offset, guards, element_of(self.base)).width(
             at[self.names.index(name)]
         )
-
-    def extents(self, names: Names) -> tuple[int, ...]:
-        return bounds(map(self.size, names))
 
 
 def contract(

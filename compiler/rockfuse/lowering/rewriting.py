@@ -12,6 +12,7 @@ from rockfuse_dialects import attributes, rock
 
 MAIN = "main"
 OPTIONS = "rock.options"
+CONDITIONS = "rock.conditions"
 _EFFECTS = ("rock.input", "rock.parameter", *rock.SINKS, "rock.store", "func.call", "func.return")
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from rockfuse.lowering.named import Named, Names
 from rockfuse_dialects import rock
-from rockfuse_dialects.sizes import Size, bound, ceil_div, product, round_up
+from rockfuse_dialects.sizes import Size, ceil_div, maximum, minimum
 
 
 @dataclass(frozen=True)
@@ -19,19 +19,17 @@ class Split:
     """So many `parts`, each a `chunk` of neighbouring terms. Together they cover the axis."""
 
     parts: Size
-    chunk: int
+    chunk: Size
 
     @staticmethod
-    def of(terms: int, max_parts: int, multiple: int) -> Split:
-        """With a chunk that is a `multiple`, and no empty part."""
-        chunk = round_up(ceil_div(terms, max_parts), multiple)
-        return Split(ceil_div(terms, chunk), chunk)
+    def of(terms: Size, max_parts: Size, multiple: int = 1) -> Split:
+        """With a chunk that is a `multiple`, and no empty part. Both may follow the call."""
+        chunk = maximum(ceil_div(terms, max_parts * multiple), 1) * multiple
+        return Split(minimum(ceil_div(terms, chunk), max_parts), chunk)
 
     def cut(self, value: Named, name: str, part: str = "part", neutral: float = 0.0) -> Named:
         """Turns the axis `name` into `part` and a chunk, which keeps the name."""
-        length = product((self.parts, self.chunk))
-        if length != value.size(name):
-            value = value.fit(name, bound(length), fill=neutral)
+        value = value.extend(name, self.parts * self.chunk, neutral)
         return value.split(name, **{part: self.parts, name: self.chunk})
 
 

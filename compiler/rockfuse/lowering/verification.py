@@ -2,36 +2,63 @@
 
 from __future__ import annotations
 
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from mlir import ir
 
 from rockfuse.build.options import Options
 from rockfuse.hardware.chips import CHIPS
 from rockfuse.lowering.analysis.body import Body
+from rockfuse.lowering.emit.scalars import Role
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.kernels.gemm.schedule import GemmPlan
 from rockfuse.lowering.kernels.reduce.config import ReduceConfig
-from rockfuse.lowering.rewriting import MAIN, OPTIONS, body_of, ops_named, options_of, top_level
+from rockfuse.lowering.rewriting import (
+    CONDITIONS,
+    MAIN,
+    OPTIONS,
+    body_of,
+    ops_named,
+    options_of,
+    top_level,
+)
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse.tiling.recurrence import RnnConfig, WeightPlacement
 from rockfuse_dialects import attributes, declarations, hints, verifier
 from rockfuse_dialects.attributes import element_of
 from rockfuse_dialects.declarations import Counts, Declarations, Declared, Pairs
 from rockfuse_dialects.hints import Count, Positive
-from rockfuse_dialects.sizes import Size
+from rockfuse_dialects.sizes import Condition, Shape, Size
 from rockfuse_dialects.verifier import VerificationError
 from rockfuse_runtime.errors import unknown
-from rockfuse_runtime.program import Condition
+from rockfuse_runtime.program import Fp16Alt, NoRoom
+
+
+class _Scalar(TypedDict):
+    size: Size
+    role: Role
+    bits: Literal[32, 64]
+
+
+class _Block(TypedDict):
+    nbytes: Size
+    below: Counts
+
+
+class _AtMost(TypedDict):
+    name: Literal["at_most"]
+    size: Size
+    limit: int
 
 
 class _Launch(TypedDict):
     name: str
     threads: Positive
-    grid: tuple[tuple[Size, Positive], ...]
+    grid: Shape
     cooperative: bool
     rounds: Size
-    symbols: tuple[str, ...]
+    scalars: tuple[_Scalar, ...]
+    narrowed: Shape
     lds_bytes: Count
     fused: tuple[str, ...]
     solver: str
@@ -48,7 +75,9 @@ DECLARATIONS: Declarations = {
     "builtin.module": {
         **_upstream("sym_name"),
         OPTIONS: Declared(Options, "the target, and the user's choices"),
-        "rock.workspace_bytes": Declared(Count, "the size of the arena"),
+        CONDITIONS: Declared(tuple[Condition, ...], "what each call checks of its sizes"),
+        "rock.workspace_bytes": Declared(Count, "the size of the arena, if that is fixed"),
+        "rock.blocks": Declared(tuple[_Block, ...], "the parts of an arena that follows the call"),
         "rock.signal_bytes": Declared(Count, "the size of all signals"),
         "rock.spill_retries": Declared(Count, "how many attempts at this kernel have spilled"),
     },
@@ -62,7 +91,9 @@ DECLARATIONS: Declarations = {
         "weight_placements": Declared(tuple[WeightPlacement, ...], "one for each rnn product"),
     },
     "func.call": _upstream("callee"),
-    "rock.alternative": {"when": Declared(tuple[Condition, ...], "conditions, all to hold")},
+    "rock.alternative": {
+        "when": Declared(tuple[Fp16Alt | NoRoom | _AtMost, ...], "conditions, all to hold")
+    },
     "gpu.module": {
         **_upstream("sym_name llvm.data_layout"),
         "rock.launch": Declared(_Launch, "how to launch the kernel, and how to show it"),

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rockfuse_dialects.convolution import Geometry
+from rockfuse_dialects.sizes import bounds
 from rockfuse_runtime.dtypes import Array
 
 Point = tuple[int, ...]
@@ -31,12 +32,12 @@ def products(
     role: str, point: Point, known: dict[str, Array], w: Sequence[int], g: Geometry
 ) -> Array:
     """The products that add up to one element of x, w or y, given the other two."""
-    filters, channels = w[0] // g.groups, w[1]
+    filters, channels, before = w[0] // g.groups, w[1], bounds(g.pads_before)
     if role == "w":
         first = point[0] // filters * channels
         pixels, positions = [], []
         for axis, tap in enumerate(point[2:]):
-            origin, stride = tap * g.dilations[axis] - g.pads_before[axis], g.strides[axis]
+            origin, stride = tap * g.dilations[axis] - before[axis], g.strides[axis]
             start = max(-(origin // stride), 0)
             stop = min(
                 (known["x"].shape[2 + axis] - 1 - origin) // stride + 1, known["y"].shape[2 + axis]
@@ -53,7 +54,7 @@ def products(
     other = known["x" if role == "y" else "y"]
     taps, places = [], []
     for axis, at in enumerate(point[2:]):
-        origins = np.arange(w[2 + axis]) * g.dilations[axis] - g.pads_before[axis]
+        origins = np.arange(w[2 + axis]) * g.dilations[axis] - before[axis]
         place, rest = (
             (at * g.strides[axis] + origins, 0)
             if role == "y"

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from rockfuse.graph.graph import Graph, symbolic_first
+from rockfuse.graph.graph import Graph
 from rockfuse.graph.primitives import convert, emit
 from rockfuse.graph.reference import reference
 from rockfuse.graph.tensor import Tensor
@@ -31,7 +31,7 @@ from rockfuse.onnx.values import (
     of_elements,
     symbols_in,
 )
-from rockfuse_dialects.sizes import Size, Symbol
+from rockfuse_dialects.sizes import Expression, Size
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.dtypes import Array, DType
 
@@ -84,7 +84,7 @@ class _Walk:
         self.error: Error | None = None
         self.done = 0
         # The open sizes in what the latest node read.
-        self.symbols: set[Symbol] = set()
+        self.symbols: set[Expression] = set()
         self._values: dict[str, Value] = dict(constants)
         self._used = {name for step in steps for name in step.proto.input if name}
         self._used |= {info.name for info in model.graph.output}
@@ -103,7 +103,7 @@ class _Walk:
 
     def _add_input(self, info: onnx.ValueInfoProto) -> None:
         shape, dtype = self.inputs.shapes[info.name], element_type(info.type.tensor_type.elem_type)
-        tensor = self.graph.input(info.name, shape, dtype, symbolic_first(shape))
+        tensor = self.graph.input(info.name, shape, dtype)
         self._values[info.name] = Unsigned(tensor) if dtype == dtypes.UINT8 else tensor
 
     def _add_step(self, step: Step) -> None:
@@ -128,7 +128,7 @@ class _Walk:
         result = as_tensor(value, self.graph)
         if value.dtype == dtypes.UINT8:
             result = emit("convert", [result], result.shape, dtypes.UINT8, rounds=True)
-        self.graph.output(name, result, symbolic_first(result.shape))
+        self.graph.output(name, result)
 
     def _value(self, name: str) -> Value:
         if name not in self._values:

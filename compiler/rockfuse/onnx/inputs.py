@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import onnx
 
 from rockfuse.graph.graph import Dim
-from rockfuse_dialects.sizes import Shape, Size, Symbol
+from rockfuse_dialects.sizes import Expression, Shape, Size
 from rockfuse_runtime import Error
 from rockfuse_runtime.errors import unknown
 
@@ -28,7 +28,7 @@ class InputShapes:
     """`unnamed` are the open sizes that the file gives no name. Each starts as one of its own."""
 
     shapes: Mapping[str, Shape]
-    unnamed: Collection[Symbol]
+    unnamed: Collection[Expression]
 
     @staticmethod
     def of(
@@ -40,9 +40,9 @@ class InputShapes:
         taken = {str(size) for shape in declared.values() for size in shape}
         numbered = (f"{_BATCH.name}_{number}" for number in itertools.count(2))
         free = (name for name in itertools.chain([_BATCH.name], numbered) if name not in taken)
-        unnamed: list[Symbol] = []
+        unnamed: list[Expression] = []
 
-        def opened(name: str) -> Symbol:
+        def opened(name: str) -> Expression:
             if name not in _NO_NAME:
                 return Dim(name, _STEPS_BOUND if _STEPS.search(name) else _BATCH_BOUND)
             unnamed.append(Dim(next(free), _BATCH_BOUND))
@@ -54,18 +54,20 @@ class InputShapes:
         }
         return InputShapes(shapes, unnamed)
 
-    def equated(self, involved: Collection[Symbol]) -> Iterator[InputShapes]:
+    def equated(self, involved: Collection[Expression]) -> Iterator[InputShapes]:
         """Ways to take unnamed sizes for others, the mildest first, for a node that needs it.
 
         Such sizes become one `Dim`, so a call in which they differ is refused.
         """
         sizes = dict.fromkeys(size for shape in self.shapes.values() for size in shape)
-        symbols = [size for size in sizes if isinstance(size, Symbol)]
+        symbols = [size for size in sizes if isinstance(size, Expression)]
         symbols.sort(key=lambda symbol: symbol in self.unnamed)
         own = [symbol for symbol in symbols if symbol in involved]
         pairs = itertools.combinations(own, 2) if len(own) <= _MAX_PAIRED else ()
         batches = [symbol for symbol in symbols if symbol in self.unnamed or symbol == _BATCH]
-        groups: Iterable[tuple[Symbol, ...]] = dict.fromkeys([*pairs, tuple(own), tuple(batches)])
+        groups: Iterable[tuple[Expression, ...]] = dict.fromkeys(
+            [*pairs, tuple(own), tuple(batches)]
+        )
         for group in groups:
             if dropped := {symbol for symbol in group[1:] if symbol in self.unnamed}:
                 shapes = {

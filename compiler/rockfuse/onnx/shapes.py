@@ -17,7 +17,7 @@ from rockfuse.graph.tensor import Tensor
 from rockfuse.onnx import formulas
 from rockfuse.onnx.formulas import Formula, NoFormulaError
 from rockfuse.onnx.values import Converter, Known, Node, Sizes, of_elements
-from rockfuse_dialects.sizes import Shape, Symbol
+from rockfuse_dialects.sizes import Expression, Shape, lowest
 from rockfuse_dialects.transforms import Broadcast, Embed, Merge, Slice
 from rockfuse_runtime import Error, dtypes
 
@@ -58,7 +58,7 @@ def _flatten(n: Node) -> Tensor:
 
 def _squeeze(n: Node) -> Tensor:
     x, axes = n[0], n.numbers(1, "axes")
-    if not axes and any(isinstance(size, Symbol) and size.scale == 1 for size in x.shape):
+    if not axes and any(isinstance(size, Expression) and lowest(size) <= 1 for size in x.shape):
         raise NoFormulaError(f"without axes, it drops an open size of {x.shape} whenever that is 1")
     if any(x.shape[axis_of(axis, x.ndim)] != 1 for axis in axes or ()):
         raise Error(f"the axes {axes} of {x.shape} must have a fixed size of 1")
@@ -126,7 +126,7 @@ def _split(n: Node) -> list[Tensor]:
 
 def _tile(n: Node) -> Tensor:
     x, counts = n[0], n.sizes(1)
-    if not any(isinstance(count, Symbol) for count in counts):
+    if not any(isinstance(count, Expression) for count in counts):
         return x.tile(counts)
     if len(counts) != x.ndim or any(formulas.less(count, 0) for count in n.formulas(1)):
         raise Error(f"cannot repeat {x.shape} by {counts}")

@@ -19,7 +19,7 @@ from rockfuse.graph.primitives import as_element, convert
 from rockfuse.graph.tensor import Tensor
 from rockfuse.onnx import formulas
 from rockfuse.onnx.formulas import NoFormulaError, Polynomial
-from rockfuse_dialects.sizes import Shape, Size, Symbol
+from rockfuse_dialects.sizes import Expression, Shape, Size
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.dtypes import Array, DType
 from rockfuse_runtime.errors import unknown
@@ -58,7 +58,7 @@ class Sizes:
 
     array: Array
     dtype: DType
-    symbols: frozenset[Symbol]
+    symbols: frozenset[Expression]
     at_run_time: Tensor | Error | None = None
 
     @property
@@ -168,7 +168,7 @@ def of_elements(elements: Array, dtype: DType) -> Known | Sizes:
     return Sizes(elements, dtype, frozenset().union(*map(formulas.symbols, open_ones)))
 
 
-def symbols_in(value: Value | None) -> set[Symbol]:
+def symbols_in(value: Value | None) -> set[Expression]:
     """The open sizes that a value's shape or elements follow."""
     if isinstance(value, Sizes):
         return set(value.symbols)

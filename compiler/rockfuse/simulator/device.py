@@ -122,12 +122,11 @@ class Simulator(Device):
     def lds_cycles(self, program: Program, launch: Launch) -> machine.LdsCycles:
         """Over the first steps of a launch's first workgroup, on memory that holds zeros."""
         kernel = program.kernels[launch.kernel]
-        blocks = [machine.reserve(argument.nbytes) for argument in launch.arguments]
+        sizes = program.typical_sizes
+        blocks = [machine.reserve(program.bytes_of(buffer, sizes)) for buffer in launch.arguments]
         buffers = [(np.frombuffer(it, np.int8).ctypes.data, len(it)) for it in blocks]
-        scalars = [program.symbols[it] for it in kernel.symbols] + [1] * bool(kernel.rounds)
-        dispatch = Dispatch(
-            kernel, self.load(kernel)[0], kernel.grid(program.symbols), buffers, scalars
-        )
+        scalars = [scalar.resolve(sizes) for scalar in kernel.scalars] + [1] * bool(kernel.rounds)
+        dispatch = Dispatch(kernel, self.load(kernel)[0], kernel.grid(sizes), buffers, scalars)
         count = kernel.config["slices"] if kernel.cooperative else 1
         return machine.run(dispatch, self.chip, range(count), count, _PROBED_BARRIERS)
 

@@ -19,6 +19,8 @@ Loop = TypeVar("Loop", bound=MainLoopModel)
 # What the estimate of registers may miss.
 _SPARE_REGISTERS = 16
 _MAX_PARTIAL_BYTES = 256 << 20
+# Of the main loop, in each part of a split.
+MIN_STEPS = 2
 
 
 class ConfigSpace(Generic[Loop]):
@@ -106,7 +108,7 @@ class ConfigSpace(Generic[Loop]):
             ceil_div(problem.k, config.block_k),
             problem.batches * problem.m * problem.n,
         )
-        limit = min(steps // 2, _MAX_PARTIAL_BYTES // (4 * results))
+        limit = min(steps // MIN_STEPS, _MAX_PARTIAL_BYTES // (4 * results))
         fills = {1, 2, self.usage(config, problem.precision).occupancy(self.chip, config.stages)}
         units, tiles = self.chip.compute_units, tile_count(problem, config)
         wanted = {min(units * fill // tiles, limit) for fill in fills}

@@ -16,12 +16,12 @@ import torch
 from torch import fx
 
 from rockfuse.build.compilation import Source
-from rockfuse.graph.graph import Dim, Graph, symbolic_first
+from rockfuse.graph.graph import Dim, Graph
 from rockfuse.torch import conversion, fakes
 from rockfuse.torch.aten.windows import PLACES_OF_MAXIMA
 from rockfuse.torch.placement import Group
 from rockfuse.torch.runner import Runner, Settings, Strides, is_capturing, random_state
-from rockfuse_dialects.sizes import Shape, Size, Symbol
+from rockfuse_dialects.sizes import Shape, Size
 from rockfuse_runtime import Error
 from rockfuse_runtime.layout import Layout
 
@@ -135,11 +135,9 @@ def _warn(reason: str) -> None:
 
 
 def _layout(fake: torch.Tensor, shape: Shape) -> Layout:
-    """The order of PyTorch's strides, or the nearest one with the open size outermost."""
+    """The order of PyTorch's strides."""
     strides = fakes.hints(fake.stride())
-    own = Layout(tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis])))
-    inner = [shape[axis] for axis in own.order if shape[axis] != 1][1:]
-    return symbolic_first(shape) if any(isinstance(size, Symbol) for size in inner) else own
+    return Layout(tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis])))
 
 
 def _leading_symbol(inputs: list[fx.Node]) -> tuple[Any, int]:

@@ -139,7 +139,7 @@ class _Judge:
     def __init__(self, site: Site, untuned: Program, device: Device, options: Options) -> None:
         self._device, ports = device, (*untuned.inputs, *untuned.outputs)
         self._inputs = {
-            port.name: sample_data.place(device, port, _data(port, untuned.symbols, site))
+            port.name: sample_data.place(device, port, _data(port, untuned.typical_sizes, site))
             for port in untuned.inputs
         }
         types = [dtypes.as_dtype(port.dtype) for port in ports]

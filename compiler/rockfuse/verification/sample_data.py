@@ -19,8 +19,8 @@ _PERIOD = 1_048_573
 def random_inputs(
     program: Program, sizes: Mapping[str, int] | None = None, *, exact_in_bf16: bool = False
 ) -> dict[str, Array]:
-    """Floats are uniform in [-1, 1]. Symbolic sizes default to their bounds."""
-    sizes = {**program.symbols, **(sizes or {})}
+    """Floats are uniform in [-1, 1]. Open sizes default to their typical values."""
+    sizes = {**program.typical_sizes, **(sizes or {})}
     return {port.name: random_array(port, sizes, exact_in_bf16) for port in program.inputs}
 
 
@@ -57,10 +57,10 @@ def poison(shape: tuple[int, ...], dtype: DType) -> Array:
 
 
 def poisoned_outputs(device: Device, program: Program) -> dict[str, DeviceArray]:
-    """Symbolic sizes are at their bounds."""
+    """Open sizes are at their typical values."""
     outputs = {}
     for port in program.outputs:
-        shape, dtype = resolve(port.shape, program.symbols), dtypes.as_dtype(port.dtype)
+        shape, dtype = resolve(port.shape, program.typical_sizes), dtypes.as_dtype(port.dtype)
         stored = poison(port.layout.stored_shape(shape), dtype)
         outputs[port.name] = place(device, port, port.layout.unpack(stored, shape))
     return outputs

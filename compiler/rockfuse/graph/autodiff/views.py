@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from rockfuse.graph.operation import fixed
 from rockfuse.graph.primitives import reduce, view
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import bound, ceil_div
+from rockfuse_dialects.sizes import Shape, Size, ceil_div, maximum
 from rockfuse_dialects.transforms import (
     Broadcast,
     Embed,
@@ -33,7 +34,7 @@ def transpose_view(g: Tensor, seen: View) -> Tensor:
             case Broadcast():
                 g, broadcast = view(g, *_set_aside(link.axis, g.ndim)), True
             case Embed():
-                g = _fold(g, link, bound(lower[link.axis]))
+                g = _fold(g, link, lower[link.axis])
             case _:
                 inverse = link.inverse(lower)
                 assert inverse is not None
@@ -50,29 +51,33 @@ def _set_aside(axis: int, rank: int) -> list[Transform]:
     return [Permute((*range(axis), *range(axis + 1, rank), axis)), Merge(axis, 0)]
 
 
-def _spaced(axis: int, count: int, step: int) -> list[Transform]:
+def _spaced(axis: int, count: Size, step: int) -> list[Transform]:
     """Puts `step - 1` zeros after each element but the last."""
     zeros = [Merge(axis + 1, 0), Pad(axis + 1, 0, step - 1), Merge(axis, 2)]
-    return [*zeros, Slice(axis, 0, (count - 1) * step + 1)]
+    return [*zeros, Slice(axis, 0, maximum((count - 1) * step + 1, 0))]
 
 
-def _fold(g: Tensor, link: Embed, length: int) -> Tensor:
+def _fixed(strides: Shape) -> tuple[int, ...]:
+    return tuple(fixed(stride, "the step of a view that has a gradient") for stride in strides)
+
+
+def _fold(g: Tensor, link: Embed, length: Size) -> Tensor:
     axis, start = link.axis, link.offset
     if len(link.sizes) == 2:
         g = _fold_windows(g, link)
-    elif (step := link.strides[0]) == 0:
+    elif (step := _fixed(link.strides)[0]) == 0:
         g = view(g, *_set_aside(axis, g.ndim))
     else:
         (count,) = link.sizes
         if step < 0:
             g, start = view(g, Embed(axis, (count,), (-1,), count - 1)), start + (count - 1) * step
         g = view(g, *_spaced(axis, count, abs(step)))
-    return view(g, *fit(axis, bound(g.shape[axis]), start, length))
+    return view(g, *fit(axis, g.shape[axis], start, length))
 
 
 def _fold_windows(g: Tensor, link: Embed) -> Tensor:
     """Pixel `h * stride + p` gets tap `j * stride + p` of window `h - j`, for every j."""
-    axis, (windows, taps), (stride, dilation) = link.axis, link.sizes, link.strides
+    axis, (windows, taps), (stride, dilation) = link.axis, link.sizes, _fixed(link.strides)
     span = (taps - 1) * dilation + 1
     overlap = ceil_div(span, stride)
     g = view(
@@ -81,7 +86,7 @@ def _fold_windows(g: Tensor, link: Embed) -> Tensor:
         Pad(axis + 1, 0, overlap * stride - span),
         Unmerge(axis + 1, (overlap, stride)),
     )
-    if overlap > 1:
+    if overlap != 1:
         skew = Embed(
             axis, (windows + overlap - 1, overlap), (overlap, 1 - overlap), overlap * (overlap - 1)
         )

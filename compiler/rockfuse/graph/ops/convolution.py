@@ -15,13 +15,16 @@ from rockfuse.graph.ops.arithmetic import clamp
 from rockfuse.graph.primitives import convert, emit, product_type, view
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.convolution import Geometry
-from rockfuse_dialects.sizes import Shape, Size, Symbol, bounds
+from rockfuse_dialects.sizes import Expression, Shape, Size, bounds, highest, is_open, maximum
 from rockfuse_dialects.transforms import Merge
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.errors import unknown
 from rockfuse_runtime.settings import check_fp16_alt
 
 Padding = str | int | Sequence[int] | Sequence[Sequence[int]]
+
+# Among the two operands and the result.
+_PLACES_OF_X_AND_W = {"conv": (0, 1), "conv_bwd_data": (2, 1), "conv_bwd_weight": (1, 2)}
 
 
 def _convolution(rank: int) -> Any:
@@ -164,6 +167,10 @@ def direction(
 ) -> Tensor:
     """One of the three primitives. `backward` says that it computes a gradient."""
     dtype = product_type(first, second)
+    shapes = (first.shape, second.shape, shape)
+    x, w = (shapes[place] for place in _PLACES_OF_X_AND_W[kind])
+    for condition in geometry.conditions(x[2:], bounds(w[2:])):
+        first.graph.require(condition)
     if out_dtype is not None and dtypes.is_float(dtype):
         dtype = dtypes.FLOAT32
     settings = {"geometry": geometry, "fp16_alt": check_fp16_alt(fp16_alt), "backward": backward}
@@ -206,7 +213,7 @@ def _batched(x: Tensor, weight: Tensor, rank: int) -> Tensor:
 def _size(name: str, shape: Any) -> Shape:
     if not isinstance(shape, tuple | list) or len(shape) not in (3, 4, 5):
         raise Error(f"{name} must be a shape with 3 to 5 axes, not {shape!r}")
-    return tuple(it if isinstance(it, Symbol) else per_axis(name, it, 1, 0)[0] for it in shape)
+    return tuple(it if isinstance(it, Expression) else per_axis(name, it, 1, 0)[0] for it in shape)
 
 
 def geometry_of(
@@ -217,11 +224,13 @@ def geometry_of(
         per_axis("stride", stride, rank, 1),
         per_axis("dilation", dilation, rank, 1),
     )
+    (count,) = per_axis("groups", groups, 1, 1)
     if padding == "same":  # the output is ceil(input / stride) long; an odd total goes behind
-        axes = zip(bounds(x[2:]), bounds(w[2:]), strides, dilations, strict=True)
-        totals = [max((taps - 1) * gap - (size - 1) % step, 0) for size, taps, step, gap in axes]
-        padding = [(total // 2, total - total // 2) for total in totals]
-    elif padding == "valid":
+        axes = zip(x[2:], bounds(w[2:]), strides, dilations, strict=True)
+        totals = [maximum((taps - 1) * gap - (n - 1) % step, 0) for n, taps, step, gap in axes]
+        ahead = tuple(total // 2 for total in totals)
+        return Geometry(strides, dilations, ahead, tuple(n - n // 2 for n in totals), count)
+    if padding == "valid":
         padding = 0
     elif isinstance(padding, str):
         raise unknown("padding", padding, ["same", "valid"])
@@ -230,7 +239,7 @@ def geometry_of(
         raise Error(f"padding must have one entry, or one for each of {rank} axes, not {padding}")
     pairs = [per_axis("padding", side, 2, 0) for side in sides] * (rank // len(sides))
     before, after = zip(*pairs, strict=True)
-    return Geometry(strides, dilations, before, after, *per_axis("groups", groups, 1, 1))
+    return Geometry(strides, dilations, before, after, count)
 
 
 def _gradient_geometry(x: Shape, w: Shape, dy: Tensor, *settings: Any) -> Geometry:
@@ -251,18 +260,18 @@ def upsampled(
         per_axis("stride", stride, rank, 1),
         per_axis("output_padding", extra, rank, 0),
     )
-    if any(isinstance(size, Symbol) for size in (*y[1:], *w)) or 0 in y[2:]:
-        raise Error(f"input {y} must have a fixed, non-empty size after the batch")
+    if is_open(*w[2:]) or 0 in y[2:]:
+        raise Error(f"input {y} must not be empty along a spatial axis, nor weight {w} open")
     scaled = [size * step for size, step in zip(y[2:], strides, strict=True)]
     g = geometry_of((*y[:2], *scaled), w, stride, padding, dilation, groups)
     image, after = [], []
-    for axis, (size, taps) in enumerate(zip(bounds(y[2:]), bounds(w[2:]), strict=True)):
+    for axis, (size, taps) in enumerate(zip(y[2:], bounds(w[2:]), strict=True)):
         if extras[axis] >= max(strides[axis], g.dilations[axis]):
             raise Error(f"output_padding {extra} must be smaller than the stride or the dilation")
         reach = (size - 1) * strides[axis] + (taps - 1) * g.dilations[axis] + 1
         length = reach - g.pads_before[axis] - g.pads_after[axis]
         image.append((size * strides[axis] if padding == "same" else length) + extras[axis])
-        if image[-1] < 1:
+        if highest(image[-1]) < 1:
             raise Error(f"padding {padding} leaves no output along spatial axis {axis}")
         # May be negative: output padding past a stride must not add a window on the way back.
         after.append(reach - g.pads_before[axis] - image[-1])

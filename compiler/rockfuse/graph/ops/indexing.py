@@ -25,7 +25,7 @@ from rockfuse.graph.primitives import (
     view,
 )
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Size, Symbol, bound, bounds, volume
+from rockfuse_dialects.sizes import Expression, Size, bound, bounds, volume
 from rockfuse_dialects.transforms import Merge, Slice, Unmerge
 from rockfuse_runtime import Error, dtypes
 
@@ -125,7 +125,7 @@ def index_put(
     if len(indices) == 1 and indices[0].dtype == dtypes.BOOL:
         return _put_masked(input, indices[0], values, accumulate)
     front, rest = input.shape[: len(indices)], input.shape[len(indices) :]
-    if not 0 < len(indices) <= input.ndim or any(isinstance(it, Symbol) for it in front):
+    if not 0 < len(indices) <= input.ndim or any(isinstance(it, Expression) for it in front):
         raise Error(f"{len(indices)} indices need as many axes of fixed size in {input.shape}")
     flat: Operand = 0
     inside = splat(input, True, (), dtypes.BOOL)

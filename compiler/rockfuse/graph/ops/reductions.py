@@ -25,7 +25,7 @@ from rockfuse.graph.primitives import (
     widen,
 )
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Size, Symbol, bound, volume
+from rockfuse_dialects.sizes import Condition, Size, product, volume
 from rockfuse_dialects.transforms import Merge
 from rockfuse_runtime import Error, dtypes
 
@@ -46,12 +46,8 @@ def summable(x: Tensor, dtype: Any) -> Tensor:
 
 def count(x: Tensor, dim: Ints | None) -> Operand:
     """How many elements a reduction combines: a float32 scalar where that is symbolic."""
-    sizes = [x.shape[axis] for axis in axes_of(dim, x.ndim)]
-    total: Operand = volume(size for size in sizes if not isinstance(size, Symbol))
-    for size in sizes:
-        if isinstance(size, Symbol):
-            total = size_of(x, size) * (total * 1.0)
-    return total
+    total = size_of(x, product(x.shape[axis] for axis in axes_of(dim, x.ndim)))
+    return widen(total) if isinstance(total, Tensor) else total
 
 
 @dataclass(frozen=True)
@@ -138,8 +134,7 @@ def equal(input: Tensor, other: Tensor) -> Tensor:
 
 
 def _may_match(first: Size, second: Size) -> bool:
-    least = (size.scale if isinstance(size, Symbol) else size for size in (first, second))
-    return max(least) <= min(bound(first), bound(second))
+    return not Condition(first, "==", second).never_holds
 
 
 @operation

@@ -18,7 +18,7 @@ from rockfuse.graph.ops.indexing import index_select
 from rockfuse.graph.ops.pooling import adaptive_average
 from rockfuse.graph.primitives import convert, view, widen
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Size, Symbol, bound
+from rockfuse_dialects.sizes import Expression, Size, bound
 from rockfuse_dialects.transforms import Broadcast, Merge, Unmerge
 from rockfuse_runtime import Error
 from rockfuse_runtime.dtypes import Array
@@ -64,7 +64,7 @@ def _scales(scale_factor: Any, rank: int) -> list[float]:
 
 
 def _scaled(length: Size, scale: float) -> Size:
-    if isinstance(length, Symbol) and scale == int(scale):
+    if isinstance(length, Expression) and scale == int(scale):
         return length * int(scale)
     return int(fixed(length, "an axis that is resized by a fraction") * float(scale))
 
@@ -98,7 +98,7 @@ def resize(
     y = x
     for axis, (size, scale) in enumerate(zip(sizes, scales or [None] * len(sizes), strict=True), 2):
         length, nearest = x.shape[axis], mode.startswith("nearest")
-        if isinstance(length, Symbol) or isinstance(size, Symbol):
+        if isinstance(length, Expression) or isinstance(size, Expression):
             _check_open(length, size, scale, nearest)
         step, count = (
             _step(bound(length), bound(size), scale, align_corners and not nearest),

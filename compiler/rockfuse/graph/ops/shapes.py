@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
@@ -25,14 +24,21 @@ from rockfuse.graph.primitives import (
     convert,
     elementwise,
     expand,
-    is_real,
     result_type,
-    size_of,
     view,
 )
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects import transforms
-from rockfuse_dialects.sizes import Shape, Size, Symbol, bound, bounds, ceil_div, volume
+from rockfuse_dialects.sizes import (
+    Condition,
+    Expression,
+    Shape,
+    Size,
+    bound,
+    ceil_div,
+    product,
+    volume,
+)
 from rockfuse_dialects.transforms import Broadcast, Embed, Merge, Pad, Permute, Slice, Unmerge
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.errors import unknown
@@ -41,16 +47,18 @@ from rockfuse_runtime.errors import unknown
 @operation
 def reshape(input: Tensor, shape: Sequence[Size]) -> Tensor:
     target = _fill_in(_sizes(shape), input.shape)
-    if volume(target) != volume(input.shape):
-        raise Error(f"cannot reshape {input.shape} to {tuple(shape)}")
-    if not volume(target):
-        return view(input, Merge(0, input.ndim), Unmerge(0, target))
+    reason = f"cannot reshape {input.shape} to {tuple(shape)}"
+    if (same := Condition(product(input.shape), "==", product(target), reason)).never_holds:
+        raise Error(reason)
+    input.graph.require(same)
+    if not volume(target) or not volume(input.shape):
+        return view(input, Merge(0, input.ndim), Slice(0, 0, same.right), Unmerge(0, target))
     return view(input, *transforms.reshape(input.shape, target))
 
 
 def _sizes(shape: Any) -> Shape:
     if not isinstance(shape, tuple | list) or not all(
-        isinstance(size, Symbol) or (isinstance(size, int) and size >= -1) for size in shape
+        isinstance(size, Expression) or (isinstance(size, int) and size >= -1) for size in shape
     ):
         raise Error(f"{shape!r} is no shape")
     check_shape(tuple(size for size in shape if size != -1))
@@ -64,13 +72,7 @@ def _fill_in(target: Shape, source: Shape) -> Shape:
     known = [size for size in target if size != -1]
     if len(known) < len(target) - 1 or not volume(known):
         raise Error(f"cannot tell what -1 stands for in {target}")
-    rest: Size = volume(source) // volume(known)
-    named = {size.name for size in known if isinstance(size, Symbol)}
-    for symbol in source:
-        if isinstance(symbol, Symbol) and symbol.name not in named:
-            if bound(rest) % symbol.max:
-                raise Error(f"cannot reshape {source} to {target} for every {symbol.name}")
-            rest = Symbol(symbol.name, symbol.max) * (bound(rest) // symbol.max)
+    rest = product(source) // product(known)
     return tuple(rest if size == -1 else size for size in target)
 
 
@@ -83,13 +85,11 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 
 def flatten_front(x: Tensor, count: int) -> Tensor:
-    """Merges the first axes. A symbolic size behind the first is filled up to its bound."""
-    return view(x, *(Pad(axis, 0, 0) for axis in range(1, count)), Merge(0, count))
+    return view(x, Merge(0, count))
 
 
 def unflatten_front(x: Tensor, sizes: Shape) -> Tensor:
-    trims = [Slice(axis, 0, size) for axis, size in enumerate(sizes) if volume(sizes)]
-    return view(x, Unmerge(0, (*sizes[:1], *bounds(sizes[1:]))), *trims)
+    return view(x, Unmerge(0, sizes))
 
 
 @operation
@@ -191,13 +191,7 @@ def _select(x: Tensor, axis: int, position: int) -> Tensor:
     size = x.shape[axis]
     if not -bound(size) <= position < bound(size):
         raise Error(f"index {position} is out of range for an axis of size {size}")
-    if not isinstance(size, Symbol):
-        return view(x, Slice(axis, position % size, 1), Unmerge(axis, ()))
-    if position < 0:
-        return x.index_select(axis, size_of(x, size) + position).squeeze(axis)
-    # A call's size may leave the position out of range.
-    fill = math.nan if is_real(x) and position >= size.scale else 0.0
-    return view(x, Pad(axis, 0, 0, fill), Slice(axis, position, 1), Unmerge(axis, ()))
+    return view(x, Slice(axis, position + size if position < 0 else position, 1), Unmerge(axis, ()))
 
 
 def _slice(x: Tensor, axis: int, span: slice) -> Tensor:

@@ -16,7 +16,6 @@ from rockfuse.graph.primitives import convert, emit, splat, view
 from rockfuse.graph.recurrence.cells import Tensors
 from rockfuse.graph.recurrence.primitive import Layer, Tracer, as_tokens, from_tokens, results_of
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import bound
 from rockfuse_dialects.transforms import Embed, Merge, Pad, Permute, Slice, Unmerge
 from rockfuse_runtime import Error, dtypes
 
@@ -114,7 +113,7 @@ def _previous_output(y: Tensor, first: Tensor, active: Tensor | None, layer: Lay
 def _shifted(x: Tensor, reverse: tuple[bool, ...]) -> Tensor:
     """Each direction's step before, and zeros ahead of its first."""
     steps, count, swap = x.shape[0], len(reverse), Permute((0, 2, 1, 3, 4))
-    skew = Embed(0, (bound(steps), count), (count, 2 * count + 1), 2 * count * reverse[0])
+    skew = Embed(0, (steps, count), (count, 2 * count + 1), 2 * count * reverse[0])
     return view(x, Pad(0, 1, 1), swap, Merge(0, 2), skew, Slice(0, 0, steps), swap)
 
 

@@ -18,7 +18,7 @@ from rockfuse.graph.primitives import emit, expand, is_real
 from rockfuse.graph.recurrence.cells import Cell, Tensors
 from rockfuse.graph.simplify import simplify
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Shape, Symbol
+from rockfuse_dialects.sizes import Shape
 from rockfuse_runtime import dtypes
 from rockfuse_runtime.dtypes import DType
 
@@ -173,12 +173,9 @@ def run_layer(
 
 
 def as_tokens(sequence: Tensor) -> Tensor:
-    """Merges steps and batch. A symbolic one goes first, so that the work follows its size."""
-    return flatten_front(sequence.transpose(0, int(isinstance(sequence.shape[1], Symbol))), 2)
+    """Merges steps and batch."""
+    return flatten_front(sequence, 2)
 
 
 def from_tokens(tokens: Tensor, steps_and_batch: Shape) -> Tensor:
-    swapped = isinstance(steps_and_batch[1], Symbol)
-    return unflatten_front(tokens, steps_and_batch[:: -1 if swapped else 1]).transpose(
-        0, int(swapped)
-    )
+    return unflatten_front(tokens, steps_and_batch)

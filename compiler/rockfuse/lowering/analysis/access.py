@@ -18,8 +18,8 @@ from rockfuse_dialects import index, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.index import Index, Remainder, Variable
-from rockfuse_dialects.sizes import Shape, Size, bound
-from rockfuse_dialects.transforms import Coordinates, View, linearize, size_index
+from rockfuse_dialects.sizes import Shape, Size, bound, known_divisor
+from rockfuse_dialects.transforms import Coordinates, View, linearize
 
 Guards = tuple[Index, ...]
 
@@ -62,16 +62,15 @@ class Access:
     element: str
 
     def substitute(self, values: Mapping[Variable, Index]) -> Access:
-        guards = (index.simplify_guard(guard.substitute(values)) for guard in self.guards)
-        undecided = tuple(guard for guard in guards if guard.low < 0)
-        return Access(self.offset.substitute(values), undecided, self.element)
+        guards = index.undecided(guard.substitute(values) for guard in self.guards)
+        return Access(self.offset.substitute(values), guards, self.element)
 
     @cached_property
     def variables(self) -> frozenset[Variable]:
         return self.offset.variables.union(*(guard.variables for guard in self.guards))
 
     def stride(self, along: Index) -> int:
-        """How far the first step of the variable in `along` moves."""
+        """How far the first step of the variable in `along` moves, at typical sizes."""
         stepped = self.offset.evaluate(dict.fromkeys(along.variables, 1))
         return abs(stepped - self.offset.evaluate({}))
 
@@ -85,15 +84,14 @@ def _width(access: Access, along: Variable) -> int:
     width = ACCESS_BYTES // element_bytes(access.element)
     while width > 1:
         inner = index.variable("inner", width)
-        outer = index.variable("outer", -(-(along.high + 1) // width))
+        if known_divisor(along.last + 1) % width:
+            width //= 2
+            continue
+        outer = index.variable("outer", (along.last + 1) // width)
         split = access.substitute({along: outer * width + inner})
         start = Access(split.offset - inner, split.guards, access.element)
         aligned = start.offset % width == index.ZERO
-        if (
-            aligned
-            and (along.high + 1) % width == 0
-            and inner.variables.isdisjoint(start.variables)
-        ):
+        if aligned and inner.variables.isdisjoint(start.variables):
             break
         width //= 2
     return width
@@ -132,12 +130,11 @@ def stored_runs(access: Access, thread_tile: ThreadTile) -> Iterator[tuple[Acces
 
 def inside(coordinates: Iterable[Index], shape: Iterable[Size]) -> Guards:
     """The guards for coordinates that may overshoot, as the last tile's do."""
-    return below(coordinates, map(size_index, shape))
+    return below(coordinates, map(index.constant, shape))
 
 
 def below(coordinates: Iterable[Index], limits: Iterable[Index]) -> Guards:
-    guards = (limit - 1 - at for at, limit in zip(coordinates, limits, strict=True))
-    return tuple(index.simplify_guard(guard) for guard in guards if guard.low < 0)
+    return index.undecided(limit - 1 - at for at, limit in zip(coordinates, limits, strict=True))
 
 
 def needed(guards: Guards, coordinates: Coordinates, shape: Shape) -> Guards:
@@ -155,7 +152,7 @@ def locate(view: View, coordinates: Coordinates, guards: Guards) -> tuple[Coordi
 
 def axes(shape: Shape) -> Coordinates:
     """An unknown for each axis."""
-    return tuple(index.variable(f"axis{i}", bound(size)) for i, size in enumerate(shape))
+    return tuple(index.variable(f"axis{i}", size) for i, size in enumerate(shape))
 
 
 def stored_access(value: ir.Value, coordinates: Coordinates) -> Access:

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field, replace
 from mlir import ir
 
 from rockfuse_dialects import attributes, rock
-from rockfuse_dialects.attributes import nbytes_of, shape_of
-from rockfuse_dialects.sizes import volume
+from rockfuse_dialects.attributes import shape_of, typical_bytes
+from rockfuse_dialects.sizes import typical_volume, volume
 from rockfuse_dialects.transforms import View
 
 # These bound a kernel's code and registers, and keep the analysis linear in the size of the graph.
@@ -210,7 +210,9 @@ class _Fusion:
             for base, view in self._operands[value]:
                 in_place = not view.chain or (group and self._group_of(base) is group)
                 read_at[base].add(computed_at if in_place else (computed_at, view.chain))
-                if (elements := volume(view.shape)) > _MIN_REPEATS * volume(view.source):
+                if (elements := typical_volume(view.shape)) > _MIN_REPEATS * typical_volume(
+                    view.source
+                ):
                     demands[base].repeated_to = max(demands[base].repeated_to, elements)
         return demands
 
@@ -238,9 +240,9 @@ class _Fusion:
             return True
         if not demand.readers:
             return False
-        source_bytes = sum(map(nbytes_of, again.buffers))
+        source_bytes = sum(map(typical_bytes, again.buffers))
         # Storing takes one write, and a kernel that reads the sources unless one does already.
-        storing = (demand.readers + 1) * nbytes_of(value) + (0 if has_kernel else source_bytes)
+        storing = (demand.readers + 1) * typical_bytes(value) + (0 if has_kernel else source_bytes)
         return again.impossible or demand.readers * source_bytes > _STORING_MARGIN * storing
 
     def _start_late(self, value: ir.Value, again: _Rematerialization) -> None:
@@ -268,9 +270,11 @@ class _Fusion:
                 # Under another view, the same op is other work.
                 ops |= {hash((op, view.chain)) for op in operand.ops} if view.chain else operand.ops
                 impossible |= operand.impossible
+        if not buffers and not impossible and volume(shape_of(value)) == 1:
+            return _Rematerialization()  # arithmetic on sizes, which a thread does once
         return _Rematerialization(frozenset(buffers), frozenset(ops), impossible)
 
 
 def _too_dear_to_repeat(value: ir.Value, again: _Rematerialization, elements: int) -> bool:
-    wide = elements >= max(_WIDELY_SPREAD, _MIN_SPREAD_FACTOR * volume(shape_of(value)))
+    wide = elements >= max(_WIDELY_SPREAD, _MIN_SPREAD_FACTOR * typical_volume(shape_of(value)))
     return len(again.ops) > _MAX_REPEATED_OPS or (wide and len(again.buffers) > 1)

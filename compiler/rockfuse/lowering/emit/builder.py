@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
@@ -13,9 +14,13 @@ from dataclasses import dataclass
 from mlir import ir
 from mlir.dialects import scf
 
+from rockfuse.lowering.emit.scalars import Scalars, integer_type
 from rockfuse.lowering.emit.values import Value, constant, where
 from rockfuse_dialects import index
+from rockfuse_dialects.elements import element_bytes
+from rockfuse_dialects.expressions import constant_part
 from rockfuse_dialects.index import Atom, Index, Lookup, Quotient, Remainder, Variable, Xor
+from rockfuse_dialects.sizes import Size, at_typical, highest, is_open, lowest, maximum
 
 
 @dataclass(frozen=True, order=True)
@@ -35,12 +40,24 @@ class Loop:
 
 
 class Builder:
-    """Each index is computed once, in the innermost block that was open when it was first asked."""
+    """Each index is computed once, in the innermost block that was open when it was first asked.
 
-    def __init__(self) -> None:
+    A kernel that sets `narrows` computes every open index but an offset in 32 bits. Where the
+    bounds do not prove that right, `narrowed` lists the sizes that each call must keep under 2**31.
+    """
+
+    def __init__(self, entry: ir.Block) -> None:
+        self.scalars, self.narrows = Scalars(entry), False
+        self._narrowed: dict[Size, int] = {}
         self._emitted: ChainMap[object, Value] = ChainMap()
         self._variations: dict[Variable, Variation] = {}
         self._names = itertools.count()
+        # The depth of the blocks around the outermost loop that is open.
+        self._outside_loops = math.inf
+
+    @property
+    def narrowed(self) -> list[Size]:
+        return [varying + fixed for varying, fixed in self._narrowed.items()]
 
     def bind(self, unknown: Index, value: Value, *, per_lane: bool = False) -> Index:
         """Gives the variable in `unknown` its run-time value."""
@@ -49,9 +66,18 @@ class Builder:
             self._variations[variable] = Variation(len(self._emitted.maps) - 1, per_lane)
         return unknown
 
-    def as_index(self, value: Value, extent: int, *, per_lane: bool = False) -> Index:
+    def as_index(self, value: Value, extent: Size, *, per_lane: bool = False) -> Index:
         """A run-time integer in `range(extent)`, for use in index expressions."""
         return self.bind(index.variable(f"v{next(self._names)}", extent), value, per_lane=per_lane)
+
+    def uniform(self, expression: Index, *, in_loops: bool) -> frozenset[Variable]:
+        """Its variables that a whole wave shares, with or without those that loops change."""
+        return frozenset(
+            variable
+            for variable in expression.variables
+            if not self._variations[variable].per_lane
+            and (in_loops or self._variations[variable].depth <= self._outside_loops)
+        )
 
     def variation(self, atom: Atom | Index) -> Variation:
         found = [self._variations[variable] for variable in atom.variables] or [Variation()]
@@ -64,7 +90,7 @@ class Builder:
         loops and keeps uniform ones in scalar registers. The constant comes last, for an
         instruction's immediate field.
         """
-        element = element or _narrowest(expression)
+        element = element or self._type_of(expression)
         if (expression, element) not in self._emitted:
             self._emitted[expression, element] = self._sum(expression, element)
         return self._emitted[expression, element]
@@ -79,28 +105,37 @@ class Builder:
             guard = pending.pop(0)
             # Both ends of a range take one unsigned comparison.
             other = next((it for it in pending if not (it + guard).terms), None)
-            if other is None or (guard + other).constant < 0:
+            if other is None or (guard + other).high < 0:
                 tests.append(self.emit(guard) >= 0)
                 continue
             pending.remove(other)
-            rising = max(guard, other, key=lambda it: sum(it.terms.values()))
-            tests.append(self.emit(rising).at_most_unsigned((guard + other).constant))
+            rising = max(guard, other, key=lambda it: sum(map(at_typical, it.terms.values())))
+            tests.append(self.is_below(rising, (guard + other).constant + 1))
         self._emitted[key] = functools.reduce(operator.and_, tests)
         return self._emitted[key]
 
+    def is_below(self, position: Index, extent: Size) -> Value:
+        """Whether it lies in `range(extent)`."""
+        limit = index.constant(maximum(extent, 0))
+        element = max(self._type_of(position), self._type_of(limit))
+        return self.emit(position, element).less_unsigned(self.emit(limit, element))
+
     @contextmanager
-    def loop(self, count: Index | int, carried: Sequence[Value] = ()) -> Iterator[Loop]:
+    def loop(self, count: Index | Size, carried: Sequence[Value] = ()) -> Iterator[Loop]:
         count = count if isinstance(count, Index) else index.constant(count)
         if not count.terms and count.constant == 1:
             yield Loop(index.ZERO, list(carried))
             return
         end = self.emit(count)
         op = scf.ForOp(end.like(0).raw, end.raw, end.like(1).raw, [it.raw for it in carried])
+        around, most = self._outside_loops, index.ends(count)[1]
+        self._outside_loops = min(around, len(self._emitted.maps) - 1)
         with self._scope(op.body):
-            step = self.as_index(Value.of(op.induction_variable), max(count.high, 1))
+            step = self.as_index(Value.of(op.induction_variable), most if count.high > 1 else 1)
             loop = Loop(step, [Value.of(raw) for raw in op.inner_iter_args])
             yield loop
             scf.yield_([value.raw for value in loop.carried])
+        self._outside_loops = around
         loop.carried = [Value.of(raw) for raw in op.results]
 
     @contextmanager
@@ -133,15 +168,31 @@ class Builder:
 
     def _sum(self, expression: Index, element: str) -> Value:
         if not expression.terms:
-            return constant(expression.constant, element)
-        if expression.constant:
-            return self.emit(expression - expression.constant, element) + expression.constant
+            return self.scalars.size(expression.constant, element)
+        if number := constant_part(expression.constant):
+            return self.emit(expression - number, element) + number
         last = max(map(self.variation, expression.terms))
         top, rest = expression.partition(lambda atom, _: self.variation(atom) == last)
-        if rest.terms:
+        if rest != index.ZERO:
             return self.emit(rest, element) + self.emit(top, element)
-        terms = [(self._atom(atom).astype(element), weight) for atom, weight in top.terms.items()]
-        return functools.reduce(operator.add, (v if w == 1 else v * w for v, w in terms))
+        terms = []
+        for atom, weight in top.terms.items():
+            value = self._atom(atom).astype(element)
+            terms.append(value if weight == 1 else value * self.scalars.size(weight, element))
+        return functools.reduce(operator.add, terms)
+
+    def _type_of(self, expression: Index) -> str:
+        element = integer_type(expression.low, expression.high)
+        if element == "i32" or not expression.is_open:
+            return element
+        least, most = index.ends(expression)
+        too_wide = [end for end in (-least, most) if integer_type(0, highest(end)) != "i32"]
+        if too_wide and not (self.narrows and all(map(is_open, too_wide))):
+            return element
+        for end in too_wide:
+            varying = end - (fixed := constant_part(end))
+            self._narrowed[varying] = max(fixed, self._narrowed.get(varying, fixed))
+        return "i32"
 
     def _atom(self, atom: Atom) -> Value:
         if atom not in self._emitted:
@@ -150,20 +201,44 @@ class Builder:
 
     def _compute(self, atom: Atom) -> Value:
         match atom:
-            case Quotient(operand=operand, divisor=divisor):
+            case Quotient(operand=operand, divisor=int(divisor)) if not operand.is_open:
                 lift = max(-(operand.low // divisor), 0)  # unsigned division is the cheaper one
                 quotient = self.emit(operand + lift * divisor).divide_unsigned(divisor)
                 return quotient - lift if lift else quotient
+            case Quotient(operand=operand, divisor=divisor):
+                return self._floor_divide(operand, divisor)
             case Remainder(operand=operand, divisor=divisor):
-                value = self.emit(operand)
-                if divisor.bit_count() == 1:
+                # It is under the divisor, and under a dividend that is not negative.
+                element = integer_type(0, atom.high)
+                element = min(element, self._type_of(operand)) if operand.low >= 0 else element
+                value = self.emit(operand, element)
+                if isinstance(divisor, int) and divisor.bit_count() == 1:
                     return value & (divisor - 1)
-                return value - self.emit(operand // divisor, value.element) * divisor
+                quotient = self.emit(operand // divisor, element)
+                return value - quotient * self.scalars.size(divisor, element)
             case Xor():
                 return self.emit(atom.left, "i32") ^ self.emit(atom.right, "i32")
             case Lookup():
                 return self._look_up(atom)
         raise AssertionError(f"{atom} has no value here")
+
+    def _floor_divide(self, operand: Index, divisor: Size) -> Value:
+        """For a negative x, `x // d` is `~(~x // d)`."""
+        value = self.emit(operand)
+        if isinstance(divisor, int):
+            if divisor >= 1 << 31:
+                value = value.astype("i64")
+            if divisor.bit_count() == 1:
+                return value >> divisor.bit_length() - 1
+        sign = None
+        if operand.low < 0 and lowest(index.ends(operand)[0]) < 0:
+            sign = value >> 8 * element_bytes(value.element) - 1
+            value ^= sign
+        if isinstance(divisor, int):
+            quotient = value.divide_unsigned(divisor)
+        else:
+            quotient = self.scalars.divide(value, divisor)
+        return quotient if sign is None else quotient ^ sign
 
     def _look_up(self, atom: Lookup) -> Value:
         """Packs the table into 64-bit literals, so that it needs no memory."""
@@ -177,8 +252,4 @@ class Builder:
         for number, literal in enumerate(words[1:], 1):
             word = where(self.emit(atom.operand) >= number * per_word, literal, word)
         shifted = word.shift_right_unsigned(self.emit(atom.operand % per_word * bits, "i64"))
-        return (shifted & ((1 << bits) - 1)).astype(_narrowest(atom)) + atom.low
-
-
-def _narrowest(expression: Index | Atom) -> str:
-    return "i32" if max(-expression.low, expression.high) < 1 << 31 else "i64"
+        return (shifted & ((1 << bits) - 1)).astype(integer_type(atom.low, atom.high)) + atom.low

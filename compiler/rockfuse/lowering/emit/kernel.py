@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from mlir import ir
+
 from rockfuse.hardware.chips import Chip
 from rockfuse.lowering.analysis.access import Access
 from rockfuse.lowering.emit.builder import Builder
@@ -9,7 +13,9 @@ from rockfuse.lowering.emit.intrinsics import intrinsics_for
 from rockfuse.lowering.emit.lds import Lds
 from rockfuse.lowering.emit.memory import Buffer
 from rockfuse.lowering.emit.values import Value
+from rockfuse_dialects import index
 from rockfuse_dialects.index import Index
+from rockfuse_dialects.sizes import Size
 
 
 class KernelBuilder(Builder):
@@ -20,10 +26,18 @@ class KernelBuilder(Builder):
     # The number of the launch, for a kernel that is launched once for each step.
     round: Index
 
-    def __init__(self, chip: Chip, threads: int) -> None:
-        super().__init__()
+    def __init__(self, entry: ir.Block, chip: Chip, threads: int) -> None:
+        super().__init__(entry)
         self.chip, self.threads = chip, threads
         self.intrinsics, self.lds = intrinsics_for(chip), Lds(self)
+
+    def digits_of_workgroup(self, grid: Sequence[Size]) -> list[Index]:
+        """An open digit becomes a variable, whose range is tighter than that of a quotient."""
+        pairs = zip(index.delinearize(self.workgroup, grid), grid, strict=True)
+        return [
+            self.as_index(self.emit(digit, "i32"), count) if digit.is_open else digit
+            for digit, count in pairs
+        ]
 
     def load(self, buffer: Buffer, access: Access, width: int) -> Value:
         """One instruction's worth of global memory, or zeros where a guard fails."""

@@ -17,7 +17,10 @@ _DYNAMIC_INDEX = -(1 << 31)
 
 @dataclass(frozen=True)
 class Buffer:
-    """A kernel argument. `element` is its type in memory, where an i1 is an i8."""
+    """A kernel argument. `element` is its type in memory, where an i1 is an i8.
+
+    No call makes it larger than `nbytes`.
+    """
 
     pointer: ir.Value
     element: str

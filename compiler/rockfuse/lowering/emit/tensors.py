@@ -22,8 +22,8 @@ from rockfuse_dialects import attributes, index, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import is_float
 from rockfuse_dialects.index import Index, Variable
-from rockfuse_dialects.sizes import bound
-from rockfuse_dialects.transforms import Coordinates, Padding, linearize, size_index
+from rockfuse_dialects.sizes import maximum
+from rockfuse_dialects.transforms import Coordinates, Padding, linearize
 
 _LEAST_PREFETCHED_BYTES = 1 << 20
 _CONTRACTIBLE = ("arith.addf", "arith.subf", "arith.mulf")
@@ -106,6 +106,8 @@ class Tensors:
             return constant(number, working_type(element_of(value)), self.thread_tile.size)
         if rock.name_of(op) == "rock.iota":
             return self._numbers(coordinates[0], element_of(value))
+        if rock.name_of(op) == "rock.size":
+            return self._numbers(index.constant(attributes.get(op, "size")), "i64")
         if rock.name_of(op) == "rock.gather":
             return self._gather(op, coordinates, guards)
         operands = [self._through_views(it, coordinates, guards, []) for it in op.operands]
@@ -127,16 +129,17 @@ class Tensors:
         for position, point in enumerate(self.thread_tile.points()):
             fixed = tuple(pair for pair in self.thread_tile.at(point).items() if pair[0] in picking)
             members.setdefault(fixed, []).append(position)
-        parts = []
+        parts, has_rows = [], index.undecided([index.constant(count - 1)])
         for fixed, positions in members.items():
-            row, limit = indices[positions[0]], self.kernel.emit(size_index(count) - 1)
-            inside = row.at_most_unsigned(limit.astype(row.element))
+            row, limit = indices[positions[0]], self.kernel.emit(index.constant(maximum(count, 0)))
+            wider = max(row.element, limit.element)
+            inside = row.astype(wider).less_unsigned(limit.astype(wider))
             narrow = where(inside, row, 0).astype(limit.element)
-            at = (batch, self.kernel.as_index(narrow, bound(count), per_lane=True), column)
+            at = (batch, self.kernel.as_index(narrow, count, per_lane=True), column)
             values = Tensors(self.kernel, self.buffers, row_tile)._through_views(
                 source,
                 tuple(it.substitute(dict(fixed)) for it in at),
-                tuple(it.substitute(dict(fixed)) for it in guards),
+                tuple(it.substitute(dict(fixed)) for it in guards) + has_rows,
                 [],
             )
             parts.append(where(inside, values, attributes.get(op, "fill")))

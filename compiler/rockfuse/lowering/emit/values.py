@@ -67,7 +67,7 @@ class Value:
     __lt__, __le__ = _comparison("OLT", "slt"), _comparison("OLE", "sle")
     __gt__, __ge__ = _comparison("OGT", "sgt"), _comparison("OGE", "sge")
     equals, differs = _comparison("OEQ", "eq"), _comparison("UNE", "ne")
-    at_most_unsigned = _comparison("", "ule")
+    at_most_unsigned, less_unsigned = _comparison("", "ule"), _comparison("", "ult")
 
     def __neg__(self) -> Value:
         return apply("arith.negf", self) if is_float(self.element) else 0 - self

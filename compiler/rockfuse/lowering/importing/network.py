@@ -13,11 +13,11 @@ from rockfuse.graph.recurrence.primitive import Recurrence
 from rockfuse.lowering.importing import activations
 from rockfuse.lowering.importing.elementwise import convert, elementwise
 from rockfuse.lowering.named import Named
-from rockfuse.lowering.rewriting import MAIN
-from rockfuse_dialects import rock
+from rockfuse.lowering.rewriting import CONDITIONS, MAIN
+from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of, tensor_type
 from rockfuse_dialects.rnn import Rnn
-from rockfuse_dialects.sizes import Shape, bound, round_up, volume
+from rockfuse_dialects.sizes import Shape, round_up, volume
 from rockfuse_dialects.transforms import Merge, Pad, Permute, Slice, Transform, Unmerge, View
 from rockfuse_runtime.dtypes import SPELLINGS, UINT8, DType
 from rockfuse_runtime.layout import Layout
@@ -25,6 +25,8 @@ from rockfuse_runtime.layout import Layout
 
 def import_network(network: Network) -> ir.Module:
     module = ir.Module.create()
+    if network.conditions:
+        attributes.put(module.operation, **{CONDITIONS: network.conditions})
     with ir.InsertionPoint(module.body):
         main = func.FuncOp(MAIN, ([], []))
     values: list[ir.Value] = []
@@ -60,10 +62,10 @@ def _interface(shape: Shape, terminal: Terminal) -> dict[str, Any]:
 def _to_memory(shape: Shape, layout: Layout) -> list[Transform]:
     if layout.block == 1:
         return [Permute(layout.order)]
-    channels = round_up(bound(shape[1]), layout.block)
+    channels = round_up(shape[1], layout.block)
     order = (*(axis + (axis > 1) for axis in layout.order), 2)
     split = Unmerge(1, (channels // layout.block, layout.block))
-    return [Pad(1, 0, channels - bound(shape[1])), split, Permute(order)]
+    return [Pad(1, 0, channels - shape[1]), split, Permute(order)]
 
 
 def _source(node: Node, terminal: Terminal) -> ir.Value:
@@ -93,7 +95,7 @@ def _node(node: Node, operands: Sequence[ir.Value]) -> ir.Value:
             return _rnn(settings["recurrence"], settings["results"], operands).op.results
         case "result":
             return operands[0][settings["number"]]
-        case "iota" | "gather" | "product":
+        case "iota" | "size" | "gather" | "product":
             return rock.create(f"rock.{node.kind}", operands[:2], node.shape, element, **settings)
         case "scatter":
             return _scatter(operands[0], operands[1], node.shape)

@@ -16,10 +16,10 @@ Buffers = Mapping[ir.Value, Buffer]
 
 @dataclass(frozen=True)
 class Launch:
-    """`grid` lists factors, each a size and its divisor. `shown` is the config as users see it."""
+    """The workgroups are the product of `grid`. `shown` is the config as users see it."""
 
     threads: int
-    grid: list[tuple[Size, int]]
+    grid: list[Size]
     shown: dict[str, int]
     emit: Callable[[KernelBuilder, Buffers], None]
     cooperative: bool = False

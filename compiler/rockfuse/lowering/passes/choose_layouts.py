@@ -13,7 +13,7 @@ from mlir import ir
 from rockfuse.lowering.rewriting import before, canonicalize, main_of, replace
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of, tensor_type
-from rockfuse_dialects.sizes import volume
+from rockfuse_dialects.sizes import typical_volume
 from rockfuse_dialects.transforms import Permute
 
 
@@ -65,9 +65,9 @@ def _channels_last(value: ir.Value) -> Permute:
 
 def _stored_elements(value: ir.Value) -> int:
     base = rock.split_view(value)[0]
-    if rock.producer(base) in ("arith.constant", "rock.iota"):
+    if rock.producer(base) in ("arith.constant", "rock.iota", "rock.size"):
         return 0
-    return min(volume(shape_of(base)), volume(shape_of(value)))
+    return min(typical_volume(shape_of(base)), typical_volume(shape_of(value)))
 
 
 def _by_stride(axes: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from mlir import ir
 from mlir.dialects import gpu, llvm
 
@@ -16,13 +14,12 @@ from rockfuse.lowering.emit.values import Value, type_of
 from rockfuse.lowering.kernels.gemm import kernel as gemm
 from rockfuse.lowering.kernels.reduce import kernel as reduce
 from rockfuse.lowering.kernels.rnn import kernel as rnn
-from rockfuse.lowering.rewriting import body_of, ops_named, options_of, top_level
+from rockfuse.lowering.rewriting import body_of, ops_named, options_of, replace, top_level
 from rockfuse.lowering.targets import target_for
-from rockfuse_dialects import attributes, index, rock
-from rockfuse_dialects.attributes import element_of, nbytes_of, shape_of
-from rockfuse_dialects.sizes import Size, Symbol, bound, ceil_div
-from rockfuse_dialects.transforms import size_index
-from rockfuse_runtime.program import GRID_ROW
+from rockfuse_dialects import attributes, index
+from rockfuse_dialects.attributes import element_of, nbytes_of
+from rockfuse_dialects.sizes import Size, bound, ceil_div, product
+from rockfuse_runtime.program import GRID_ROW, MAX_WORKGROUPS
 
 # The attribute of a `gpu.module` that says how to launch its kernel.
 LAUNCH = "rock.launch"
@@ -43,24 +40,26 @@ def emit_kernels(module: ir.Operation) -> None:
 
 def _emit(body: Body, chip: Chip) -> dict[str, object]:
     """Emits the kernel, and returns what a launch needs to know."""
-    function, symbols = body.function, _symbols(body.function)
-    launch = _LAUNCHES[body.kind](body, chip)
-    kernel = KernelBuilder(chip, launch.threads)
-    kernel.round = index.variable("round", bound(launch.rounds) + 1)
-    scalars = [*map(size_index, symbols), *[kernel.round] * bool(launch.rounds)]
-    entry = _declare(body, kernel, len(scalars))
+    function, launch = body.function, _LAUNCHES[body.kind](body, chip)
+    arguments = list(body_of(function).arguments)
+    device_function = _declare(body, chip, launch.threads)
+    entry = device_function.add_entry_block()
+    kernel = KernelBuilder(entry, chip, launch.threads)
     with ir.InsertionPoint(entry):
         kernel.intrinsics.begin()
-        arguments = list(body_of(function).arguments)
         buffers = {
             it: Buffer(pointer, "i8" if element_of(it) == "i1" else element_of(it), nbytes_of(it))
-            for it, pointer in zip(arguments, entry.arguments, strict=False)
+            for it, pointer in zip(arguments, entry.arguments, strict=True)
         }
-        for scalar, raw in zip(scalars, list(entry.arguments)[len(arguments) :], strict=True):
-            kernel.bind(scalar, Value(raw, "i32"))
-        with kernel.when(_identify(kernel, launch.grid)):
+        if launch.rounds:  # it is the last argument, and the others are not known yet
+            stand_in = llvm.PoisonOp(type_of("i32"))
+            kernel.round = kernel.as_index(Value.of(stand_in.result), launch.rounds + 1)
+        with kernel.when(_identify(kernel, product(launch.grid))):
             launch.emit(kernel, buffers)
         gpu.ReturnOp([])
+    if launch.rounds:
+        replace(stand_in, entry.add_argument(type_of("i32"), ir.Location.current))
+    _finish_signature(device_function, body, entry)
     _declare_lds(kernel)
     solvers = (attributes.get(op, "solver") for op in body_of(function))
     return {
@@ -69,7 +68,8 @@ def _emit(body: Body, chip: Chip) -> dict[str, object]:
         "grid": launch.grid,
         "cooperative": launch.cooperative,
         "rounds": launch.rounds,
-        "symbols": [symbol.name for symbol in symbols],
+        "scalars": kernel.scalars.listed(),
+        "narrowed": kernel.narrowed,
         "lds_bytes": kernel.lds.nbytes,
         "fused": attributes.get(function, "fused"),
         "solver": next(filter(None, solvers), ""),
@@ -77,42 +77,32 @@ def _emit(body: Body, chip: Chip) -> dict[str, object]:
     }
 
 
-def _symbols(function: ir.OpView) -> list[Symbol]:
-    block = body_of(function)
-    shapes = [
-        shape_of(value) for value in (*block.arguments, *(it for op in block for it in op.results))
-    ]
-    for op in ops_named(block, "rock.transform"):
-        shapes += rock.split_view(op.result)[1].shapes
-    found = {Symbol(it.name, it.max) for shape in shapes for it in shape if isinstance(it, Symbol)}
-    return sorted(found, key=lambda symbol: symbol.name)
-
-
-def _declare(body: Body, kernel: KernelBuilder, scalars: int) -> ir.Block:
-    arguments = list(body_of(body.function).arguments)
-    written = {store.operands[1] for store in body.stores}
-    unit = ir.UnitAttr.get()
-    aliased = attributes.get(body.function, ALIASED, ())
-    traits = [
-        {}
-        if place in aliased
-        else {"llvm.noalias": unit} | ({} if it in written else {"llvm.readonly": unit})
-        for place, it in enumerate(arguments)
-    ]
+def _declare(body: Body, chip: Chip, threads: int) -> gpu.GPUFuncOp:
+    pointers = [pointer_type(GLOBAL)] * len(body_of(body.function).arguments)
     function = gpu.GPUFuncOp(
-        ir.FunctionType.get(
-            [pointer_type(GLOBAL)] * len(arguments) + [type_of("i32")] * scalars, []
-        ),
+        ir.FunctionType.get(pointers, []),
         attributes.get(body.function, "sym_name"),
-        arg_attrs=traits + [{}] * scalars,
         kernel=True,
-        known_block_size=[kernel.threads, 1, 1],
+        known_block_size=[threads, 1, 1],
     )
-    target_for(kernel.chip).annotate(function)
-    return function.add_entry_block()
+    target_for(chip).annotate(function)
+    return function
 
 
-def _identify(kernel: KernelBuilder, grid: list[tuple[Size, int]]) -> Value | None:
+def _finish_signature(function: gpu.GPUFuncOp, body: Body, entry: ir.Block) -> None:
+    """Adds the scalars that came up, and says which buffers are apart and only read."""
+    types = [argument.type for argument in entry.arguments]
+    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, []))
+    written, unit = {store.operands[1] for store in body.stores}, ir.UnitAttr.get()
+    traits: list[dict[str, ir.Attribute]] = [{} for _ in types]
+    for place, argument in enumerate(body_of(body.function).arguments):
+        if place not in attributes.get(body.function, ALIASED, ()):
+            traits[place]["llvm.noalias"] = unit
+            traits[place] |= {} if argument in written else {"llvm.readonly": unit}
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, traits)))
+
+
+def _identify(kernel: KernelBuilder, count: Size) -> Value | None:
     """Binds the thread's and the workgroup's number. Returns the test for spare workgroups."""
 
     def read(
@@ -124,13 +114,13 @@ def _identify(kernel: KernelBuilder, grid: list[tuple[Size, int]]) -> Value | No
         )
         return kernel.as_index(value, extent, per_lane=per_lane)
 
-    count = math.prod(ceil_div(bound(size), divisor) for size, divisor in grid)
+    most = min(bound(count), MAX_WORKGROUPS)
     kernel.thread = read(gpu.ThreadIdOp, gpu.Dimension.x, kernel.threads, per_lane=True)
-    number = read(gpu.BlockIdOp, gpu.Dimension.x, min(count, GRID_ROW))
-    if count > GRID_ROW:
-        number += read(gpu.BlockIdOp, gpu.Dimension.y, ceil_div(count, GRID_ROW)) * GRID_ROW
+    number = read(gpu.BlockIdOp, gpu.Dimension.x, min(most, GRID_ROW))
+    if most > GRID_ROW:
+        number += read(gpu.BlockIdOp, gpu.Dimension.y, ceil_div(most, GRID_ROW)) * GRID_ROW
     kernel.workgroup = kernel.as_index(kernel.emit(number), count)
-    return kernel.test([count - 1 - number])
+    return kernel.test([count - 1 - number]) if most > GRID_ROW else None
 
 
 def _declare_lds(kernel: KernelBuilder) -> None:

@@ -10,7 +10,7 @@ from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.body import Body, mark_aliased
 from rockfuse.lowering.rewriting import ops_named, top_level
 from rockfuse_dialects import attributes, rock
-from rockfuse_dialects.attributes import nbytes_of, shape_of
+from rockfuse_dialects.attributes import exact_bytes, shape_of
 from rockfuse_dialects.rnn import Rnn
 from rockfuse_dialects.transforms import linearize
 
@@ -34,5 +34,9 @@ def _pairs(rnn: Rnn, stores: list[ir.OpView]) -> Iterator[tuple[int, int]]:
             continue
         in_order = access.stored_access(sequence, at).offset == linearize(at, shape_of(sequence))
         for store in stores:
-            if in_order and store.operands[0] == output and nbytes_of(base) == nbytes_of(output):
+            if (
+                in_order
+                and store.operands[0] == output
+                and exact_bytes(base) == exact_bytes(output)
+            ):
                 yield tuple(ir.BlockArgument(it).arg_number for it in (base, store.operands[1]))

@@ -10,7 +10,7 @@ from rockfuse.lowering.rewriting import before, canonicalize, main_of, ops_named
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import element_bytes
-from rockfuse_dialects.sizes import Symbol, volume
+from rockfuse_dialects.sizes import is_open, volume
 
 # A view that shows a constant more often than this, as a convolution of it does, stays a view.
 _MAX_GROWTH = 8
@@ -39,7 +39,7 @@ def _packed(value: ir.Value) -> ir.Value | None:
     base, view = rock.split_view(value)
     if rock.producer(base) != "rock.constant" or "values" in base.owner.attributes:
         return None
-    if any(isinstance(size, Symbol) for shape in view.shapes for size in shape):
+    if is_open(*view.sizes):
         return None
     if volume(view.shape) > _MAX_GROWTH * volume(view.source):
         return None

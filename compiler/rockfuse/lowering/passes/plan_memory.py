@@ -1,4 +1,7 @@
-"""Places every intermediate buffer in one arena. Buffers whose lifetimes are apart share memory."""
+"""Places every intermediate buffer in one arena. Buffers whose lifetimes are apart share memory.
+
+With open sizes, only their order in the arena is planned. Each call works the offsets out.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +13,12 @@ from mlir import ir
 from rockfuse.lowering.passes.mark_reuse import REUSES
 from rockfuse.lowering.rewriting import main_of, ops_named
 from rockfuse_dialects import alternatives, attributes, rock
-from rockfuse_dialects.attributes import nbytes_of
-from rockfuse_dialects.sizes import round_up
+from rockfuse_dialects.attributes import exact_bytes, nbytes_of, typical_bytes
+from rockfuse_dialects.sizes import Size, is_open, maximum, minimum, round_up
+from rockfuse_runtime.program import BLOCK_ALIGNMENT
 
-_ALIGNMENT = 256
+# The first and the last step that use a buffer.
+Lifetimes = dict[ir.Value, tuple[int, int]]
 
 
 def plan_memory(module: ir.Operation) -> None:
@@ -27,7 +32,7 @@ def plan_memory(module: ir.Operation) -> None:
         op.result for op in signals
     }
     steps = alternatives.steps(main)
-    lifetimes: dict[ir.Value, tuple[int, int]] = {}
+    lifetimes: Lifetimes = {}
     for time, step in enumerate(steps):
         for buffer in (buffer for call in step.calls() for buffer in call.operands):
             if rock.producer(buffer) == "rock.alloc" and buffer not in apart:
@@ -43,18 +48,49 @@ def plan_memory(module: ir.Operation) -> None:
                 lifetimes[hosts[old]] = (lifetimes[hosts[old]][0], lifetimes.pop(new)[1])
 
     offsets, arena = _place(lifetimes)
-    for buffer, host in hosts.items():
-        attributes.put(buffer.owner, offset=offsets[host])
-    attributes.put(module, **{"rock.workspace_bytes": arena, "rock.signal_bytes": starts[-1]})
+    attributes.put(module, **{"rock.signal_bytes": starts[-1]})
+    if is_open(*map(_needed_bytes, lifetimes)):
+        numbers = {buffer: n for n, buffer in enumerate(sorted(offsets, key=offsets.__getitem__))}
+        for buffer, host in hosts.items():
+            attributes.put(buffer.owner, block=numbers[host])
+        attributes.put(module, **{"rock.blocks": _blocks(list(numbers), lifetimes)})
+    else:
+        for buffer, host in hosts.items():
+            attributes.put(buffer.owner, offset=offsets[host])
+        attributes.put(module, **{"rock.workspace_bytes": arena})
 
 
-def _place(lifetimes: dict[ir.Value, tuple[int, int]]) -> tuple[dict[ir.Value, int], int]:
+def _needed_bytes(buffer: ir.Value) -> Size:
+    if (condition := attributes.get(buffer.owner, "only_if")) is None:
+        return exact_bytes(buffer)
+    holds = minimum(maximum(condition["right"] - condition["left"] + 1, 0), 1)
+    return exact_bytes(buffer) * holds
+
+
+def _blocks(buffers: list[ir.Value], lifetimes: Lifetimes) -> list[dict[str, object]]:
+    """Each lies above the earlier ones that live when it does. It names only the topmost."""
+    blocks: list[dict[str, object]] = []
+    # For each block, a bit for each that lies under it, at any depth.
+    covered: list[int] = []
+    for number, buffer in enumerate(buffers):
+        (first, last), below, under = lifetimes[buffer], [], 0
+        for other in reversed(range(number)):
+            start, end = lifetimes[buffers[other]]
+            if start <= last and end >= first and not under >> other & 1:
+                below.append(other)
+                under |= covered[other] | 1 << other
+        covered.append(under)
+        blocks.append({"nbytes": _needed_bytes(buffer), "below": below})
+    return blocks
+
+
+def _place(lifetimes: Lifetimes) -> tuple[dict[ir.Value, int], int]:
     """The largest go first, each into the lowest gap that is free for all of its life."""
-    buffers = sorted(lifetimes, key=nbytes_of, reverse=True)
+    buffers = sorted(lifetimes, key=typical_bytes, reverse=True)
     firsts, lasts = np.array([lifetimes[it] for it in buffers], np.int64).reshape(-1, 2).T
     starts, ends = np.zeros_like(firsts), np.zeros_like(firsts)
     for count, buffer in enumerate(buffers):
-        size = round_up(nbytes_of(buffer), _ALIGNMENT)
+        size = round_up(typical_bytes(buffer), BLOCK_ALIGNMENT)
         rivals = np.flatnonzero((firsts[:count] <= lasts[count]) & (lasts[:count] >= firsts[count]))
         rivals = rivals[np.argsort(starts[rivals])]
         gaps = np.maximum.accumulate(np.append(0, ends[rivals]))

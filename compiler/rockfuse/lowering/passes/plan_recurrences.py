@@ -15,7 +15,7 @@ from rockfuse.tiling.recurrence import COUNTER_STRIDE, RnnConfig, RnnProblem, Sh
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of
 from rockfuse_dialects.rnn import Rnn
-from rockfuse_dialects.sizes import ceil_div, round_up
+from rockfuse_dialects.sizes import bound
 from rockfuse_runtime import Error
 
 # Marks a grid rnn whose user did not insist on that strategy.
@@ -104,14 +104,14 @@ def scratch_for(cell: Cell, config: RnnConfig, element: str) -> list[ir.Value]:
     """Two turns of each product's vector; then barriers' counters, or what outlasts a launch."""
     if config.strategy == "batch":
         return []
-    problem = cell.problem
-    front = (2 * problem.directions, round_up(problem.batch, config.block_b))
+    problem, (blocks, directions, slices) = cell.problem, cell.grid(config)
+    front = (2 * directions, blocks * config.block_b)
     vectors = [rock.create("rock.alloc", [], (*front, it.k), element) for it in problem.products]
     if config.strategy == "grid":
-        groups = problem.directions * ceil_div(problem.batch, config.block_b)
+        groups = bound(directions * blocks)
         return [
             *vectors,
             rock.create("rock.alloc", [], (groups, COUNTER_STRIDE), "i64", signals=True),
         ]
-    held = (config.workgroups(problem), max(cell.held_floats(config), 1), config.threads)
+    held = (blocks * directions * slices, max(cell.held_floats(config), 1), config.threads)
     return [*vectors, rock.create("rock.alloc", [], held, "f32")]

@@ -23,10 +23,11 @@ from rockfuse.lowering.rewriting import (
 from rockfuse.lowering.splitting import Split, merge
 from rockfuse.tiling import cost
 from rockfuse.tiling.configs import GemmConfig
+from rockfuse.tiling.space import MIN_STEPS
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of, tensor_type
 from rockfuse_dialects.elements import accumulator_of
-from rockfuse_dialects.sizes import bound
+from rockfuse_dialects.sizes import Point, Size, is_open, maximum, minimum, stretched
 
 # How many times as fast a split must be. It takes the epilogue out of the GEMM's kernel, and a
 # layer with its activation is meant to stay one kernel.
@@ -37,24 +38,42 @@ _MIN_GAIN_WITH_EPILOGUE = 2.5
 def split_k(module: ir.Operation) -> None:
     main, options = main_of(module), options_of(module)
     for op in ops_named(main, "rock.gemm"):
-        if options.helper_kernels and not attributes.get(op, "k_limits"):
-            config = _choose(op, options)
+        # Whether to split one with an open number of tiles is left to `add_size_alternatives`.
+        if may_split(op, options) and not is_open(*shape_of(op.result)):
+            k = shape_of(op.operands[0])[2]
+            config = _choose(op, options, stretched(k))
             if config.split_k > 1:
                 with before(op):
-                    k = bound(shape_of(op.operands[0])[2])
-                    replace(op, _in_parts(op, Split.of(k, config.split_k, config.block_k)))
+                    replace(op, _in_parts(op, split_of(k, config.split_k, config)))
     canonicalize(main)
 
 
-def _choose(op: ir.OpView, options: Options) -> GemmConfig:
+def may_split(op: ir.OpView, options: Options) -> bool:
+    return options.helper_kernels and not attributes.get(op, "k_limits")
+
+
+def split_of(k: Size, parts: Size, config: GemmConfig) -> Split:
+    """An open K that turns out short has fewer parts, so that each still has some steps."""
+    if is_open(k):
+        parts = maximum(minimum(parts, k // (MIN_STEPS * config.block_k)), 1)
+    return Split.of(k, parts, config.block_k)
+
+
+def needed_gain(op: ir.OpView) -> float:
+    keeps_epilogue = _has_epilogue(op.result) and not attributes.get(op, "gradient")
+    return _MIN_GAIN_WITH_EPILOGUE if keeps_epilogue else _MIN_GAIN
+
+
+def _choose(op: ir.OpView, options: Options, longest: Point) -> GemmConfig:
     if tuned := tuned_config(op, options):
         return tuned
-    problem, space = problem_of(op), config_space(options.chip)
-    gain = space.best_seconds(problem) + cost.LAUNCH_SECONDS
-    gain /= space.best_seconds(problem, split=True) + cost.LAUNCH_SECONDS
-    keeps_epilogue = _has_epilogue(op.result) and not attributes.get(op, "gradient")
-    needed = _MIN_GAIN_WITH_EPILOGUE if keeps_epilogue else _MIN_GAIN
-    return space.ranked(problem, split=gain >= needed)[0]
+    space = config_space(options.chip)
+    for problem in (problem_of(op), problem_of(op, at=longest)):
+        gain = space.best_seconds(problem) + cost.LAUNCH_SECONDS
+        gain /= space.best_seconds(problem, split=True) + cost.LAUNCH_SECONDS
+        if gain >= needed_gain(op):
+            return space.ranked(problem, split=True)[0]
+    return space.ranked(problem)[0]
 
 
 def _has_epilogue(value: ir.Value) -> bool:
@@ -69,15 +88,22 @@ def _has_epilogue(value: ir.Value) -> bool:
 
 
 def _in_parts(op: ir.OpView, split: Split) -> ir.Value:
+    return merged(partial_sums(op, split), split, op.result)
+
+
+def partial_sums(op: ir.OpView, split: Split) -> ir.Value:
     """Each part is one more GEMM of the batch."""
-    (batches, m, n), element = shape_of(op.result), element_of(op.result)
     operands = [
-        split.cut(Named.of(operand, ["g", "row", "k"]).filled("g"), "k")
+        split.cut(Named.of(operand, ["g", "row", "k"]), "k")
         .group(g=["part", "g"], row=["row"], k=["k"])
         .value
         for operand in op.operands
     ]
-    partial = tensor_type((shape_of(operands[0])[0], m, n), accumulator_of(element))
-    sums = Named.of(rock.like(op, operands, partial), ["g", "m", "n"])
-    sums = sums.split("g", part=split.parts, g=bound(batches)).crop("g", batches)
-    return merge(sums, ["g", "m", "n"], "sum", element).value
+    batches, m, n = shape_of(op.result)
+    partial = tensor_type((split.parts * batches, m, n), accumulator_of(element_of(op.result)))
+    return rock.like(op, operands, partial)
+
+
+def merged(partials: ir.Value, split: Split, like: ir.Value) -> ir.Value:
+    sums = Named.of(partials, ["g", "m", "n"]).split("g", part=split.parts, g=shape_of(like)[0])
+    return merge(sums, ["g", "m", "n"], "sum", element_of(like)).value

@@ -19,7 +19,7 @@ from rockfuse.lowering.splitting import Split, merge, merge_moments
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import is_float
-from rockfuse_dialects.sizes import ceil_div, volume
+from rockfuse_dialects.sizes import ceil_div, maximum, minimum, narrowest, product, typical
 from rockfuse_runtime.dtypes import BY_MLIR_NAME
 
 _WORKGROUPS_PER_UNIT = 6
@@ -41,17 +41,19 @@ def split_reductions(module: ir.Operation) -> None:
 
 
 def _choose(op: ir.OpView, chip: Chip) -> Split | None:
-    results = volume(shape_of(op.result))
-    terms = volume(shape_of(op.operands[0])) // results
+    if attributes.get(op, "untiled") or len(op.operands) > 1:
+        return None
+    source, rank = shape_of(op.operands[0]), len(shape_of(op.result))
+    results, terms = product(source[:rank]), product(source[rank:])
     by_rows = rock.split_view(op.operands[0])[1].strides[-1:] == (1,)
-    workgroups = results if by_rows else ceil_div(results, _COLUMNS_PER_WORKGROUP)
-    parts = min(
+    workgroups = maximum(results if by_rows else ceil_div(results, _COLUMNS_PER_WORKGROUP), 1)
+    parts = minimum(
         chip.compute_units * _WORKGROUPS_PER_UNIT // workgroups,
         results * terms // (workgroups * _MIN_TERMS_PER_WORKGROUP),
     )
-    if parts < _MIN_PARTS or attributes.get(op, "untiled") or len(op.operands) > 1:
+    if max(typical(parts), typical(parts, narrowest(results, terms))) < _MIN_PARTS:
         return None
-    return Split.of(terms, parts, _CHUNK_MULTIPLE)
+    return Split.of(terms, maximum(parts, 1), _CHUNK_MULTIPLE)
 
 
 def _in_parts(op: ir.OpView, split: Split) -> ir.Value:
@@ -77,6 +79,5 @@ def _moment_in_parts(op: ir.OpView, split: Split) -> ir.Value:
 def _chunks(source: ir.Value, kept: list[str], split: Split, fill: float) -> ir.Value:
     """(part, kept axes, terms)"""
     reduced = spatial("reduced", len(shape_of(source)) - len(kept))
-    filled = Named.of(source, kept + reduced).filled(*reduced, fill=fill)
-    flat = filled.group(**{name: [name] for name in kept}, terms=reduced)
+    flat = Named.of(source, kept + reduced).group(**{name: [name] for name in kept}, terms=reduced)
     return split.cut(flat, "terms", neutral=fill).order("part", *kept, "terms").value

@@ -10,7 +10,15 @@ from rockfuse.lowering.solvers.problem import Convolution, Solver
 from rockfuse.lowering.splitting import Split, merge
 from rockfuse.tiling import cost
 from rockfuse_dialects.elements import accumulator_of
-from rockfuse_dialects.sizes import Size, Symbol, bound, ceil_div, volume
+from rockfuse_dialects.sizes import (
+    Size,
+    ceil_div,
+    highest,
+    maximum,
+    minimum,
+    product,
+    typical_volume,
+)
 
 # Multiply-adds per clock and compute unit, with the loads and conversions around them.
 _RATE = 24
@@ -26,17 +34,14 @@ class Direct(Solver):
 
     def seconds(self, convolution: Convolution) -> float:
         conv, chip = convolution, convolution.options.chip
-        if conv.groups > 1 and 1 in (conv.channels, conv.filters):
+        if conv.groups > 1 and 1 in conv.widths:
             return cost.memory_seconds(conv.nbytes, chip)  # nothing else comes close
         arithmetic = conv.multiply_adds / (_RATE * chip.compute_units * chip.gigahertz * 1e9)
         return arithmetic + cost.memory_seconds(conv.nbytes, chip)
 
     def drawback(self, convolution: Convolution) -> str:
-        narrow = (
-            min(convolution.channels, convolution.filters)
-            if convolution.groups > 1
-            else convolution.filters * 4
-        )
+        channels, filters = convolution.widths
+        narrow = min(channels, filters) if convolution.groups > 1 else filters * 4
         return "" if narrow <= _MAX_NARROW else "reuses too little of what it loads"
 
     def forward(self, convolution: Convolution) -> ir.Value:
@@ -64,11 +69,11 @@ class Direct(Solver):
         ways = 1 if self.untiled else _ways(conv, image)
         parts = []
         for name in summed:
-            if ways > 1:
+            if highest(ways) > 1:
                 parts.append(part := f"{name}_part")
                 split = _split_of(gradient.size(name), ways)
                 windows, gradient = split.cut(windows, name, part), split.cut(gradient, name, part)
-                ways //= bound(split.parts)
+                ways = maximum(ways // maximum(split.parts, 1), 1)
         if not parts:
             return operands.as_weights(conv, self._contract(conv, windows, gradient, kept, summed))
         element, wide = conv.result_element, accumulator_of(conv.result_element)
@@ -92,18 +97,20 @@ class Naive(Direct):
         return "is there to compare with"
 
 
-def _ways(conv: Convolution, image: Named) -> int:
+def _ways(conv: Convolution, image: Named) -> Size:
     """In how many parts to sum a weight's gradient: the weights are too few to fill a chip."""
     per_unit = _OWN_SUMS if _has_channels_last(image) else _SHARED_SUMS
-    filling = conv.options.chip.compute_units * per_unit // volume(conv.w)
-    terms = volume(conv.y) // bound(conv.y[1])
-    return min(filling, terms // _MIN_TERMS) if conv.options.helper_kernels else 1
+    filling = conv.options.chip.compute_units * per_unit // typical_volume(conv.w)
+    terms = product((conv.y[0], *conv.y[2:]))
+    return maximum(minimum(filling, terms // _MIN_TERMS), 1) if conv.options.helper_kernels else 1
 
 
-def _split_of(size: Size, ways: int) -> Split:
+def _split_of(size: Size, ways: Size) -> Split:
     """Of one axis: runs of whole samples or rows keep the reuse between taps, unlike a flat cut."""
-    if isinstance(size, Symbol) or size <= ways:
+    if highest(size - ways) <= 0:
         return Split(size, 1)
+    if not isinstance(size, int) or not isinstance(ways, int):
+        return Split.of(size, ways)
     parts = next((count for count in range(ways, 4 * ways) if size % count == 0), ways)
     return Split(parts, ceil_div(size, parts))
 

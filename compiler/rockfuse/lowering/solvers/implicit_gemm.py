@@ -14,7 +14,7 @@ from rockfuse.lowering.solvers import operands, phases, repacking
 from rockfuse.lowering.solvers.problem import Convolution, Solver
 from rockfuse.tiling import cost
 from rockfuse_dialects import rock
-from rockfuse_dialects.sizes import bound
+from rockfuse_dialects.sizes import bound, is_open, known_divisor
 
 # A tile narrower than this takes about as long as one of this width.
 _EFFICIENT_COLUMNS = 64
@@ -47,7 +47,7 @@ class ImplicitGemm(Solver):
         windows = repacking.unfolded_input(conv, operands.input_of(conv, x))
         weights = operands.weights_of(conv, w)
         for name in gemm_k:
-            weights = weights.fit(name, bound(windows.size(name)))
+            weights = weights.fit(name, windows.size(name))
         a = windows.group(batch=["g"], rows=["n", *positions], gemm_k=gemm_k)
         b = repacking.wide_matrix(conv, weights.group(batch=["g"], rows=["k"], gemm_k=gemm_k))
         y = self._gemm(conv, a, b, ["g", "pixels", "k"])
@@ -61,7 +61,7 @@ class ImplicitGemm(Solver):
         windows = repacking.unfolded_input(conv, operands.input_of(conv, x))
         gradient = self._gradient(conv, dy, may_run_along_pixels=True)
         if run := self._samples_per_run(conv, windows):
-            split = {"n": bound(conv.x[0]) // run, "sample": run}
+            split = {"n": conv.x[0] // run, "sample": run}
             gradient, windows = gradient.split("n", **split), windows.split("n", **split)
             pixels.append("sample")
         a = gradient.group(batch=["g"], rows=["k"], gemm_k=pixels)
@@ -79,15 +79,18 @@ class ImplicitGemm(Solver):
         several samples, it has one position to work out and one padding test."""
         staged = not conv.options.chip.instructions[self.precision(conv)].reads_lds
         plain = conv.x[2:] == conv.y[2:] and math.prod(conv.taps) == 1
-        if not staged or plain or not isinstance(conv.x[0], int) or windows.width("c") == 1:
+        if not staged or plain or windows.width("c") == 1:
             return 0
-        return math.gcd(conv.x[0], _SAMPLES_PER_RUN)
+        run = math.gcd(known_divisor(conv.x[0]), _SAMPLES_PER_RUN)
+        return 0 if run == 1 and is_open(conv.x[0]) else run
 
     def backward_data(self, convolution: Convolution) -> ir.Value:
         conv, axes = convolution, phases.phases_of(convolution)
-        stacked = max(math.prod(conv.geometry.strides) * conv.channels, _EFFICIENT_COLUMNS)
+        channels, _ = conv.widths
+        stacked = max(math.prod(conv.geometry.strides) * channels, _EFFICIENT_COLUMNS)
         stacked *= math.prod(axis.slots for axis in axes)
-        if stacked <= max(conv.channels, _EFFICIENT_COLUMNS) * math.prod(conv.taps):
+        by_phases = max(channels, _EFFICIENT_COLUMNS) * math.prod(conv.taps)
+        if stacked <= by_phases or is_open(conv.filters):
             return phases.as_one_convolution(conv, self.forward)
         return self._by_phases(conv, axes)
 

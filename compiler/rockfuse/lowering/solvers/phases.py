@@ -17,14 +17,14 @@ from rockfuse.lowering.solvers import operands
 from rockfuse.lowering.solvers.problem import Convolution
 from rockfuse_dialects.attributes import shape_of
 from rockfuse_dialects.convolution import Geometry
-from rockfuse_dialects.sizes import bound, ceil_div
+from rockfuse_dialects.sizes import Size, ceil_div
 
 
 @dataclass(frozen=True)
 class AxisPhases:
     """`taps[phase][slot]` meets `dy[h + first + slot * step]`, and is None where no tap does."""
 
-    length: int
+    length: Size
     first: int
     step: int
     taps: list[list[int | None]]
@@ -37,23 +37,24 @@ class AxisPhases:
 def phases_of(conv: Convolution) -> list[AxisPhases]:
     found, g = [], conv.geometry
     for axis, (count, stride) in enumerate(zip(conv.taps, g.strides, strict=True)):
-        places = {}
+        places, before = {}, g.pads_before[axis]
+        assert isinstance(before, int)
         for tap in range(count):
-            origin = tap * g.dilations[axis] - g.pads_before[axis]
+            origin = tap * g.dilations[axis] - before
             places[origin % stride, -(origin // stride)] = tap
         shifts = [shift for _, shift in places]
         first = min(shifts)
         step = math.gcd(*(shift - first for shift in shifts)) or 1
         window = range(first, max(shifts) + 1, step)
         taps = [[places.get((phase, shift)) for shift in window] for phase in range(stride)]
-        found.append(AxisPhases(ceil_div(bound(conv.x[2 + axis]), stride), first, step, taps))
+        found.append(AxisPhases(ceil_div(conv.x[2 + axis], stride), first, step, taps))
     return found
 
 
 def geometry_over_dy(conv: Convolution, axes: list[AxisPhases]) -> Geometry:
     """The windows of dy that the phases read. A negative padding crops."""
     after = (
-        it.length + it.first + (it.slots - 1) * it.step - bound(size)
+        it.length + it.first + (it.slots - 1) * it.step - size
         for it, size in zip(axes, conv.y[2:], strict=True)
     )
     steps, before = tuple(it.step for it in axes), tuple(-it.first for it in axes)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mlir import ir
@@ -16,7 +17,17 @@ from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.convolution import Geometry
 from rockfuse_dialects.elements import element_bytes
-from rockfuse_dialects.sizes import Shape, bound, bounds, ceil_div, round_up, volume
+from rockfuse_dialects.sizes import (
+    Shape,
+    Size,
+    bounds,
+    ceil_div,
+    is_open,
+    round_up,
+    typical,
+    typical_volume,
+)
+from rockfuse_dialects.transforms import Slice
 
 
 @dataclass(frozen=True)
@@ -62,14 +73,19 @@ class Convolution:
         return self.geometry.rank
 
     @property
-    def channels(self) -> int:
+    def channels(self) -> Size:
         """Per group."""
-        return bound(self.w[1])
+        return self.w[1]
 
     @property
-    def filters(self) -> int:
+    def filters(self) -> Size:
         """Per group."""
-        return bound(self.w[0]) // self.groups
+        return self.w[0] // self.groups
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """The typical channels and filters of a group. All estimates are for typical sizes."""
+        return typical(self.channels), typical(self.filters)
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -77,7 +93,7 @@ class Convolution:
 
     @property
     def multiply_adds(self) -> int:
-        return volume(self.y) * self.channels * math.prod(self.taps)
+        return typical_volume(self.y) * self.widths[0] * math.prod(self.taps)
 
     @property
     def is_backward_weight(self) -> bool:
@@ -85,21 +101,18 @@ class Convolution:
 
     @property
     def nbytes(self) -> int:
-        return sum(map(volume, (self.x, self.w, self.y))) * element_bytes(self.element)
+        return sum(map(typical_volume, (self.x, self.w, self.y))) * element_bytes(self.element)
 
     def as_gemm(self, precision: str) -> GemmProblem:
         """Roughly the implicit GEMM, with the channels of groups padded to whole vectors."""
-        pixels, taps = volume(self.y) // bound(self.y[1]), math.prod(self.taps)
-        channels = round_up(self.channels, self.vector if self.groups > 1 else 1)
+        pixels, taps = typical_volume((self.y[0], *self.y[2:])), math.prod(self.taps)
+        channels, filters = self.widths
+        padded = round_up(channels, self.vector if self.groups > 1 else 1)
         phases = math.prod(self.geometry.strides)
         sizes = {
-            "rock.conv": (pixels, self.filters, taps * channels),
-            "rock.conv_bwd_data": (
-                pixels,
-                phases * self.channels,
-                ceil_div(taps, phases) * self.filters,
-            ),
-            "rock.conv_bwd_weight": (self.filters, taps * channels, pixels),
+            "rock.conv": (pixels, filters, taps * padded),
+            "rock.conv_bwd_data": (pixels, phases * channels, ceil_div(taps, phases) * filters),
+            "rock.conv_bwd_weight": (filters, taps * padded, pixels),
         }[self.direction]
         return GemmProblem(self.groups, *sizes, precision, element_bytes(self.element), 0)
 
@@ -139,6 +152,13 @@ class Solver(ABC):
     def backward_weight(self, convolution: Convolution) -> ir.Value: ...
 
     def rewrite(self, convolution: Convolution) -> ir.Value:
+        conv, before = convolution, convolution.geometry.pads_before
+        if conv.direction == "rock.conv_bwd_data" and is_open(*before):
+            # The padding ahead decides each pixel's phase, so it is computed too, and cut off.
+            padded = (*conv.x[:2], *map(operator.add, before, conv.x[2:]))
+            geometry = replace(conv.geometry, pads_before=(0,) * conv.rank)
+            dx = self.rewrite(replace(conv, x=padded, geometry=geometry))
+            return rock.transform(dx, *map(Slice, range(2, len(padded)), before, conv.x[2:]))
         directions = (self.forward, self.backward_data, self.backward_weight)
         return dict(zip(rock.CONVOLUTIONS, directions, strict=True))[convolution.direction](
             convolution

@@ -9,9 +9,9 @@ from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.named import Named, spatial
 from rockfuse.lowering.solvers.problem import Convolution
 from rockfuse.tiling import cost
-from rockfuse_dialects.attributes import nbytes_of
+from rockfuse_dialects.attributes import typical_bytes
 from rockfuse_dialects.elements import element_bytes
-from rockfuse_dialects.sizes import bound, round_up
+from rockfuse_dialects.sizes import round_up
 
 # What narrow loads add to a GEMM's time, as a share of it. f32 has more arithmetic to hide behind.
 _NARROW_PENALTY = {1: 2.0, 2: 1.5, 4: 0.4}
@@ -23,7 +23,7 @@ def worth_copying(conv: Convolution, operand: Named) -> bool:
     chip, size = conv.options.chip, element_bytes(conv.element)
     problem = conv.as_gemm(conv.options.precision(conv.element))
     saved = config_space(chip).best_seconds(problem, split=True) * _NARROW_PENALTY[size]
-    spent = 2 * cost.LAUNCH_SECONDS + cost.memory_seconds(2 * nbytes_of(operand.base), chip)
+    spent = 2 * cost.LAUNCH_SECONDS + cost.memory_seconds(2 * typical_bytes(operand.base), chip)
     return conv.options.helper_kernels and saved > spent
 
 
@@ -34,7 +34,7 @@ def is_wide(conv: Convolution, operand: Named, *axes: str) -> bool:
 
 def channels_last(conv: Convolution, image: Named, channel: str, pixel: str) -> Named:
     """A copy of x or y with its channels innermost, and padded to whole vectors."""
-    padded = image.fit(channel, round_up(bound(image.size(channel)), conv.vector))
+    padded = image.fit(channel, round_up(image.size(channel), conv.vector))
     return padded.order("n", *spatial(pixel, conv.rank), "g", channel).copied()
 
 
@@ -53,12 +53,14 @@ def unfolded_input(conv: Convolution, x: Named) -> Named:
 def _stem_windows(conv: Convolution, x: Named) -> Named | None:
     """With few channels, a vector spans neighbouring taps. The copy holds that axis's padding."""
     g, pixels = conv.geometry, spatial("i", conv.rank)
+    if not isinstance(conv.channels, int):
+        return None
     channels = round_up(conv.channels, conv.vector // math.gcd(conv.vector, g.strides[-1]))
     taps = round_up(conv.taps[-1], conv.vector // math.gcd(conv.vector, channels))
     plain = conv.taps[-1] * round_up(conv.channels, conv.vector)
     if conv.groups > 1 or g.dilations[-1] > 1 or taps * channels >= plain:
         return None
-    reach = (bound(conv.y[-1]) - 1) * g.strides[-1] + taps
+    reach = (conv.y[-1] - 1) * g.strides[-1] + taps
     padded = x.fit("c", channels).fit(pixels[-1], reach, g.pads_before[-1])
     unpadded = replace(g, pads_before=(*g.pads_before[:-1], 0), pads_after=(*g.pads_after[:-1], 0))
     return (

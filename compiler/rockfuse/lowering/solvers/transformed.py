@@ -21,7 +21,7 @@ from rockfuse.tiling import cost
 from rockfuse.tiling.configs import GemmProblem
 from rockfuse_dialects import rock
 from rockfuse_dialects.elements import is_float
-from rockfuse_dialects.sizes import bound, bounds, ceil_div
+from rockfuse_dialects.sizes import Shape, Size, ceil_div, highest, typical, typical_shape
 from rockfuse_dialects.transforms import Embed
 from rockfuse_runtime.dtypes import Array
 
@@ -85,8 +85,10 @@ class Transformed(Solver):
         if conv.element != "f32":
             return f"multiplies in f32, to be as exact as {conv.element} needs"
         sides = zip(conv.taps, g.pads_before, g.pads_after, strict=True)
-        sparse = max(g.strides) > 1 or any(2 * max(pads) >= taps for taps, *pads in sides)
-        if sparse or min(conv.channels, conv.filters) < _MIN_DEPTH:
+        sparse = max(g.strides) > 1 or any(
+            2 * max(map(highest, pads)) >= taps for taps, *pads in sides
+        )
+        if sparse or min(conv.widths) < _MIN_DEPTH:
             return (
                 "spreads rounding errors over a tile, and some of these sums are too short for that"
             )
@@ -94,11 +96,12 @@ class Transformed(Solver):
 
     def seconds(self, convolution: Convolution) -> float:
         conv, chip, basis = convolution, convolution.options.chip, self.basis(convolution)
-        batch, results, taps = bound(conv.x[0]), bounds(conv.y[2:]), conv.taps
+        batch, results, taps = typical(conv.x[0]), typical_shape(conv.y[2:]), conv.taps
+        channels, filters = conv.widths
         rows, columns, gemm_k = {
-            "rock.conv": (batch, conv.filters, conv.channels),
-            "rock.conv_bwd_data": (batch, conv.channels, conv.filters),
-            "rock.conv_bwd_weight": (conv.channels, conv.filters, batch),
+            "rock.conv": (batch, filters, channels),
+            "rock.conv_bwd_data": (batch, channels, filters),
+            "rock.conv_bwd_weight": (channels, filters, batch),
         }[conv.direction]
         if conv.is_backward_weight:
             results, taps = taps, results
@@ -119,9 +122,7 @@ class Transformed(Solver):
     def forward(self, convolution: Convolution) -> ir.Value:
         conv, (x, w) = convolution, convolution.operands
         image, filters = operands.input_of(conv, x), operands.weights_of(conv, w)
-        return operands.as_output(
-            conv, self._correlate(conv, image, filters, "n", "c", bounds(conv.y[2:]))
-        )
+        return operands.as_output(conv, self._correlate(conv, image, filters, "n", "c", conv.y[2:]))
 
     def backward_data(self, convolution: Convolution) -> ir.Value:
         return phases.as_one_convolution(convolution, self.forward)
@@ -141,14 +142,14 @@ class Transformed(Solver):
         filters: Named,
         row: str,
         summed: str,
-        lengths: Sequence[int],
+        lengths: Shape,
     ) -> Named:
         """result[g, row, k, o] = sum(image[g, row, s, o + t] * filters[g, k, s, t] for s, t)"""
         basis = self.basis(conv)
         tiles = spatial("tile", conv.rank)
         pieces = spatial("piece", conv.rank)
         for axis, length in enumerate(lengths):
-            count = ceil_div(bound(filters.size(f"t{axis}")), basis.taps)
+            count = ceil_div(filters.size(f"t{axis}"), basis.taps)
             parts = {pieces[axis]: count, f"t{axis}": basis.taps}
             filters = filters.fit(f"t{axis}", count * basis.taps).split(f"t{axis}", **parts)
             image = _tiled(
@@ -209,7 +210,7 @@ class Transformed(Solver):
         return value
 
 
-def _tiled(image: Named, axis: int, basis: Basis, tiles: int, pieces: int, before: int) -> Named:
+def _tiled(image: Named, axis: int, basis: Basis, tiles: Size, pieces: Size, before: Size) -> Named:
     """For a filter's piece, a tile's element e is pixel `tile * outputs + piece * taps + e`."""
     sizes, steps = (tiles, pieces, basis.outputs + basis.taps - 1), (basis.outputs, basis.taps, 1)
     fitted = image.fit(f"i{axis}", tiles * basis.outputs + pieces * basis.taps - 1, before)

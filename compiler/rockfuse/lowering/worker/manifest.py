@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
-from typing import get_args
+from typing import Any, get_args
 
 from mlir import ir
 
 from rockfuse.build.workers.protocol import Packing, Plan
-from rockfuse.graph.ports import extent_of
+from rockfuse.graph.ports import extent_of, open_sizes_in, requirement_of
 from rockfuse.hardware.chips import Chip
-from rockfuse.lowering.rewriting import MAIN, OPTIONS, main_of, ops_named, options_of, top_level
+from rockfuse.lowering.rewriting import (
+    CONDITIONS,
+    MAIN,
+    OPTIONS,
+    main_of,
+    ops_named,
+    options_of,
+    top_level,
+)
 from rockfuse.simulator import abi
 from rockfuse_dialects import attributes
 from rockfuse_dialects.alternatives import Step, steps, steps_of
-from rockfuse_dialects.attributes import element_of, nbytes_of, shape_of
-from rockfuse_dialects.sizes import Symbol, bounds
+from rockfuse_dialects.attributes import element_of, exact_bytes, shape_of
+from rockfuse_dialects.sizes import Condition, bounds, resolve
+from rockfuse_runtime import program
 from rockfuse_runtime.dtypes import BY_MLIR_NAME, UINT8
 from rockfuse_runtime.layout import Layout
 from rockfuse_runtime.program import (
     Alternative,
     Argument,
-    Condition,
+    Block,
     Launch,
     Multiprocessor,
     Port,
     Program,
 )
 
-_CONDITIONS = {kind.name: kind for kind in get_args(Condition)}
+_CONDITIONS = {kind.name: kind for kind in get_args(program.Condition)}
 
 
 def plan_of(module: ir.Operation) -> Plan:
@@ -52,10 +61,21 @@ def plan_of(module: ir.Operation) -> Plan:
         places[op.result] = ("constant", f"w{number}")
         packings[f"w{number}"] = _packing(op, "name")
 
+    sizes = (size for op in inputs for size in attributes.get(op, "interface")["shape"])
+    open_sizes = open_sizes_in(sizes)
+    at_bounds = {size.name: size.max for size in open_sizes}
+    blocks = tuple(
+        Block(extent_of(fields["nbytes"]), fields["below"])
+        for fields in attributes.get(module, "rock.blocks", ())
+    )
+    spans, arena_bytes = program.lay_out(blocks, at_bounds)
+
     def argument(buffer: ir.Value) -> Argument:
         space, name = places[buffer]
-        offset = attributes.get(buffer.owner, "offset", 0)
-        return Argument(space, name, offset, nbytes_of(buffer))  # type: ignore[arg-type]
+        offset, block = (attributes.get(buffer.owner, key) for key in ("offset", "block"))
+        fixed = (offset or 0, max(resolve(exact_bytes(buffer), at_bounds), 0))
+        offset, nbytes = fixed if block is None else spans[block]
+        return Argument(space, name, offset, nbytes, block)  # type: ignore[arg-type]
 
     def launch(step: Step) -> Launch:
         kernel, buffers = numbers[attributes.get(step.call, "callee")], step.call.operands
@@ -63,21 +83,23 @@ def plan_of(module: ir.Operation) -> Plan:
         return Launch(kernel, tuple(map(argument, buffers)), others)
 
     def alternative(op: ir.OpView) -> Alternative:
-        when = (_CONDITIONS[fields["name"]](**fields) for fields in attributes.get(op, "when"))
+        when = map(_condition, attributes.get(op, "when"))
         return Alternative(tuple(when), tuple(map(launch, steps_of(op))))
 
     chip = options_of(module).chip
-    sizes = (size for op in inputs for size in attributes.get(op, "interface")["shape"])
+    conditions = (Condition(**fields) for fields in attributes.get(module, CONDITIONS, ()))
     skeleton = Program(
         target=chip.name,
         multiprocessor=_multiprocessor(chip),
-        symbols={size.name: size.max for size in sizes if isinstance(size, Symbol)},
+        open_sizes=open_sizes,
+        requirements=tuple(map(requirement_of, conditions)),
         inputs=tuple(_port(op, op.result) for op in inputs),
         outputs=tuple(_port(op, op.operands[0]) for op in outputs),
         parameters=tuple(_port(op, op.result) for op in parameters),
         kernels=(),
         launches=tuple(map(launch, steps(main))),
-        workspace_bytes=attributes.get(module, "rock.workspace_bytes"),
+        blocks=blocks,
+        workspace_bytes=attributes.get(module, "rock.workspace_bytes", arena_bytes),
         signal_bytes=attributes.get(module, "rock.signal_bytes"),
         simulator_abi=abi.VERSION,
         weights={},
@@ -85,6 +107,11 @@ def plan_of(module: ir.Operation) -> Plan:
     return Plan(
         skeleton, tuple(alone(function, module) for function in functions.values()), packings
     )
+
+
+def _condition(fields: dict[str, Any]) -> program.Condition:
+    own = {key: extent_of(value) if key == "size" else value for key, value in fields.items()}
+    return _CONDITIONS[fields["name"]](**own)
 
 
 def _multiprocessor(chip: Chip) -> Multiprocessor:

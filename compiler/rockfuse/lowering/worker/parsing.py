@@ -11,18 +11,26 @@ from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.rewriting import MAIN, find_all, main_of, ops_named, top_level
 from rockfuse.lowering.verification import verify
 from rockfuse_dialects import attributes, rock
+from rockfuse_dialects.sizes import Symbol
 from rockfuse_dialects.verifier import VerificationError
 from rockfuse_runtime import Error
 
 # The attribute that the `solved` stage gives each of these ops.
 _SOLVED = {"rock.gemm": "precision", "rock.rnn": "config"}
+# How release 0.1 wrote an open size.
+_FIRST_SYMBOLS = re.compile(r'\{max = (\d+) : i64, scale = (\d+) : i64, symbol = ("[^"]*")\}')
 
 
 def parse(text: str) -> ir.Module:
     try:
-        return ir.Module.parse(text)
+        return ir.Module.parse(_FIRST_SYMBOLS.sub(_as_expression, text))
     except ir.MLIRError as error:
         raise Error(f"the IR does not parse: {_summary(error)}") from None
+
+
+def _as_expression(match: re.Match[str]) -> str:
+    most, name = int(match[1]), ir.StringAttr(ir.Attribute.parse(match[3])).value
+    return str(attributes.encode(int(match[2]) * Symbol(name, 1, most, 1, most).size))
 
 
 def parse_all(text: str) -> list[ir.Module]:
@@ -72,7 +80,7 @@ def stages_of(module: ir.Operation) -> tuple[str, ...]:
         return ("gpu",) if find_all(module, "gpu.func".__eq__) else ("llvm",)
     if not is_program(module):
         return _stages_of_kernels(kernels_of(module))
-    if kernels_of(module) or "rock.workspace_bytes" in module.attributes:
+    if kernels_of(module) or "rock.signal_bytes" in module.attributes:
         return ("fused",)
     products = ops_named(main_of(module), *_SOLVED)
     unsolved = [op for op in products if _SOLVED[rock.name_of(op)] not in op.attributes]

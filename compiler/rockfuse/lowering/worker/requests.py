@@ -30,9 +30,11 @@ from rockfuse.lowering.targets.simulator import simulate
 from rockfuse.lowering.worker import candidates, manifest, opt, parsing, sites
 from rockfuse_dialects import attributes, rock
 from rockfuse_runtime import Error
-from rockfuse_runtime.program import Kernel
+from rockfuse_runtime.program import Kernel, Scalar
+from rockfuse_runtime.sizes import Requirement
 
 _MAX_SPILL_RETRIES = 7
+_TOO_WIDE = "a product with open sizes counts its rows and terms in 32 bits"
 _LISTINGS: dict[type, Callable[[ir.Operation], object]] = {
     ListSolvers: candidates.offers,
     ListSites: sites.sites_of,
@@ -97,10 +99,15 @@ def _build(source: str) -> tuple[Kernel, int]:
     kernel = Kernel(
         name=launch["name"],
         threads=launch["threads"],
-        workgroups=tuple(extent_of(size, divisor) for size, divisor in launch["grid"]),
+        workgroups=tuple(map(extent_of, launch["grid"])),
         cooperative=launch["cooperative"],
         rounds=extent_of(launch["rounds"]),
-        symbols=launch["symbols"],
+        scalars=tuple(
+            Scalar(**{**one, "size": extent_of(one["size"])}) for one in launch["scalars"]
+        ),
+        requirements=tuple(
+            Requirement(extent_of(size), "<=", 2**31 - 1, _TOO_WIDE) for size in launch["narrowed"]
+        ),
         dynamic_lds_bytes=launch["lds_bytes"] if target.dynamic_lds else 0,
         resources=code.resources,
         fused=launch["fused"],

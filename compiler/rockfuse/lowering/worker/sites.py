@@ -14,7 +14,7 @@ from rockfuse.lowering.solvers.problem import Convolution
 from rockfuse_dialects import rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.rnn import Rnn
-from rockfuse_dialects.sizes import bound, bounds, volume
+from rockfuse_dialects.sizes import bounds, symbols_in, typical, typical_volume
 from rockfuse_runtime.layout import Layout
 
 
@@ -63,6 +63,12 @@ def _isolated(key: Key, root: ir.OpView) -> Site:
             )
         for number, result in enumerate(filter(is_used, op.results)):
             rock.output(rock.copy(local[result]), f"y{number}", interface(result))
+        # The shapes that are left may not tell the sizes, so an empty input tells each.
+        views = (rock.split_view(value)[1] for value in local)
+        for number, symbol in enumerate(symbols_in(size for view in views for size in view.sizes)):
+            shape = (symbol.size, 0)
+            told = {"shape": shape, "layout": Layout.row_major(2)}
+            rock.create("rock.input", [], shape, "i8", name=f"size{number}", interface=told)
         func.ReturnOp([])
     work, sum_length = _size(root)
     return Site(key, str(module), constants, work, sum_length)
@@ -76,7 +82,7 @@ def _size(op: ir.OpView) -> tuple[int, int]:
         work = problem.steps * problem.batch * problem.directions * weights
         return work, problem.products[0].k
     if rock.name_of(op) == "rock.gemm":
-        work = volume(shape_of(op.result)) * bound(shape_of(op.operands[0])[2])
+        work = typical_volume(shape_of(op.result)) * typical(shape_of(op.operands[0])[2])
     else:
         work = Convolution.of(op, Options("")).multiply_adds
-    return work, max(work // volume(shape_of(op.result)), 1)
+    return work, max(work // typical_volume(shape_of(op.result)), 1)

@@ -107,7 +107,7 @@ def problem(
         if values["pad_mode"] == "valid":
             padding = (0,) * len(axes)
         elif values["pad_mode"] == "same":  # unlike ours, it leaves out an odd total's last unit
-            padding = geometry_of(x, w, stride, "same", dilation, groups).pads_before
+            padding = bounds(geometry_of(x, w, stride, "same", dilation, groups).pads_before)
     try:
         if transposed:
             y, geometry = upsampled(x, w, stride, padding, extra, dilation, groups)

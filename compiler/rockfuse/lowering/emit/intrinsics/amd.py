@@ -8,11 +8,13 @@ from mlir.dialects import amdgpu, llvm, rocdl
 from rockfuse.hardware.instructions import Instruction
 from rockfuse.lowering.analysis.access import Access
 from rockfuse.lowering.emit.builder import Builder
-from rockfuse.lowering.emit.intrinsics.portable import Intrinsics
-from rockfuse.lowering.emit.memory import Buffer, pointer_type
+from rockfuse.lowering.emit.intrinsics.portable import Intrinsics, anchor_for
+from rockfuse.lowering.emit.memory import Buffer, advance, pointer_type
 from rockfuse.lowering.emit.values import Value, concat, constant, intrinsic, type_of, where
 from rockfuse_dialects import index
 from rockfuse_dialects.elements import element_bytes
+from rockfuse_dialects.index import Index
+from rockfuse_dialects.sizes import lowest
 
 _DESCRIPTOR_SPACE = 8
 # Offsets from here on are past the end of every buffer that gets a descriptor.
@@ -31,23 +33,25 @@ class AmdIntrinsics(Intrinsics):
 
     def load(self, builder: Builder, buffer: Buffer, access: Access, width: int) -> Value:
         """A buffer instruction gives zeros past the end, so a mask costs one select."""
-        if buffer.nbytes >= _OUT_OF_RANGE:
+        if (anchor := anchor_for(builder, buffer, access)) is None:
             return super().load(builder, buffer, access, width)
         element, count = _as_words(buffer.element, width)
-        operands = self._addressing(builder, buffer, access)
+        operands = self._addressing(builder, buffer, access, anchor)
         loaded = rocdl.RawPtrBufferLoadOp(type_of(element, count), *operands).result
         return Value(loaded, element, count).bitcast(buffer.element)
 
     def store(self, builder: Builder, buffer: Buffer, access: Access, value: Value) -> None:
-        if buffer.nbytes >= _OUT_OF_RANGE:
+        if (anchor := anchor_for(builder, buffer, access)) is None:
             return super().store(builder, buffer, access, value)
         words = value.bitcast(_as_words(value.element, value.width)[0])
-        rocdl.RawPtrBufferStoreOp(words.raw, *self._addressing(builder, buffer, access))
+        rocdl.RawPtrBufferStoreOp(words.raw, *self._addressing(builder, buffer, access, anchor))
         return None
 
-    def _addressing(self, builder: Builder, buffer: Buffer, access: Access) -> list[ir.Value]:
+    def _addressing(
+        self, builder: Builder, buffer: Buffer, access: Access, anchor: Index
+    ) -> list[ir.Value]:
         """The descriptor, the lane's offset, the wave's offset, and the cache policy."""
-        offset = access.offset * element_bytes(buffer.element)
+        offset = access.offset * element_bytes(buffer.element) - anchor
         # What a loop moves alike for all lanes goes in a scalar register. The hardware adds the two
         # as unsigned numbers, and only some chips check the scalar one against the range.
         lane, wave = offset.partition(
@@ -59,17 +63,20 @@ class AmdIntrinsics(Intrinsics):
         own = [guard for guard in access.guards if builder.variation(guard).per_lane]
         valid = builder.test(own)
         all_valid = builder.test([it for it in access.guards if it not in own])
-        if valid is None and 0 <= wave.constant <= wave.low:
+        if valid is None and lowest(wave.constant) >= 0 and (wave - wave.constant).low >= 0:
             # Then the lane's offset is worked out only once.
             lane, wave = lane + wave.constant, wave - wave.constant
-        lane_offset, records = builder.emit(lane, "i32"), constant(buffer.nbytes, "i64")
+        lane_offset, base = builder.emit(lane, "i32"), buffer.pointer
+        records = constant(min(buffer.nbytes, _OUT_OF_RANGE - 1), "i64")
+        if anchor != index.ZERO:
+            base = advance(base, builder.emit(anchor, "i64"))
         if valid is not None:
             lane_offset = where(valid, lane_offset, _OUT_OF_RANGE)
         if all_valid is not None:
             records = where(all_valid, records, 0)
         descriptor = rocdl.MakeBufferRsrcOp(
             pointer_type(_DESCRIPTOR_SPACE),
-            buffer.pointer,
+            base,
             stride=constant(0, "i16").raw,
             numRecords=records.raw,
             flags=constant(_DESCRIPTOR_FLAGS[self.chip.wave_size], "i32").raw,

@@ -9,12 +9,15 @@ from mlir.dialects import gpu
 
 from rockfuse.hardware.chips import Chip
 from rockfuse.hardware.instructions import Instruction
+from rockfuse.lowering.analysis import rebasing
 from rockfuse.lowering.analysis.access import Access
 from rockfuse.lowering.emit import memory
 from rockfuse.lowering.emit.builder import Builder
 from rockfuse.lowering.emit.memory import Buffer
 from rockfuse.lowering.emit.values import Value, concat, fma, where
+from rockfuse_dialects import index
 from rockfuse_dialects.elements import element_bytes
+from rockfuse_dialects.index import Index
 
 
 class Intrinsics(ABC):
@@ -78,11 +81,32 @@ class Intrinsics(ABC):
     def _shuffle_word(self, word: Value, mask: int) -> Value: ...
 
 
+def anchor_for(builder: Builder, buffer: Buffer, access: Access) -> Index | None:
+    """The bytes to move the base by, so that 32 bits hold the rest of the offset. None if none do.
+
+    An offset needs to be right only where it is in the buffer, so a small buffer needs no proof.
+    """
+    if buffer.nbytes < 1 << 31:
+        return index.ZERO
+    offset = access.offset * element_bytes(buffer.element)
+    held = (builder.uniform(offset, in_loops=in_loops) for in_loops in (False, True))
+    return rebasing.anchor_of(offset, *dict.fromkeys(held))
+
+
 def address(
     builder: Builder, buffer: Buffer, access: Access, valid: Value | None = None
 ) -> ir.Value:
-    """An offset needs to be right only where it is in the buffer, so the buffer sets its width."""
-    element = "i32" if buffer.nbytes < 1 << 31 else "i64"
-    offset = builder.emit(access.offset * element_bytes(buffer.element), element)
+    """That of the buffer's start where it is not `valid`."""
+    whole, anchor = (
+        access.offset * element_bytes(buffer.element),
+        anchor_for(builder, buffer, access),
+    )
+    base = buffer.pointer
+    offset = builder.emit(whole, "i64") if anchor is None else builder.emit(whole - anchor, "i32")
+    if anchor is not None and anchor != index.ZERO:
+        if valid is None:
+            base = memory.advance(base, builder.emit(anchor, "i64"))
+        else:
+            offset = builder.emit(anchor, "i64") + offset.astype("i64", unsigned=True)
     offset = offset if valid is None else where(valid, offset, 0)
-    return memory.advance(buffer.pointer, offset.astype("i64", unsigned=True))
+    return memory.advance(base, offset.astype("i64", unsigned=True))

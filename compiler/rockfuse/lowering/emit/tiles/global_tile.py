@@ -15,9 +15,10 @@ from rockfuse.lowering.emit.memory import Buffer
 from rockfuse.lowering.emit.tensors import Tensors
 from rockfuse.lowering.emit.tiles.tile import Place, Tile, places
 from rockfuse.lowering.emit.values import Value
+from rockfuse_dialects import index
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.index import Index
-from rockfuse_dialects.transforms import Coordinates, size_index
+from rockfuse_dialects.transforms import Coordinates
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class GlobalTile:
     def locate(self, at: Coordinates) -> tuple[Coordinates, Guards, Guards]:
         """The tensor's coordinates, the guards past which it is zero, and those of the others."""
         shape, moved = shape_of(self.tensor), self._moved(at)
-        limit = size_index(shape[-1]) if self.limit is None else self.limit
+        limit = index.constant(shape[-1]) if self.limit is None else self.limit
         return moved, access.below(moved[-1:], [limit]), access.inside(moved[:-1], shape[:-1])
 
     def load(self, layout: Layout) -> Tile:

@@ -17,8 +17,7 @@ from rockfuse.lowering.kernels.launch import Buffers, Launch
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse_dialects import attributes, index
 from rockfuse_dialects.attributes import shape_of
-from rockfuse_dialects.sizes import Size, bound, ceil_div
-from rockfuse_dialects.transforms import size_index
+from rockfuse_dialects.sizes import Size, ceil_div
 
 _SHOWN = ("block_m", "block_n", "block_k", "waves_m", "waves_n", "stages")
 
@@ -32,10 +31,9 @@ def launch(body: Body, chip: Chip) -> Launch:
     return Launch(config.threads(instruction), _grid(body, config, plan), shown, emit)
 
 
-def _grid(body: Body, config: GemmConfig, plan: GemmPlan) -> list[tuple[Size, int]]:
+def _grid(body: Body, config: GemmConfig, plan: GemmPlan) -> list[Size]:
     space, blocks = plan.oriented(body.space), (1, config.block_m, config.block_n)
-    slowest, *others = plan.order
-    return [(space[slowest], blocks[slowest]), *((bound(space[i]), blocks[i]) for i in others)]
+    return [ceil_div(space[axis], blocks[axis]) for axis in plan.order]
 
 
 def _emit(
@@ -43,13 +41,13 @@ def _emit(
 ) -> None:
     op = body.gemm
     assert op is not None
-    counts = [ceil_div(bound(size), block) for size, block in _grid(body, config, plan)]
-    digits = index.delinearize(kernel.workgroup, counts)
+    kernel.narrows = True
+    digits = kernel.digits_of_workgroup(_grid(body, config, plan))
     batch, tile_m, tile_n = (digits[plan.order.index(axis)] for axis in range(3))
     first_m, first_n = tile_m * config.block_m, tile_n * config.block_n
 
     k_limits = attributes.get(op, "k_limits")
-    k = index.lookup(k_limits, batch) if k_limits else size_index(shape_of(op.operands[0])[2])
+    k = index.lookup(k_limits, batch) if k_limits else index.constant(shape_of(op.operands[0])[2])
     a, b = list(op.operands)[:: -1 if plan.swapped else 1]
     at = access.axes(body.space)
     product = BlockProduct(

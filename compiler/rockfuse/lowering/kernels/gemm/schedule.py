@@ -14,7 +14,7 @@ from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse_dialects import attributes
 from rockfuse_dialects.elements import element_bytes
-from rockfuse_dialects.sizes import Shape, Symbol
+from rockfuse_dialects.sizes import Shape
 
 _REGISTERS_PER_RETRY = 0.8
 
@@ -50,15 +50,14 @@ def tuned_config(op: ir.OpView, options: Options) -> GemmConfig | None:
 
 
 def _plan(body: Body) -> GemmPlan:
-    """Tiles that share rows of a run together. Only the slowest axis can follow a symbol."""
+    """Tiles that share rows of a run together."""
     at = access.axes(body.space)
     widest = max(body.writes(at), key=lambda write: element_bytes(write.element))
     batch_stride, m_stride, n_stride = map(widest.stride, at)
     swapped = 0 < m_stride < n_stride
     batch_inside_rows = 0 < batch_stride < max(m_stride, n_stride)
     order = (1, 0, 2) if batch_inside_rows or attributes.get(body.gemm, "k_limits") else (0, 1, 2)
-    space = GemmPlan(swapped, ()).oriented(body.space)
-    return GemmPlan(swapped, tuple(sorted(order, key=lambda i: not isinstance(space[i], Symbol))))
+    return GemmPlan(swapped, order)
 
 
 def _config(body: Body, plan: GemmPlan, options: Options, spill_retries: int) -> GemmConfig:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +9,7 @@ from rockfuse.hardware.layouts import Digit, Layout
 from rockfuse.lowering.analysis import access
 from rockfuse_dialects import index
 from rockfuse_dialects.index import Index
-from rockfuse_dialects.sizes import Shape, Size, Symbol, bound, ceil_div
+from rockfuse_dialects.sizes import Shape, Size, ceil_div, product
 from rockfuse_dialects.transforms import Coordinates, Transform, View
 
 THREADS = 256
@@ -54,18 +53,12 @@ class Tiling:
     tile: tuple[int, ...]
 
     @cached_property
-    def counts(self) -> list[int]:
-        return [
-            ceil_div(bound(size), n) for size, n in zip(self.view.shape, self.tile, strict=True)
-        ]
+    def counts(self) -> list[Size]:
+        return list(map(ceil_div, self.view.shape, self.tile))
 
     @property
     def count(self) -> Size:
-        """The number of tiles, which follows a symbolic first axis."""
-        first, tile = (*self.view.shape, 1)[0], (*self.tile, 1)[0]
-        if isinstance(first, Symbol) and first.scale % tile == 0:
-            return Symbol(first.name, first.max, first.scale // tile * math.prod(self.counts[1:]))
-        return math.prod(self.counts)
+        return product(self.counts)
 
     def place(self, number: Index, offsets: Coordinates) -> tuple[Coordinates, access.Guards]:
         """The coordinates of a tile's elements, and the guards for what overshoots."""

@@ -19,14 +19,16 @@ from rockfuse.lowering.kernels.launch import Buffers, Launch
 from rockfuse.lowering.kernels.reduce.combiners import Terms, combiners_of
 from rockfuse.lowering.kernels.reduce.config import THREADS, ReduceConfig
 from rockfuse_dialects import attributes
-from rockfuse_dialects.transforms import size_index
+from rockfuse_dialects.sizes import ceil_div
 
 
 def launch(body: Body, chip: Chip) -> Launch:
     config = ReduceConfig(**attributes.get(body.function, "config"))
     kept, _ = config.tilings(body.space, body.reduced)
     shown = {"tile": math.prod(config.kept_tile), "reducers": config.reducers}
-    return Launch(THREADS, [(kept.count, config.owners)], shown, partial(_emit, body, config))
+    return Launch(
+        THREADS, [ceil_div(kept.count, config.owners)], shown, partial(_emit, body, config)
+    )
 
 
 def _emit(body: Body, config: ReduceConfig, kernel: KernelBuilder, buffers: Buffers) -> None:
@@ -50,7 +52,7 @@ def _totals(
 
     combiners = combiners_of(body.reductions, results, block)
     starts = [combiner.start(math.prod(kept.tile)) for combiner in combiners]
-    steps = (size_index(reduced.count) + (config.reducers - 1)) // config.reducers
+    steps = ceil_div(reduced.count, config.reducers)
     with kernel.loop(steps, [value for state in starts for value in state]) as loop:
         own, outside = reduced.place(loop.step * config.reducers + reducer, block.offsets[:rank])
         terms = Terms(Tensors(kernel, buffers, block), results + own, outside, unused)

@@ -12,7 +12,7 @@ from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.access import Access
 from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.index import Index
-from rockfuse_dialects.sizes import Shape, Symbol, bounds, ceil_div
+from rockfuse_dialects.sizes import Shape, ceil_div, known_divisor, typical_shape
 
 # How much of each axis one thread takes.
 Extents = tuple[int, ...]
@@ -72,7 +72,7 @@ class LoopNest:
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
-        return bounds(self.shape)
+        return typical_shape(self.shape)
 
     @cached_property
     def loop_footprints(self) -> list[Footprint]:
@@ -94,10 +94,10 @@ class LoopNest:
 
     def suits(self, axis: int, extent: int) -> bool:
         """Whether tiles of this extent waste little of the axis."""
-        size = self.shape[axis]
-        if isinstance(size, Symbol):
-            return size.scale % extent == 0
-        return size % extent == 0 or size >= _MIN_TILES * extent
+        return self.divides(axis, extent) or self.sizes[axis] >= _MIN_TILES * extent
+
+    def divides(self, axis: int, extent: int) -> bool:
+        return known_divisor(self.shape[axis]) % extent == 0
 
     def has_registers(self, tile: Extents, max_terms: int) -> bool:
         loaded_bytes = max(

@@ -15,7 +15,7 @@ from rockfuse.lowering.kernels.reduce.config import THREADS, ReduceConfig
 from rockfuse.lowering.kernels.reduce.nest import BUSY_THREADS, LoopNest
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.index import Index
-from rockfuse_dialects.sizes import Shape, Symbol, ceil_div, volume
+from rockfuse_dialects.sizes import Shape, ceil_div, typical
 from rockfuse_dialects.transforms import Coordinates, Transform, View, regroup
 
 # A window's loop is unrolled, so each term must take only a few plain ops.
@@ -71,21 +71,19 @@ def _coalesced_axes(body: Body) -> tuple[View, View]:
 
 
 def _coalesce(shape: Shape, axes: Sequence[Index], accesses: list[Access]) -> list[Transform]:
-    """Merges neighbouring axes that every access walks as one. A symbolic axis goes first."""
+    """Merges neighbouring axes that every access walks as one."""
     masked = {variable for one in accesses for guard in one.guards for variable in guard.variables}
 
     def continues(group: list[int], axis: int) -> bool:
         size, major = shape[axis], next((i for i in reversed(group) if shape[i] != 1), None)
         if size == 1 or major is None:
             return True
-        return (
-            not isinstance(size, Symbol)
-            and masked.isdisjoint(axes[major].variables | axes[axis].variables)
-            and all(one.stride(axes[major]) == one.stride(axes[axis]) * size for one in accesses)
+        return masked.isdisjoint(axes[major].variables | axes[axis].variables) and all(
+            one.stride(axes[major]) == one.stride(axes[axis]) * typical(size) for one in accesses
         )
 
     groups: list[list[int]] = []
-    for axis in sorted(range(len(shape)), key=lambda axis: not isinstance(shape[axis], Symbol)):
+    for axis in range(len(shape)):
         if groups and continues(groups[-1], axis):
             groups[-1].append(axis)
         else:
@@ -107,7 +105,7 @@ def _has_light_terms(body: Body) -> bool:
 
 def _lanes_should_reduce(nest: LoopNest) -> bool:
     """Whether some read is coalesced only if neighbouring lanes take neighbouring terms."""
-    if volume(nest.shape[nest.kept :]) < _MIN_TERMS_FOR_LANES:
+    if math.prod(nest.sizes[nest.kept :]) < _MIN_TERMS_FOR_LANES:
         return False
     has_row = nest.kept > 0 and nest.sizes[nest.kept - 1] >= _MIN_ROW
     return any(

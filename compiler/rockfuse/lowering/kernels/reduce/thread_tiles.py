@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 
 from rockfuse.lowering.kernels.reduce.nest import BUSY_THREADS, Extents, LoopNest
-from rockfuse_dialects.sizes import volume
+from rockfuse_dialects.sizes import is_open
 
 _MAX_TERMS = 128
 # A tile must save this share of the instructions to be worth its registers.
@@ -50,7 +50,8 @@ def _unrolled(nest: LoopNest, tile: Extents) -> Extents:
     """Takes more of the reduced axes in each step, so that several loads are in flight."""
     for axis in reversed(range(nest.kept, len(tile))):
         for factor in (nest.sizes[axis] // tile[axis], 4, 2):
-            if not 1 < factor <= _MAX_LOADS_IN_FLIGHT or nest.sizes[axis] % (tile[axis] * factor):
+            fits = nest.suits if is_open(nest.shape[axis]) else nest.divides
+            if not 1 < factor <= _MAX_LOADS_IN_FLIGHT or not fits(axis, tile[axis] * factor):
                 continue
             wider = _with(tile, axis, tile[axis] * factor)
             loads = sum(read.instructions(wider) for read in nest.loop_footprints)
@@ -61,7 +62,9 @@ def _unrolled(nest: LoopNest, tile: Extents) -> Extents:
 
 
 def _fits(nest: LoopNest, tile: Extents) -> bool:
-    fills_the_chip = volume(nest.shape) // math.prod(tile) >= nest.chip.compute_units * BUSY_THREADS
+    fills_the_chip = (
+        math.prod(nest.sizes) // math.prod(tile) >= nest.chip.compute_units * BUSY_THREADS
+    )
     is_small = nest.results(tile) <= _ONE_VECTOR
     return (fills_the_chip or is_small) and nest.has_registers(tile, _MAX_TERMS)
 

@@ -9,7 +9,7 @@ import itertools
 import math
 
 from rockfuse.lowering.kernels.reduce.nest import Extents, Footprint, LoopNest
-from rockfuse_dialects.sizes import Symbol, ceil_div
+from rockfuse_dialects.sizes import ceil_div, is_open
 
 _MAX_TERMS = 1024
 # A thread's results along one axis.
@@ -23,8 +23,7 @@ _ACCESS_INSTRUCTIONS, _STEP_INSTRUCTIONS, _THREAD_INSTRUCTIONS = 4, 16, 64
 def best(nest: LoopNest) -> Extents | None:
     """None if no windows overlap."""
     window = nest.sizes[nest.kept :]
-    is_open = any(isinstance(size, Symbol) for size in nest.shape[nest.kept :])
-    if is_open or math.prod(window) > _MAX_TERMS:
+    if is_open(*nest.shape[nest.kept :]) or math.prod(window) > _MAX_TERMS:
         return None
     reads_and_axes = itertools.product(nest.loop_footprints, range(nest.kept))
     slides = [(read, axis) for read, axis in reads_and_axes if _slides(nest, read, axis)]
@@ -34,9 +33,7 @@ def best(nest: LoopNest) -> Extents | None:
 
     def extents(axis: int) -> list[int]:
         if axis in sliding_axes:
-            fixed = not isinstance(nest.shape[axis], Symbol)
-            usable = [n for n in range(1, _MAX_EXTENT + 1) if fixed or nest.suits(axis, n)]
-            return usable[: nest.sizes[axis]]
+            return list(range(1, min(_MAX_EXTENT, nest.sizes[axis]) + 1))
         widest = max(one.widths[axis] for one in nest.loop_footprints + nest.epilogue_footprints)
         # As a group's filters share their pixels.
         shares_reads = not any(read.strides[axis] for read in windowed_reads)

@@ -13,7 +13,7 @@ from rockfuse_dialects import attributes, index, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.rnn import Rnn
-from rockfuse_dialects.sizes import bound, bounds
+from rockfuse_dialects.sizes import Size, bound, bounds, ceil_div, typical_shape
 
 # For each tensor of the cell, a vector for each of its gates, over the thread's units.
 Known = dict[ir.Value, list[Value]]
@@ -70,9 +70,14 @@ class Cell:
             for product in range(len(self.products))
         )
 
+    def grid(self, config: RnnConfig) -> list[Size]:
+        """The blocks of the batch, the directions, and the slices of the units."""
+        _, batch, directions = shape_of(self.rnn.sequences[0])[:3]
+        return [ceil_div(batch, config.block_b), directions, config.slices]
+
     @cached_property
     def problem(self) -> RnnProblem:
-        steps, batch, directions = bounds(shape_of(self.rnn.sequences[0]))[:3]
+        steps, batch, directions = typical_shape(shape_of(self.rnn.sequences[0]))[:3]
         ops = [op for segment in self.segments for op in segment]
         moved = sum(map(gates_of, [*self.sequences, *self.outputs]))
         loaded = sum(gates_of(it) * element_bytes(element_of(it)) for it in self.rnn.sequences)
@@ -116,7 +121,7 @@ def _gate(value: ir.Value, gate: int, known: Known) -> Value | float:
         return paddings[0].fill
     if rock.producer(base) == "arith.constant":
         return base.owner.attributes["value"].get_splat_value().value
-    return known[base][lower[0].constant]
+    return known[base][lower[0].low]
 
 
 def _as_value(part: Value | float, width: int) -> Value:

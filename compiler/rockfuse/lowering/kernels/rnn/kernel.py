@@ -48,7 +48,7 @@ _PREFETCHED_STEPS = 4
 
 def launch(body: Body, chip: Chip) -> Launch:
     rnn, config = Rnn.of(body.rnn), RnnConfig(**attributes.get(body.rnn, "config"))
-    steps, batch, directions = shape_of(rnn.sequences[0])[:3]
+    steps = shape_of(rnn.sequences[0])[0]
     # Other workgroups write the scratch. And LLVM would hold every weight known to be constant.
     bases = (rock.split_view(value)[0] for value in (*rnn.scratch, *rnn.weights))
     arguments = (ir.BlockArgument(base) for base in bases if not rock.producer(base))
@@ -60,7 +60,7 @@ def launch(body: Body, chip: Chip) -> Launch:
 
     return Launch(
         config.threads,
-        [(batch, config.block_b), (directions * config.slices, 1)],
+        Cell(rnn).grid(config),
         {"block_b": config.block_b, "slices": config.slices, "waves_k": config.waves_k[0]},
         emit,
         cooperative=config.strategy == "grid",
@@ -128,7 +128,7 @@ class _Recurrence:
         with kernel.when(kernel.emit(kernel.round).equals(0)):
             self._park(self._start())
         with kernel.when(kernel.emit(kernel.round).differs(0)):
-            phase = kernel.as_index(kernel.emit(kernel.round - 1), kernel.round.high)
+            phase = kernel.as_index(kernel.emit(kernel.round - 1), index.ends(kernel.round)[1])
             for number in range(count):
                 with kernel.when(kernel.emit(phase % count).equals(number)):
                     step = phase // count

@@ -19,7 +19,7 @@ from rockfuse_dialects import attributes, index, rock
 from rockfuse_dialects.attributes import shape_of
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.rnn import Rnn
-from rockfuse_dialects.transforms import Coordinates, size_index
+from rockfuse_dialects.transforms import Coordinates
 
 
 class Sequences:
@@ -34,7 +34,7 @@ class Sequences:
     ) -> None:
         self._group, self._buffers = group, buffers
         self._reverse = attributes.get(rnn.op, "reverse")
-        self.steps = size_index(shape_of(rnn.sequences[0])[0])
+        self.steps = index.constant(shape_of(rnn.sequences[0])[0])
         self._stores: defaultdict[ir.Value, list[ir.OpView]] = defaultdict(list)
         for store in stores:
             self._stores[_result_under(store.operands[0])].append(store)
@@ -78,7 +78,7 @@ class Sequences:
         reverse = index.lookup([int(it) for it in self._reverse], self._group.direction)
         return (
             kernel.as_index(
-                where(kernel.emit(reverse).differs(0), last - forward, forward), self.steps.high
+                where(kernel.emit(reverse).differs(0), last - forward, forward), self.steps.constant
             ),
         )
 
