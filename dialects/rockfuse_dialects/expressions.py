@@ -147,7 +147,7 @@ class Expression:
         return self * -1
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expression) and self.key == other.key
+        return self.key == other.key if isinstance(other, Expression) else NotImplemented
 
     def __hash__(self) -> int:
         return hash(self.key)

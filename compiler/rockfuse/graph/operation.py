@@ -13,11 +13,12 @@ import numpy as np
 
 from rockfuse.graph.arguments import blamed, own_keywords
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Expression, ShapeError, Size
+from rockfuse_dialects.sizes import Condition, Expression, ShapeError, Size
 from rockfuse_runtime import Error
 
 F = TypeVar("F", bound=Callable[..., Any])
 Ints = int | Sequence[int]
+Sizes = Size | Sequence[Size]
 
 # The op that the user called. Nodes carry it, so that a kernel can say what it fused.
 current_label: ContextVar[str] = ContextVar("current_label", default="")
@@ -115,6 +116,31 @@ def is_integer(value: object) -> bool:
     return isinstance(value, Integral)
 
 
+def is_size(value: object) -> bool:
+    return isinstance(value, Integral | Expression)
+
+
+def as_size(name: str, value: Any) -> Size:
+    if not is_size(value):
+        raise Error(f"{name} must be an integer, not {value!r:.60}")
+    return value if isinstance(value, Expression) else int(value)
+
+
+def require_at_most(beside: Tensor, lesser: Size, greater: Size, complaint: str) -> None:
+    """Complains now if no call could meet that, and else at each call that does not."""
+    _require(beside, Condition(lesser, "<=", greater, complaint))
+
+
+def require_equal(beside: Tensor, first: Size, second: Size, complaint: str) -> None:
+    _require(beside, Condition(first, "==", second, complaint))
+
+
+def _require(beside: Tensor, condition: Condition) -> None:
+    if condition.never_holds:
+        raise Error(condition.reason)
+    beside.graph.require(condition)
+
+
 def fixed(size: Size, what: str) -> int:
     """`size` as a number, for an op whose values or shape depend on it. A bound would not do."""
     if isinstance(size, Expression):
@@ -145,9 +171,24 @@ def listed_axes(dim: Ints | None, rank: int) -> tuple[int, ...]:
 
 def per_axis(name: str, value: Any, count: int, minimum: int) -> tuple[int, ...]:
     """One integer for each of `count` axes, from one for all or one for each."""
+    return tuple(fixed(size, name) for size in _listed_sizes(name, value, count, minimum))
+
+
+def sizes_per_axis(
+    beside: Tensor, name: str, value: Any, count: int, minimum: int
+) -> tuple[Size, ...]:
+    """As `per_axis`, for what may be open."""
+    sizes = _listed_sizes(name, value, count, minimum)
+    for size in sizes:
+        require_at_most(beside, minimum, size, f"{name} must be at least {minimum}, not {size}")
+    return sizes
+
+
+def _listed_sizes(name: str, value: Any, count: int, minimum: int) -> tuple[Size, ...]:
     items = list(value) if isinstance(value, tuple | list) else [value]
     items *= count if len(items) == 1 else 1
-    if len(items) != count or not all(is_integer(it) and it >= minimum for it in items):
+    valid = (isinstance(n, Expression) or (is_integer(n) and n >= minimum) for n in items)
+    if len(items) != count or not all(valid):
         several = f", or {count} of them" if count > 1 else ""
         raise Error(f"{name} must be an integer of at least {minimum}{several}, not {value!r}")
-    return tuple(map(int, items))
+    return tuple(as_size(name, item) for item in items)

@@ -4,23 +4,32 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeGuard
 
 import numpy as np
 
 from rockfuse.graph import pointwise
 from rockfuse.graph.nodes import Node
-from rockfuse.graph.operation import current_label, map_tensors, tensor
+from rockfuse.graph.operation import current_label, map_tensors, require_equal, tensor
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects import transforms
 from rockfuse_dialects.convolution import Geometry
-from rockfuse_dialects.sizes import Condition, Shape, Size, bound, is_open, product, volume
+from rockfuse_dialects.sizes import (
+    Condition,
+    Expression,
+    Shape,
+    Size,
+    bound,
+    is_open,
+    product,
+    volume,
+)
 from rockfuse_dialects.transforms import Transform, View
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.dtypes import DType
 
-Operand = Tensor | float
+Operand = Tensor | float | Expression
 P = ParamSpec("P")
 
 _LOW_WORD = 0xFFFFFFFF
@@ -33,8 +42,10 @@ def emit(
     return operands[0].graph.add(Node(kind, positions, shape, dtype, settings, current_label.get()))
 
 
-def splat(beside: Tensor, number: float, shape: Shape, dtype: DType) -> Tensor:
+def splat(beside: Tensor, number: float | Expression, shape: Shape, dtype: DType) -> Tensor:
     """`number` everywhere, in the graph of `beside`."""
+    if isinstance(number, Expression):
+        return expand(convert(_open_size(beside, number), dtype, rounds=True), shape)
     node = Node("splat", (), shape, dtype, {"number": as_element(number, dtype)})
     return beside.graph.add(node)
 
@@ -85,9 +96,25 @@ def agree(x: Tensor, shape: Shape, reason: str = "") -> Tensor:
     if x.ndim != len(shape):
         raise Error(reason)
     for own, wanted in zip(x.shape, shape, strict=True):
-        x.graph.require(Condition(own, "==", wanted, reason))
+        require_equal(x, own, wanted, reason)
     seen = View(x.shape).then(*(transforms.Slice(axis, 0, n) for axis, n in enumerate(shape)))
     return emit("view", [x], shape, x.dtype, chain=seen.chain) if seen.chain else x
+
+
+def agree_along(x: Tensor, sizes: Mapping[int, Size], reason: str) -> Tensor:
+    """`agree`, for some axes."""
+    own = {axis % x.ndim: size for axis, size in sizes.items()}
+    return agree(x, tuple(own.get(axis, size) for axis, size in enumerate(x.shape)), reason)
+
+
+def plainest(*sizes: Size) -> Size:
+    """The one that stands for several sizes which must agree."""
+    return min(sizes, key=lambda size: (is_open(size), len(str(size)), str(size)))
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    """What to make tensors `agree` with. Unequal ranks are left for that to refuse."""
+    return tuple(plainest(*sizes) for sizes in zip(*shapes, strict=False))
 
 
 def convert(x: Tensor, dtype: DType, *, rounds: bool = False) -> Tensor:
@@ -145,7 +172,9 @@ def elementwise(name: str, *operands: Operand) -> Tensor:
 
     # A Python number is not rounded to a 16-bit type: x * 1e5 must not overflow on its own.
     numbers = [value for value in values if not isinstance(value, Tensor)]
-    inexact = dtypes.is_float(dtype) and any(as_element(it, dtype) != it for it in numbers)
+    inexact = dtypes.is_float(dtype) and any(
+        isinstance(number, Expression) or as_element(number, dtype) != number for number in numbers
+    )
     working = dtypes.FLOAT32 if inexact and not function.compares else dtype
     shape = broadcast_shapes(*(operand.shape for operand in tensors))
 
@@ -176,8 +205,10 @@ def reduce(x: Tensor, kind: str, axes: Sequence[int], *, pooling: Geometry | Non
 
 def size_of(beside: Tensor, size: Size) -> Tensor | int:
     """A size as a value: an int64 scalar if it is open, which costs no launch."""
-    if isinstance(size, int):
-        return size
+    return size if isinstance(size, int) else _open_size(beside, size)
+
+
+def _open_size(beside: Tensor, size: Expression) -> Tensor:
     return beside.graph.add(Node("size", (), (), dtypes.INT64, {"size": size}))
 
 
@@ -240,11 +271,11 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     result: list[Size] = []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
         distinct = set(sizes) - {1}
-        # The plainest stands for all, and `expand` makes it a condition that the others agree.
-        plainest: Size = min(distinct, key=lambda n: (is_open(n), len(str(n)), str(n)), default=1)
-        if any(Condition(size, "==", plainest).never_holds for size in distinct):
+        # `expand` makes it a condition that the others agree.
+        chosen = plainest(*distinct or [1])
+        if any(Condition(size, "==", chosen).never_holds for size in distinct):
             raise Error(f"shapes {' and '.join(map(str, shapes))} do not broadcast together")
-        result.append(plainest)
+        result.append(chosen)
     return tuple(result)
 
 
@@ -258,6 +289,8 @@ def result_type(*operands: Operand) -> DType:
     for operand in operands:
         if isinstance(operand, Tensor):
             tiers[operand.ndim == 0].append(operand.dtype)
+        elif isinstance(operand, Expression):
+            tiers[2].append(dtypes.INT64)
         elif isinstance(operand, int | float):
             kinds = {bool: dtypes.BOOL, int: dtypes.INT64}
             tiers[2].append(kinds.get(type(operand), dtypes.FLOAT32))

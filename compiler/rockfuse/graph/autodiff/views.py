@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from rockfuse.graph.operation import fixed
 from rockfuse.graph.primitives import reduce, view
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Shape, Size, ceil_div, maximum
+from rockfuse_dialects.sizes import Size, ceil_div, is_at_most, maximum
 from rockfuse_dialects.transforms import (
     Broadcast,
     Embed,
@@ -51,33 +50,30 @@ def _set_aside(axis: int, rank: int) -> list[Transform]:
     return [Permute((*range(axis), *range(axis + 1, rank), axis)), Merge(axis, 0)]
 
 
-def _spaced(axis: int, count: Size, step: int) -> list[Transform]:
+def _spaced(axis: int, count: Size, step: Size) -> list[Transform]:
     """Puts `step - 1` zeros after each element but the last."""
     zeros = [Merge(axis + 1, 0), Pad(axis + 1, 0, step - 1), Merge(axis, 2)]
     return [*zeros, Slice(axis, 0, maximum((count - 1) * step + 1, 0))]
-
-
-def _fixed(strides: Shape) -> tuple[int, ...]:
-    return tuple(fixed(stride, "the step of a view that has a gradient") for stride in strides)
 
 
 def _fold(g: Tensor, link: Embed, length: Size) -> Tensor:
     axis, start = link.axis, link.offset
     if len(link.sizes) == 2:
         g = _fold_windows(g, link)
-    elif (step := _fixed(link.strides)[0]) == 0:
+    elif (step := link.strides[0]) == 0:
         g = view(g, *_set_aside(axis, g.ndim))
     else:
         (count,) = link.sizes
-        if step < 0:
-            g, start = view(g, Embed(axis, (count,), (-1,), count - 1)), start + (count - 1) * step
-        g = view(g, *_spaced(axis, count, abs(step)))
+        if is_at_most(step, -1):
+            g = view(g, Embed(axis, (count,), (-1,), count - 1))
+            start, step = start + (count - 1) * step, -step
+        g = view(g, *_spaced(axis, count, step))
     return view(g, *fit(axis, g.shape[axis], start, length))
 
 
 def _fold_windows(g: Tensor, link: Embed) -> Tensor:
     """Pixel `h * stride + p` gets tap `j * stride + p` of window `h - j`, for every j."""
-    axis, (windows, taps), (stride, dilation) = link.axis, link.sizes, _fixed(link.strides)
+    axis, (windows, taps), (stride, dilation) = link.axis, link.sizes, link.strides
     span = (taps - 1) * dilation + 1
     overlap = ceil_div(span, stride)
     g = view(

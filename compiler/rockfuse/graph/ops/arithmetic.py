@@ -21,6 +21,7 @@ from rockfuse.graph.primitives import (
     widest,
 )
 from rockfuse.graph.tensor import Tensor
+from rockfuse_dialects.sizes import Expression
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.errors import unknown
 
@@ -51,9 +52,12 @@ def _scaled(x: Operand, alpha: float, beside: Operand) -> Operand:
     """The product is formed in the type of the sum, so that a narrower `x` does not overflow."""
     if not isinstance(alpha, Tensor) and alpha == 1:
         return x
-    return (
+    if isinstance(x, Expression) and isinstance(beside, Tensor):
+        x = splat(beside, x, (), dtypes.INT64)
+    scaled: Any = (
         convert(x, widest(x.dtype, result_type(x, beside))) if isinstance(x, Tensor) else x
-    ) * alpha
+    )
+    return scaled * alpha
 
 
 @operation

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rockfuse.graph.operation import axis_of, operation, tensor
-from rockfuse.graph.ops.arithmetic import add
+from rockfuse.graph.ops.arithmetic import add, mul
 from rockfuse.graph.ops.shapes import flatten_front, stack, unflatten_front
 from rockfuse.graph.primitives import (
+    agree,
+    agree_along,
     broadcast_shapes,
     convert,
     emit,
     expand,
+    plainest,
     product_type,
     result_type,
 )
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import bound
+from rockfuse_dialects.sizes import typical
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.settings import check_fp16_alt
 
@@ -28,11 +31,23 @@ def gemm(a: Tensor, b: Tensor, fp16_alt: int, *, backward: bool = False) -> Tens
     return emit("gemm", [a, b], shape, product_type(a, b), fp16_alt=alt, backward=backward)
 
 
+def _paired(
+    a: Tensor, b: Tensor, axes: Iterable[tuple[int, int]], complaint: str
+) -> tuple[Tensor, Tensor]:
+    """The operands, with one size for each pair of an axis of `a` and an axis of `b`."""
+    for left, right in axes:
+        size = plainest(a.shape[left], b.shape[right])
+        a, b = agree_along(a, {left: size}, complaint), agree_along(b, {right: size}, complaint)
+    return a, b
+
+
 @operation
 def matmul(input: Tensor, other: Tensor, *, fp16_alt: int = -1) -> Tensor:
     product_type(input, other)
-    if not input.ndim or not other.ndim or input.shape[-1] != other.shape[-min(other.ndim, 2)]:
-        raise Error(f"cannot multiply shapes {input.shape} and {other.shape}")
+    complaint = f"cannot multiply shapes {input.shape} and {other.shape}"
+    if not input.ndim or not other.ndim:
+        raise Error(complaint)
+    input, other = _paired(input, other, [(-1, -min(other.ndim, 2))], complaint)
     if other.ndim == 1:
         return matmul(input, other[:, None], fp16_alt=fp16_alt).squeeze(-1)
     if input.ndim == 1:
@@ -52,11 +67,13 @@ def linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, fp16_alt: int = -1
 ) -> Tensor:
     product_type(input, weight)
-    if weight.ndim not in (1, 2) or input.shape[-1:] != weight.shape[-1:]:
-        raise Error(
-            f"input {input.shape} and weight {weight.shape} do not fit: "
-            "weight must be (out_features, in_features)"
-        )
+    complaint = (
+        f"input {input.shape} and weight {weight.shape} do not fit: "
+        "weight must be (out_features, in_features)"
+    )
+    if weight.ndim not in (1, 2) or not input.ndim:
+        raise Error(complaint)
+    input, weight = _paired(input, weight, [(-1, -1)], complaint)
     y = matmul(input, weight.T, fp16_alt=fp16_alt)
     if bias is None:
         return y
@@ -66,12 +83,13 @@ def linear(
 def _ranked(first: Tensor, second: Tensor, *ranks: int) -> Tensor:
     """The product of operands that must have these ranks, and equal batches."""
     product_type(first, second)
-    if (first.ndim, second.ndim) != ranks or first.shape[:-2] != second.shape[:-2]:
-        raise Error(
-            f"needs operands with {ranks[0]} and {ranks[1]} axes, and no broadcasting, "
-            f"but their shapes are {first.shape} and {second.shape}"
-        )
-    return matmul(first, second)
+    complaint = (
+        f"needs operands with {ranks[0]} and {ranks[1]} axes, and no broadcasting, "
+        f"but their shapes are {first.shape} and {second.shape}"
+    )
+    if (first.ndim, second.ndim) != ranks:
+        raise Error(complaint)
+    return matmul(*_paired(first, second, [(0, 0)] * (first.ndim == 3), complaint))
 
 
 def _added(x: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
@@ -100,9 +118,10 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
 
 @operation
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
-    if input.ndim != 1 or input.shape != tensor.shape:
-        raise Error(f"needs two vectors of one length, not {input.shape} and {tensor.shape}")
-    products = input * tensor
+    complaint = f"needs two vectors of one length, not {input.shape} and {tensor.shape}"
+    if (input.ndim, tensor.ndim) != (1, 1):
+        raise Error(complaint)
+    products = mul(*_paired(input, tensor, [(0, 0)], complaint))
     return convert(products.sum(), products.dtype)
 
 
@@ -150,7 +169,7 @@ def addbmm(
 @operation
 def chain_matmul(*matrices: Tensor) -> Tensor:
     """Multiplies in the order that takes the least work."""
-    sizes = [bound(it.shape[0]) for it in matrices] + [bound(matrices[-1].shape[-1])]
+    sizes = [typical(matrix.shape[0]) for matrix in matrices] + [typical(matrices[-1].shape[-1])]
 
     @functools.cache
     def plan(first: int, stop: int) -> tuple[int, int]:
@@ -179,8 +198,10 @@ def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> 
     left, right = (
         [axis_of(it, x.ndim) for it in own] for own, x in zip(pairs, (a, b), strict=True)
     )
-    if [a.shape[it] for it in left] != [b.shape[it] for it in right]:
-        raise Error(f"dims {dims} do not pair equal sizes of {a.shape} and {b.shape}")
+    complaint = f"dims {dims} do not pair equal sizes of {a.shape} and {b.shape}"
+    if len(left) != len(right):
+        raise Error(complaint)
+    a, b = _paired(a, b, zip(left, right, strict=True), complaint)
     a, b = (
         flatten_front(x.permute(*own, *(it for it in range(x.ndim) if it not in own)), len(own))
         for x, own in ((a, left), (b, right))
@@ -196,8 +217,8 @@ def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> 
 
 @operation
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if weight.shape[1:] != input1.shape[-1:] + input2.shape[-1:]:
-        raise Error(f"weight {weight.shape} does not fit inputs {input1.shape} and {input2.shape}")
+    complaint = f"weight {weight.shape} does not fit inputs {input1.shape} and {input2.shape}"
+    weight = agree(weight, weight.shape[:1] + input1.shape[-1:] + input2.shape[-1:], complaint)
     y = (tensordot(input1, weight, ([-1], [1])) * input2[..., None, :]).sum(-1)
     return y if bias is None else y + bias
 
@@ -205,8 +226,9 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
 @operation
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     shape = broadcast_shapes(input.shape, other.shape)
-    if 3 not in (shape if dim is None else [shape[axis_of(dim, len(shape))]]):
-        raise Error(f"needs an axis of size 3, but the shape is {shape} and dim is {dim}")
-    dim = shape.index(3) if dim is None else dim
-    a, b = (expand(it, shape).unbind(dim) for it in (input, other))
+    complaint = f"needs an axis of size 3, but the shape is {shape} and dim is {dim}"
+    if dim is None and 3 not in shape:
+        raise Error(complaint)
+    dim = shape.index(3) if dim is None else axis_of(dim, len(shape))
+    a, b = (agree_along(expand(x, shape), {dim: 3}, complaint).unbind(dim) for x in (input, other))
     return stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], dim)

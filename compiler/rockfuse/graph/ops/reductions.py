@@ -12,7 +12,6 @@ from rockfuse.graph.operation import Ints, axes_of, axis_of, listed_axes, operat
 from rockfuse.graph.ops.arithmetic import cast, clamp, detach, where
 from rockfuse.graph.ops.transcendental import exp, log, sqrt
 from rockfuse.graph.primitives import (
-    Operand,
     convert,
     first_maximum,
     float_type,
@@ -44,7 +43,7 @@ def summable(x: Tensor, dtype: Any) -> Tensor:
     return x if dtypes.is_float(x.dtype) else convert(x, dtypes.INT64)
 
 
-def count(x: Tensor, dim: Ints | None) -> Operand:
+def count(x: Tensor, dim: Ints | None) -> Tensor | float:
     """How many elements a reduction combines: a float32 scalar where that is symbolic."""
     total = size_of(x, product(x.shape[axis] for axis in axes_of(dim, x.ndim)))
     return widen(total) if isinstance(total, Tensor) else total
@@ -60,7 +59,7 @@ class Moments:
     pivot: Tensor
     offset: Tensor
     squared_distance: Tensor
-    count: Operand
+    count: Tensor | float
 
     @property
     def mean(self) -> Tensor:

@@ -5,37 +5,45 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 from rockfuse.graph.limits import check_node_count, check_shape
 from rockfuse.graph.operation import (
     Ints,
+    Sizes,
+    as_size,
     axis_of,
     fixed,
-    is_integer,
+    is_size,
     listed_axes,
     operation,
     per_axis,
+    require_at_most,
+    require_equal,
+    sizes_per_axis,
     tensor,
 )
 from rockfuse.graph.primitives import (
+    agree,
     as_element,
+    common_shape,
     convert,
     elementwise,
     expand,
     result_type,
+    splat,
     view,
 )
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects import transforms
 from rockfuse_dialects.sizes import (
-    Condition,
     Expression,
     Shape,
     Size,
-    bound,
     ceil_div,
+    is_at_most,
+    maximum,
+    minimum,
     product,
     volume,
 )
@@ -47,12 +55,12 @@ from rockfuse_runtime.errors import unknown
 @operation
 def reshape(input: Tensor, shape: Sequence[Size]) -> Tensor:
     target = _fill_in(_sizes(shape), input.shape)
-    reason = f"cannot reshape {input.shape} to {tuple(shape)}"
-    if (same := Condition(product(input.shape), "==", product(target), reason)).never_holds:
-        raise Error(reason)
-    input.graph.require(same)
+    count = product(target)
+    require_equal(
+        input, product(input.shape), count, f"cannot reshape {input.shape} to {tuple(shape)}"
+    )
     if not volume(target) or not volume(input.shape):
-        return view(input, Merge(0, input.ndim), Slice(0, 0, same.right), Unmerge(0, target))
+        return view(input, Merge(0, input.ndim), Slice(0, 0, count), Unmerge(0, target))
     return view(input, *transforms.reshape(input.shape, target))
 
 
@@ -99,6 +107,7 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
 
 @operation
 def squeeze(input: Tensor, dim: Ints | None = None) -> Tensor:
+    """An open axis stays, even in a call that makes it 1: a rank cannot depend on the call."""
     axes = [axis for axis in listed_axes(dim, input.ndim) if input.shape[axis] == 1]
     return view(input, *(Unmerge(axis, ()) for axis in reversed(axes)))
 
@@ -128,9 +137,9 @@ def broadcast_to(input: Tensor, shape: Sequence[Size]) -> Tensor:
 
 
 @operation
-def tile(input: Tensor, dims: Sequence[int]) -> Tensor:
-    counts = per_axis(
-        "dims", [1] * (input.ndim - len(dims)) + list(dims), max(len(dims), input.ndim), 0
+def tile(input: Tensor, dims: Sequence[Size]) -> Tensor:
+    counts = sizes_per_axis(
+        input, "dims", [1] * (input.ndim - len(dims)) + list(dims), max(len(dims), input.ndim), 0
     )
     check_shape(counts)
     x = expand(input, (1,) * (len(counts) - input.ndim) + input.shape)
@@ -140,25 +149,33 @@ def tile(input: Tensor, dims: Sequence[int]) -> Tensor:
 
 
 @operation
-def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
-    axis, size = _fixed_axis(input, dim)
-    if not is_integer(start):
-        raise Error(f"start must be an integer, not {start!r:.60}")
-    start += size if start < 0 else 0
-    return view(input, Slice(axis, start, per_axis("length", length, 1, 0)[0]))
+def narrow(input: Tensor, dim: int, start: Size, length: Size) -> Tensor:
+    axis, size = _sized_axis(input, dim)
+    first = _from_front(as_size("start", start), size)
+    (count,) = sizes_per_axis(input, "length", length, 1, 0)
+    complaint = f"{length} elements from {start} on do not fit in {size}"
+    require_at_most(input, 0, first, complaint)
+    require_at_most(input, first + count, size, complaint)
+    return view(input, Slice(axis, first, count))
 
 
-def _fixed_axis(x: Tensor, dim: int) -> tuple[int, int]:
+def _sized_axis(x: Tensor, dim: int) -> tuple[int, Size]:
     """The axis that `dim` names, and its size."""
     if not tensor("the input", x).ndim:
         raise Error("needs a tensor with at least one axis")
     axis = axis_of(dim, x.ndim)
-    return axis, fixed(x.shape[axis], f"dim {dim}")
+    return axis, x.shape[axis]
+
+
+def _from_front(position: Size, size: Size) -> Size:
+    """A negative position counts from the end."""
+    is_negative = minimum(maximum(-position, 0), 1)
+    return position + is_negative * size
 
 
 @operation
 def flip(input: Tensor, dims: Ints) -> Tensor:
-    sizes = dict(_fixed_axis(input, axis) for axis in listed_axes(dims, input.ndim))
+    sizes = dict(_sized_axis(input, axis) for axis in listed_axes(dims, input.ndim))
     return view(input, *(Embed(axis, (size,), (-1,), size - 1) for axis, size in sizes.items()))
 
 
@@ -177,8 +194,8 @@ def index(input: Tensor, key: Any) -> Tensor:
             x, axis = view(x, Merge(axis, 0)), axis + 1
         elif isinstance(item, slice):
             x, axis = _slice(x, axis, item), axis + 1
-        elif isinstance(item, Integral) and not isinstance(item, bool):
-            x = _select(x, axis, int(item))
+        elif is_size(item) and not isinstance(item, bool):
+            x = _select(x, axis, as_size("an index", item))
         else:
             raise Error(
                 f"cannot index with {item!r:.60}: use integers, slices, None or ...; "
@@ -187,55 +204,87 @@ def index(input: Tensor, key: Any) -> Tensor:
     return x
 
 
-def _select(x: Tensor, axis: int, position: int) -> Tensor:
+def _select(x: Tensor, axis: int, position: Size) -> Tensor:
     size = x.shape[axis]
-    if not -bound(size) <= position < bound(size):
-        raise Error(f"index {position} is out of range for an axis of size {size}")
-    return view(x, Slice(axis, position + size if position < 0 else position, 1), Unmerge(axis, ()))
+    complaint = f"index {position} is out of range for an axis of size {size}"
+    require_at_most(x, position + 1, size, complaint)
+    require_at_most(x, -position, size, complaint)
+    return view(x, Slice(axis, _from_front(position, size), 1), Unmerge(axis, ()))
 
 
 def _slice(x: Tensor, axis: int, span: slice) -> Tensor:
-    if not all(part is None or is_integer(part) for part in (span.start, span.stop, span.step)):
+    if not all(part is None or is_size(part) for part in (span.start, span.stop, span.step)):
         raise Error(f"a slice must hold integers, not {span!r:.80}")
     if span.step == 0:
         raise Error("the step of a slice cannot be zero")
-    if not span.start and span.stop is None and span.step in (None, 1):
-        return x
-    picked = range(fixed(x.shape[axis], "a sliced axis"))[span]
-    if picked.step == 1:
-        return view(x, Slice(axis, picked.start, len(picked)))
-    return view(x, Embed(axis, (len(picked),), (picked.step,), picked.start))
+    size, step = x.shape[axis], 1 if span.step is None else as_size("step", span.step)
+    start, stop = (
+        None if end is None else _from_front(as_size("an end", end), size)
+        for end in (span.start, span.stop)
+    )
+    # An end that is past the axis on its far side needs no clamping: the slice is empty.
+    if is_at_most(step, -1):
+        start = size - 1 if start is None else minimum(start, size - 1)
+        stop = -1 if stop is None else maximum(stop, -1)
+        count = maximum(ceil_div(start - stop, -step), 0)
+    else:
+        require_at_most(x, 1, step, f"the open step {step} of a slice must be positive")
+        start = 0 if start is None else maximum(start, 0)
+        stop = size if stop is None else minimum(stop, size)
+        count = maximum(ceil_div(stop - start, step), 0)
+    if step == 1:
+        return view(x, Slice(axis, minimum(start, size), count))
+    return view(x, Embed(axis, (count,), (step,), start))
 
 
 @operation
-def split(tensor: Tensor, split_size_or_sections: Ints, dim: int = 0) -> tuple[Tensor, ...]:
-    (axis, size), sections = _fixed_axis(tensor, dim), split_size_or_sections
+def split(tensor: Tensor, split_size_or_sections: Sizes, dim: int = 0) -> tuple[Tensor, ...]:
+    (axis, size), sections = _sized_axis(tensor, dim), split_size_or_sections
     if not isinstance(sections, Sequence):
-        (step,) = per_axis("split_size", sections, 1, min(size, 1))
-        starts = range(0, max(size, 1), max(step, 1))
-        check_node_count(len(tensor.graph.nodes) + len(starts))
-        sections = [min(step, size - start) for start in starts]
+        (step,) = sizes_per_axis(tensor, "split_size", sections, 1, int(size != 0))
+        count = maximum(ceil_div(size, step), 1) if size else 1
+        if not isinstance(count, int):
+            raise Error(
+                f"how many parts of {step} an axis of size {size} has depends on the call: "
+                "list the sections, or use chunk"
+            )
+        sections = _equal_sections(tensor, size, step, count)
     check_node_count(len(tensor.graph.nodes) + len(sections))
-    if not all(is_integer(length) and length >= 0 for length in sections) or sum(sections) != size:
-        raise Error(f"sections {list(sections)!r:.80} must be sizes that add up to {size}")
-    spans = zip(itertools.accumulate(sections, initial=0), sections, strict=False)
-    return tuple(view(tensor, Slice(axis, start, length)) for start, length in spans)
+    complaint = f"sections {list(sections)!r:.80} must be sizes that add up to {size}"
+    if not all(map(is_size, sections)):
+        raise Error(complaint)
+    lengths = [as_size("a section", length) for length in sections]
+    for length in lengths:
+        require_at_most(tensor, 0, length, complaint)
+    *starts, total = itertools.accumulate([0, *lengths])
+    require_equal(tensor, total, size, complaint)
+    return tuple(view(tensor, Slice(axis, *span)) for span in zip(starts, lengths, strict=True))
+
+
+def _equal_sections(x: Tensor, size: Size, step: Size, count: int) -> list[Size]:
+    check_node_count(len(x.graph.nodes) + count)
+    return [*[step] * (count - 1), size - (count - 1) * step]
 
 
 @operation
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-    (_, size), (count,) = _fixed_axis(input, dim), per_axis("chunks", chunks, 1, 1)
-    if size:
-        return split(input, ceil_div(size, count), dim)
-    check_node_count(count)
-    return (input,) * count
+    """PyTorch gives fewer chunks at some sizes. Along an open axis, such a call is refused."""
+    (_, size), (count,) = _sized_axis(input, dim), per_axis("chunks", chunks, 1, 1)
+    step = ceil_div(size, count)
+    if size and isinstance(size, int):
+        return split(input, step, dim)
+    sections = _equal_sections(input, size, step, count)
+    complaint = f"an axis of size {size} gives fewer than {count} chunks"
+    require_at_most(input, minimum(size, 1), sections[-1], complaint)
+    return split(input, sections, dim)
 
 
 @operation
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
-    axis, size = _fixed_axis(input, dim)
-    check_node_count(len(input.graph.nodes) + size)
-    return tuple(_select(input, axis, position) for position in range(size))
+    axis, size = _sized_axis(input, dim)
+    count = fixed(size, f"dim {dim}, which counts the results,")
+    check_node_count(len(input.graph.nodes) + count)
+    return tuple(_select(input, axis, position) for position in range(count))
 
 
 @operation
@@ -248,9 +297,15 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts, dtype = [part for part in given if part.shape != (0,)] or given, result_type(*given)
     axis = axis_of(dim, parts[0].ndim)
     shapes = [part.shape for part in parts]
-    if len({(len(it), it[:axis], it[axis + 1 :]) for it in shapes}) > 1 or not shapes[0]:
-        raise Error(f"shapes {', '.join(map(str, shapes))} must differ only along dim {dim}")
-    sizes = [fixed(shape[axis], f"dim {dim}") for shape in shapes]
+    listed = ", ".join(map(str, dict.fromkeys(shapes)))
+    complaint = f"shapes {listed} must differ only along dim {dim}"
+    if len(set(map(len, shapes))) > 1 or not shapes[0]:
+        raise Error(complaint)
+    common, sizes = common_shape(*shapes), [shape[axis] for shape in shapes]
+    parts = [
+        agree(part, (*common[:axis], size, *common[axis + 1 :]), complaint)
+        for part, size in zip(parts, sizes, strict=True)
+    ]
     if len(parts) == 1:
         return convert(parts[0], dtype)
     # Adding -0.0 changes no float, not even the sign of a zero.
@@ -272,41 +327,56 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 @operation
 def pad(
-    input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
+    input: Tensor,
+    pad: Sequence[Size],
+    mode: str = "constant",
+    value: float | Expression | None = None,
 ) -> Tensor:
     """`pad` lists (before, after) from the last axis backwards. A negative amount crops."""
     if mode not in ("constant", "reflect", "replicate", "circular"):
         raise unknown("mode", mode, ["constant", "reflect", "replicate", "circular"])
     paired = isinstance(pad, tuple | list) and len(pad) in range(0, 2 * input.ndim + 1, 2)
-    if not paired or not all(isinstance(amount, int) for amount in pad):
+    if not paired or not all(isinstance(amount, int | Expression) for amount in pad):
         raise Error(f"pad must hold two integers for each padded axis of {input.shape}, not {pad}")
-    x = input
+    if mode == "constant" and isinstance(value, Expression):
+        inside = _padded(splat(input, True, input.shape, dtypes.BOOL), pad, mode, False)
+        filling = splat(input, value, (), input.dtype)
+        return elementwise("where", inside, _padded(input, pad, mode, 0), filling)
+    return _padded(input, pad, mode, 0 if value is None else value)
+
+
+def _padded(x: Tensor, pad: Sequence[Size], mode: str, value: float | Expression) -> Tensor:
     for axis, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2], strict=False):
         if not before and not after:
             continue
-        size = fixed(x.shape[axis], "a padded axis")
-        if size + before + after < 0:
-            raise Error(f"cannot pad an axis of size {size} by {before, after}")
-        added, cropped = (max(before, 0), max(after, 0)), (max(-before, 0), max(-after, 0))
+        size = x.shape[axis]
+        complaint = f"cannot pad an axis of size {size} by {before, after}"
+        require_at_most(x, -before - after, size, complaint)
+        added = maximum(before, 0), maximum(after, 0)
+        cropped = maximum(-before, 0), maximum(-after, 0)
         if mode == "constant":
-            fill = as_element(0 if value is None else value, x.dtype)
+            fill = as_element(value, x.dtype)
             x = view(x, *transforms.fit(axis, size, before, before + size + after, fill))
         elif mode == "circular":  # only what is left wraps around
-            x = _extend(narrow(x, axis, cropped[0], size - sum(cropped)), axis, *added, mode)
+            x = _extend(
+                narrow(x, axis, cropped[0], size - cropped[0] - cropped[1]), axis, *added, mode
+            )
         else:
             x = narrow(_extend(x, axis, *added, mode), axis, cropped[0], before + size + after)
     return x
 
 
-def _extend(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
+def _extend(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
     """Pads with the tensor's own elements."""
-    size = fixed(x.shape[axis], "a padded axis")
+    size = x.shape[axis]
     start, resume, step = {
         "reflect": (before, size - 2, -1),
         "replicate": (0, size - 1, 0),
         "circular": (size - before, 0, 1),
     }[mode]
-    if step and max(before, after) > size - (mode == "reflect"):
-        raise Error(f"{mode} padding of {before, after} is too large for an axis of size {size}")
+    complaint = f"{mode} padding of {before, after} is too large for an axis of size {size}"
+    for amount in (before, after):
+        needed = amount + (mode == "reflect") if step else minimum(amount, 1)
+        require_at_most(x, needed, size, complaint)
     edges = [Embed(axis, (before,), (step,), start), Embed(axis, (after,), (step,), resume)]
     return cat([view(x, edges[0]), x, view(x, edges[1])], axis)

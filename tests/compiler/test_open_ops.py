@@ -1,0 +1,137 @@
+"""Ops and their gradients with open sizes: one graph, against PyTorch at each concrete size."""
+
+import itertools
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import rockfuse as rf
+import support
+from rockfuse_dialects.sizes import resolve, symbols_in
+
+N, H, W = rf.Dim("n", 3, min=0), rf.Dim("h", 2**14), rf.Dim("w", 9)
+VALUES = {"n": [0, 1, 3], "h": [1, 2, 3, 4, 7, 12], "w": [1, 2, 5, 9]}
+CASES = {}
+
+
+def case(name, function, *shapes):
+    CASES[name] = function, shapes
+
+
+def sliced(o, x):
+    ends = [None, -5, -1, 0, 2, 6]
+    return [x[a:b:step] for a in ends for b in ends for step in (1, 3)]
+
+
+case("slices", sliced, (H,))
+case("slice of nothing", sliced, (N,))
+case("open ends", lambda o, x: [x[x.shape[1] - 4 : x.shape[0] // 2 - 2], x[: x.shape[1]]], (H, W))
+case("open step", lambda o, x: x[1 :: x.shape[1]], (H, W))
+case("select", lambda o, x: [x[2], x[:, -2], x[x.shape[1] - 3]], (H, W))
+case("narrow", lambda o, x: o.narrow(x, 0, x.shape[1] - 3, x.shape[1] // 2), (H, W))
+case("flip", lambda o, x: o.flip(x, (0, 1)), (N, H))
+case("split", lambda o, x: o.split(x, [2, x.shape[0] - 3, 1]), (H, W))
+case("split in halves", lambda o, x: o.split(x, x.shape[0] // 2), (2 * H, W))
+case("chunk", lambda o, x: [*o.chunk(x, 3, 0)[:3], o.chunk(x, 3, 0)[2]], (H, N))
+case("chunk of nothing", lambda o, x: o.chunk(x, 2, 0)[1], (N, 2))
+case("cat", lambda o, x, y: o.cat([x, y, x], 1), (W, H), (H, N))
+case("stack", lambda o, x, y: o.stack([x, y], 1), (W, N), (H, N))
+case("tile", lambda o, x: o.tile(x, (x.shape[1], 2, x.shape[0])), (N, W))
+case("reshape", lambda o, x: x.reshape(2, -1, x.shape[0]), (H, W))
+case("expand", lambda o, x: x[:, None].expand(-1, x.shape[0] + 1, -1), (N, W))
+for mode in ("constant", "reflect", "replicate", "circular"):
+    case(f"pad {mode}", lambda o, x, m=mode: o.pad(x, (2, 1, 0, 3), m), (2, 1, H, W))
+    case(f"pad {mode} to fours", lambda o, x, m=mode: o.pad(x, (0, -x.shape[2] % 4), m), (1, W, H))
+    case(
+        f"pad {mode} or crop",
+        lambda o, x, m=mode: o.pad(x, (x.shape[1] - 2, 1), m),
+        (1, W, H + 1),
+    )
+case("pad by a size", lambda o, x: o.pad(x, (1, 2), value=x.shape[0]), (H,))
+case("sizes as numbers", lambda o, x: (x.shape[0] - x / x.shape[1]) * (x < x.shape[0] - 2), (H, W))
+case("size as alpha", lambda o, x: o.add(x, x.clamp(max=x.shape[0] - 2), alpha=x.shape[0]), (H,))
+case("size as filling", lambda o, x: x * o.full_like(x, x.shape[0]).rsqrt(), (H,))
+case("matmul", lambda o, a, b: a @ b, (N, H, W), (W, H))
+case("matmul of terms that must agree", lambda o, a, b: a @ b, (2, H), (W, N))
+case("matmul of no terms", lambda o, a, b: a @ b, (2, H, N), (2, N, W))
+case("bmm", lambda o, a, b: o.bmm(a, b), (H, 2, 3), (W, 3, N))
+case("linear", lambda o, x, w, b: o.linear(x, w, b), (N, H, W), (4, 5), (4,))
+case("dot", lambda o, a, b: o.dot(a, b), (H,), (W,))
+case("tensordot", lambda o, a, b: o.tensordot(a, b, ([0, 2], [1, 0])), (H + 1, N, 2), (2, W + 1, 3))
+
+
+def build(name):
+    function, shapes = CASES[name]
+    graph = rf.Graph()
+    xs = [graph.input(f"x{number}", shape) for number, shape in enumerate(shapes)]
+    ys = support.as_list(function(rf, *xs))
+    real = [y for y in ys if y.dtype.kind == "f"]
+    for number, y in enumerate(ys + (rf.grad(real, xs, [y.cos() for y in real]) if real else [])):
+        graph.output(f"y{number}", y)
+    return graph
+
+
+def calls(name):
+    """Each set of inputs, with PyTorch's results, or None where it refuses them."""
+    function, shapes = CASES[name]
+    names = [symbol.name for symbol in symbols_in(itertools.chain(*shapes))]
+    rng = np.random.default_rng(0)
+    for values in itertools.product(*map(VALUES.get, names)):
+        point = dict(zip(names, values, strict=True))
+        arrays = [rng.normal(size=[resolve(n, point) for n in shape]) for shape in shapes]
+        inputs = {f"x{number}": array.astype(np.float32) for number, array in enumerate(arrays)}
+        xs = [torch.tensor(array, requires_grad=True) for array in inputs.values()]
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                ys = support.as_list(function(support.TORCH, *xs))
+        except (RuntimeError, IndexError, ValueError):
+            yield point, inputs, None
+            continue
+        if real := [y.sin().sum() for y in ys if y.is_floating_point()]:
+            ys += torch.autograd.grad(sum(real), xs, materialize_grads=True)
+        yield point, inputs, [y.detach().numpy() for y in ys]
+
+
+def compare(run, point, inputs, expected):
+    if expected is None:
+        with pytest.raises(rf.Error):
+            run(inputs)
+            pytest.fail(f"PyTorch refuses {point}")
+        return
+    for (name, ours), theirs in zip(run(inputs).items(), expected, strict=True):
+        assert ours.shape == theirs.shape, f"{name} at {point}"
+        np.testing.assert_allclose(ours, theirs, 2e-4, 1e-4, err_msg=f"{name} at {point}")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_one_graph_is_pytorch_at_every_size(name):
+    graph, found = build(name), list(calls(name))
+    assert any(expected for *_, expected in found)
+    for call in found:
+        compare(lambda inputs: rf.reference(graph, inputs), *call)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_one_program_is_pytorch_at_every_size(name):
+    target = support.FAMILIES[list(CASES).index(name) % len(support.FAMILIES)]
+    program = rf.compile(build(name), target)
+    for call in calls(name):
+        compare(lambda inputs: support.run(program, inputs), *call)
+
+
+def test_a_backward_slice_clamps_as_python_does():
+    graph, ends = rf.Graph(), [None, -5, -1, 0, 2, 6]
+    x = graph.input("x", [rf.Dim("t", 100, min=0)])
+    spans = [slice(a, b, step) for a in ends for b in ends for step in (-1, -2)]
+    for span in spans:
+        graph.output(f"y {span}", x[span])
+        graph.output(f"dx {span}", rf.grad(x[span], x, x[span])[0])
+    for length in range(9):
+        data = np.arange(1, length + 1, dtype=np.float32)
+        results = rf.reference(graph, {"x": data})
+        for span in spans:
+            np.testing.assert_array_equal(results[f"y {span}"], data[span], strict=False)
+            np.testing.assert_array_equal(results[f"dx {span}"], data * np.isin(data, data[span]))
