@@ -22,7 +22,7 @@ class Geometry:
     def rank(self) -> int:
         return len(self.strides)
 
-    def positions(self, image: Shape, taps: tuple[int, ...]) -> Shape:
+    def positions(self, image: Shape, taps: Shape) -> Shape:
         """How many windows fit along each spatial axis."""
         counts: list[Size] = []
         for axis, room in enumerate(self.conditions(image, taps)):
@@ -35,7 +35,7 @@ class Geometry:
             counts.append((padded - span) // self.strides[axis] + 1)
         return tuple(counts)
 
-    def conditions(self, image: Shape, taps: tuple[int, ...]) -> list[Condition]:
+    def conditions(self, image: Shape, taps: Shape) -> list[Condition]:
         """That one window fits, along each spatial axis."""
         return [
             Condition(
@@ -65,7 +65,7 @@ class Geometry:
         return (x[0], filters, *self.positions(x[2:], taps))
 
     def windows(
-        self, first_axis: int, image: Shape, taps: tuple[int, ...], fill: float = 0.0
+        self, first_axis: int, image: Shape, taps: Shape, fill: float = 0.0
     ) -> list[Transform]:
         """Turns each spatial axis, from `first_axis` on, into a (position, tap) pair of axes."""
         chain: list[Transform] = []

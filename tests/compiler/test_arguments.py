@@ -183,20 +183,13 @@ def open_input(graph):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: rf.interpolate(x, 16),
-        lambda x: rf.interpolate(x, 8, mode="linear"),
-        lambda x: rf.interpolate(x, scale_factor=0.5),
-        lambda x: rf.interpolate(x, scale_factor=2, mode="linear"),
-        lambda x: rf.pad(x, (1, 1), "replicate"),
-        lambda x: rf.adaptive_avg_pool1d(x, 2),
-        lambda x: rf.equal(x, np.zeros((1, 2, 5), "f4")),
-        lambda x: x.flip(2),
-        lambda x: x[..., -2:],
-        lambda x: x.chunk(2, 2),
+        lambda x: x.unbind(2),
+        lambda x: x.split(3, 2),
+        lambda x: rf.conv1d(x, x),
     ],
 )
-def test_what_depends_on_an_open_size_is_refused(function):
-    with pytest.raises(rf.Error, match="open"):
+def test_a_count_of_results_or_of_taps_cannot_be_open(function):
+    with pytest.raises(rf.Error, match=r"open|depends on the call"):
         function(open_input(rf.Graph()))
 
 
@@ -208,14 +201,13 @@ def test_an_open_size_counts_as_the_calls_size(one_target):
     graph, rows = rf.Graph(), np.array([4, 0, 4, 1])
     x, data = open_input(graph), support.random((5, 2))
     results = function(rf, x, graph.constant(rows))
-    results += [rf.grad(results[2].sum(), x)[0][0].T, x[..., 6]]
+    results += [rf.grad(results[2].sum(), x)[0][0].T]
     for number, result in enumerate(results):
         graph.output(f"y{number}", result)
-    *actual, beyond = support.run(rf.compile(graph, one_target), {"x": data}).values()
+    actual = support.run(rf.compile(graph, one_target), {"x": data}).values()
 
     source = torch.tensor(data, requires_grad=True)
     expected = function(TORCH, source.T[None], torch.tensor(rows))
     expected += torch.autograd.grad(expected[2].sum(), source)
     for ours, theirs in zip(actual, expected, strict=True):
         support.assert_close(ours, theirs)
-    assert np.isnan(beyond).all()

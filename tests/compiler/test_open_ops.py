@@ -60,6 +60,48 @@ case("bmm", lambda o, a, b: o.bmm(a, b), (H, 2, 3), (W, 3, N))
 case("linear", lambda o, x, w, b: o.linear(x, w, b), (N, H, W), (4, 5), (4,))
 case("dot", lambda o, a, b: o.dot(a, b), (H,), (W,))
 case("tensordot", lambda o, a, b: o.tensordot(a, b, ([0, 2], [1, 0])), (H + 1, N, 2), (2, W + 1, 3))
+for ceil_mode, window in itertools.product((False, True), [(3, 2, 1), (2, 3, 1), (2, 2, 0)]):
+    case(
+        f"max pool {window} {ceil_mode}",
+        lambda o, x, w=window, c=ceil_mode: o.max_pool2d(x, *w, ceil_mode=c, return_indices=True),
+        (2, H, W),
+    )
+    case(
+        f"average pool {window} {ceil_mode}",
+        lambda o, x, w=window, c=ceil_mode: [
+            o.avg_pool2d(x, *w, c, pads) for pads in (True, False)
+        ],
+        (2, H, W),
+    )
+case("dilated pool", lambda o, x: o.max_pool1d(x, 3, 2, 1, 2, True, True), (N, 2, H + 2))
+case(
+    "pool of all",
+    lambda o, x: [o.avg_pool2d(x, x.shape[1:]), *o.max_pool2d(x, x.shape[1:], return_indices=True)],
+    (2, H, W),
+)
+case(
+    "open window",
+    lambda o, x: [o.max_pool1d(x, x.shape[0], 2), o.avg_pool1d(x, x.shape[0], 3, 0, True)],
+    (W, H),
+)
+case(
+    "adaptive",
+    lambda o, x: [o.adaptive_avg_pool2d(x, n) for n in (1, (3, None), (17, 2))],
+    (2, H, W),
+)
+case("adaptive to open", lambda o, x: o.adaptive_avg_pool2d(x, (x.shape[2], x.shape[0])), (W, 5, H))
+for mode in ("nearest", "nearest-exact", "bilinear", "bicubic", "area"):
+    case(
+        f"{mode} to open",
+        lambda o, x, m=mode: o.interpolate(x, (x.shape[3], 5), mode=m),
+        (1, 2, H, W),
+    )
+    case(f"{mode} by scale", lambda o, x, m=mode: o.interpolate(x, None, (2, 0.7), m), (1, 2, H, W))
+case(
+    "antialias",
+    lambda o, x: o.interpolate(x, (x.shape[3], 3), mode="bicubic", antialias=True),
+    (1, 2, H, W),
+)
 
 
 def build(name):
@@ -86,12 +128,12 @@ def calls(name):
         try:
             with warnings.catch_warnings(action="ignore"):
                 ys = support.as_list(function(support.TORCH, *xs))
+            if real := [y.sin().sum() for y in ys if y.is_floating_point()]:
+                ys += torch.autograd.grad(sum(real), xs, materialize_grads=True)
         except (RuntimeError, IndexError, ValueError):
             yield point, inputs, None
-            continue
-        if real := [y.sin().sum() for y in ys if y.is_floating_point()]:
-            ys += torch.autograd.grad(sum(real), xs, materialize_grads=True)
-        yield point, inputs, [y.detach().numpy() for y in ys]
+        else:
+            yield point, inputs, [y.detach().numpy() for y in ys]
 
 
 def compare(run, point, inputs, expected):

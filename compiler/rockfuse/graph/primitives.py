@@ -212,6 +212,14 @@ def _open_size(beside: Tensor, size: Expression) -> Tensor:
     return beside.graph.add(Node("size", (), (), dtypes.INT64, {"size": size}))
 
 
+def holds(beside: Tensor, condition: Condition) -> Tensor | bool:
+    """A boolean scalar if the answer depends on the call."""
+    if condition.always_holds or condition.never_holds:
+        return condition.always_holds
+    excess = splat(beside, condition.left - condition.right, (), dtypes.INT64)
+    return elementwise("le" if condition.relation == "<=" else "eq", excess, 0)
+
+
 def first_maximum(x: Tensor, axes: int, preferred: Tensor | None = None) -> Tensor:
     """The flat position of the first largest element within the last `axes` axes, as int64.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +12,19 @@ import numpy as np
 
 from rockfuse.graph import pointwise
 from rockfuse.graph.limits import check_shape, check_table
-from rockfuse.graph.operation import Ints, fixed, operation, per_axis
+from rockfuse.graph.operation import (
+    Ints,
+    Sizes,
+    operation,
+    per_axis,
+    require_at_most,
+    sizes_per_axis,
+)
 from rockfuse.graph.ops.arithmetic import div, where
 from rockfuse.graph.ops.indexing import index_select
 from rockfuse.graph.ops.reductions import mean
 from rockfuse.graph.ops.shapes import cat, narrow
 from rockfuse.graph.primitives import (
-    Operand,
     convert,
     elementwise,
     expand,
@@ -33,7 +40,18 @@ from rockfuse.graph.primitives import (
 )
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.convolution import Geometry
-from rockfuse_dialects.sizes import bounds, ceil_div
+from rockfuse_dialects.sizes import (
+    Shape,
+    Size,
+    bound,
+    bounds,
+    ceil_div,
+    exact_quotient,
+    is_at_most,
+    is_open,
+    minimum,
+    product,
+)
 from rockfuse_dialects.transforms import Embed, Merge, Pad, Unmerge
 from rockfuse_runtime import Error, dtypes
 
@@ -49,9 +67,9 @@ def _named(function: Any, name: str) -> Any:
 def _max_pool(rank: int) -> Any:
     def max_pool(
         input: Tensor,
-        kernel_size: Ints,
-        stride: Ints | None = None,
-        padding: Ints = 0,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
         dilation: Ints = 1,
         ceil_mode: bool = False,
         return_indices: bool = False,
@@ -68,21 +86,21 @@ def _max_pool(rank: int) -> Any:
 def _avg_pool(rank: int) -> Any:
     def avg_pool(
         input: Tensor,
-        kernel_size: Ints,
-        stride: Ints | None = None,
-        padding: Ints = 0,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
-        divisor_override: int | None = None,
+        divisor_override: Size | None = None,
     ) -> Tensor:
         taps, geometry = geometry_of(input, rank, kernel_size, stride, padding, 1, ceil_mode)
         margins = [(it, it) if count_include_pad else (0, 0) for it in geometry.pads_before]
         totals = pool(input if input.dtype == dtypes.INT64 else widen(input), "sum", taps, geometry)
-        divisor: Any = divisor_override or math.prod(taps)
-        if not divisor_override and geometry.pads_after != tuple(after for _, after in margins):
-            counts = window_sizes(_image(input, rank), taps, geometry, margins)
-            uniform = counts.min() == counts.max()
-            divisor = int(counts.max()) if uniform else input.graph.constant(counts, "float32")
+        divisor: Any = (
+            size_of(input, divisor_override)
+            if divisor_override
+            else divisors(input, taps, geometry, margins)
+        )
         if input.dtype == dtypes.INT64:
             whole = convert(divisor, input.dtype) if isinstance(divisor, Tensor) else divisor
             return div(totals, whole, rounding_mode="trunc")
@@ -94,12 +112,12 @@ def _avg_pool(rank: int) -> Any:
 
 
 def _adaptive_avg_pool(rank: int) -> Any:
-    def adaptive_avg_pool(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
+    def adaptive_avg_pool(input: Tensor, output_size: Size | Sequence[Size | None]) -> Tensor:
         image = _image(input, rank)
         if isinstance(output_size, Sequence) and len(output_size) == rank:
             pairs = zip(image, output_size, strict=True)
             output_size = [size if wanted is None else wanted for size, wanted in pairs]
-        counts = per_axis("output_size", output_size, rank, 1)
+        counts = sizes_per_axis(input, "output_size", output_size, rank, 1)
         return adaptive_average(input, counts)
 
     return _named(adaptive_avg_pool, f"adaptive_avg_pool{rank}d")
@@ -110,29 +128,36 @@ avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, (1, 2, 3))
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = map(_adaptive_avg_pool, (1, 2, 3))
 
 
-def adaptive_average(x: Tensor, counts: Sequence[int]) -> Tensor:
+def adaptive_average(x: Tensor, counts: Sequence[Size]) -> Tensor:
     """Averages the last axes of `x` in `counts` bins, which overlap where they do not divide."""
     rank = len(counts)
     image = _image(x, rank)
     check_shape((*x.shape[:-rank], *counts))
-    if rank <= 3 and all(size % count == 0 for size, count in zip(image, counts, strict=True)):
-        taps = [size // count for size, count in zip(image, counts, strict=True)]
+    taps = [exact_quotient(size, count) for size, count in zip(image, counts, strict=True)]
+    if rank <= 3 and None not in taps and not is_open(*image, *counts):
         return (avg_pool1d, avg_pool2d, avg_pool3d)[rank - 1](x, taps)
-    y = widen(x)
-    for axis, size, count in zip(range(x.ndim - rank, x.ndim), image, counts, strict=True):
-        y = _bin_means(y, axis, size, count)
+    y, first = widen(x), x.ndim - rank
+    even = {
+        axis: (count, width)
+        for axis, (count, width) in enumerate(zip(counts, taps, strict=True), first)
+        if width
+    }
+    if even:
+        bins = view(y, *(Unmerge(axis, even[axis]) for axis in reversed(even)))
+        y = mean(bins, [axis + number for number, axis in enumerate(even, 1)])
+    for axis, count in enumerate(counts, first):
+        y = y if axis in even else _bin_means(y, axis, count)
     return convert(y, float_type(x))
 
 
-def _bin_means(x: Tensor, axis: int, size: int, count: int) -> Tensor:
-    if size % count == 0:
-        return mean(view(x, Unmerge(axis, (count, size // count))), axis + 1)
-    if count <= _FEW_BINS:
+def _bin_means(x: Tensor, axis: int, count: Size) -> Tensor:
+    size = x.shape[axis]
+    if isinstance(count, int) and count <= _FEW_BINS:
         spans = [(i * size // count, ceil_div((i + 1) * size, count)) for i in range(count)]
         bins = [narrow(x, axis, start, stop - start) for start, stop in spans]
         return cat([mean(part, axis, keepdim=True) for part in bins], axis)
-    if size * count >= 2**63:
-        raise Error(f"{count} bins over {size} elements are past the range of 64-bit positions")
+    complaint = f"{count} bins over {size} elements are past the range of 64-bit positions"
+    require_at_most(x, size * count, 2**63 - 1, complaint)
     numbers = iota(x, count, dtypes.INT64)[:, None]
     starts = elementwise("quotient", numbers * size, count)
     stops = elementwise("quotient", numbers * size + (size + count - 1), count)
@@ -143,37 +168,56 @@ def _bin_means(x: Tensor, axis: int, size: int, count: int) -> Tensor:
     return sums / view(stops - starts, *trailing)[:, 0]
 
 
-def _image(x: Tensor, rank: int) -> tuple[int, ...]:
+def _image(x: Tensor, rank: int) -> Shape:
     if x.ndim not in (rank + 1, rank + 2):
         raise Error(
             f"the input must have {rank + 1} or {rank + 2} axes, but its shape is {x.shape}"
         )
-    if 0 in x.shape[-rank:]:
-        raise Error(f"the pooled axes of {x.shape} must not be empty")
-    return tuple(fixed(size, "a pooled axis") for size in x.shape[-rank:])
+    for size in x.shape[-rank:]:
+        require_at_most(x, 1, size, f"the pooled axes of {x.shape} must not be empty")
+    return x.shape[-rank:]
 
 
 def geometry_of(
-    x: Tensor, rank: int, size: Ints, stride: Ints | None, padding: Ints, gap: Ints, ceil_mode: bool
-) -> tuple[tuple[int, ...], Geometry]:
-    taps, pads = per_axis("kernel_size", size, rank, 1), per_axis("padding", padding, rank, 0)
-    strides = taps if stride is None or stride in ([], ()) else per_axis("stride", stride, rank, 1)
+    x: Tensor,
+    rank: int,
+    size: Sizes,
+    stride: Sizes | None,
+    padding: Sizes,
+    gap: Ints,
+    ceil_mode: bool,
+) -> tuple[Shape, Geometry]:
+    taps = sizes_per_axis(x, "kernel_size", size, rank, 1)
+    pads = sizes_per_axis(x, "padding", padding, rank, 0)
+    # Unlike a convolution's, these may be open: they reach the lowering only within a view.
+    strides: Any = taps
+    if stride is not None and stride not in ([], ()):
+        strides = sizes_per_axis(x, "stride", stride, rank, 1)
     dilations, after = per_axis("dilation", gap, rank, 1), list(pads)
     for axis, length in enumerate(_image(x, rank)):
         pad, step, span = pads[axis], strides[axis], dilations[axis] * (taps[axis] - 1) + 1
-        if 2 * pad > span:
-            raise Error(f"padding {padding} must be at most half of the window {size}")
-        extra = -(length + 2 * pad - span) % step
+        complaint = f"padding {padding} must be at most half of the window {size}"
+        require_at_most(x, 2 * pad, span, complaint)
         # Rounding up adds a window only if it starts before the padding behind.
-        if ceil_mode and pad + extra < span:
+        extra, room = -(length + 2 * pad - span) % step, span - pad - 1
+        if ceil_mode and is_open(extra, room):  # padding that no window reaches does no harm
+            after[axis] += minimum(step - 1, room)
+        elif ceil_mode and extra <= room:
             after[axis] += extra
     return taps, Geometry(strides, dilations, pads, tuple(after))
 
 
-def pool(x: Tensor, combine: str, taps: tuple[int, ...], geometry: Geometry) -> Tensor:
+def _windows(x: Tensor, taps: Shape, geometry: Geometry, fill: float) -> Tensor:
     first = x.ndim - geometry.rank
-    fill = pointwise.neutral(combine, x.dtype)
-    windows = view(x, *geometry.windows(first, x.shape[first:], taps, fill))
+    chain = geometry.windows(first, x.shape[first:], taps, fill)
+    for condition in geometry.conditions(x.shape[first:], taps):
+        x.graph.require(condition)
+    return view(x, *chain)
+
+
+def pool(x: Tensor, combine: str, taps: Shape, geometry: Geometry) -> Tensor:
+    first = x.ndim - geometry.rank
+    windows = _windows(x, taps, geometry, pointwise.neutral(combine, x.dtype))
     return reduce(windows, combine, range(first + 1, windows.ndim, 2), pooling=geometry)
 
 
@@ -189,7 +233,7 @@ def winning_taps(windows: Tensor, geometry: Geometry) -> Tensor:
     first = windows.ndim - 2 * geometry.rank
     mask = splat(windows, True, windows.shape[:first], dtypes.BOOL)
     for axis, before in enumerate(geometry.pads_before):
-        count, taps = bounds(windows.shape[first + axis :: geometry.rank])
+        count, taps = windows.shape[first + axis :: geometry.rank]
         stride, gap = geometry.strides[axis], geometry.dilations[axis]
         reach, last = (count - 1) * stride + (taps - 1) * gap + 1, mask.ndim
         mask = expand(view(mask, Merge(last, 0)), (*mask.shape, reach))
@@ -205,7 +249,7 @@ def _taps_last(windows: Tensor, first: int) -> Tensor:
 
 def winners(
     x: Tensor,
-    taps: tuple[int, ...],
+    taps: Shape,
     geometry: Geometry,
     order: Sequence[int],
     *,
@@ -213,39 +257,64 @@ def winners(
 ) -> Tensor:
     """Where each window's first maximum lies. `order` lists the spatial axes, the fastest first."""
     first = x.ndim - geometry.rank
-    windows = view(
-        x, *geometry.windows(first, x.shape[first:], taps, pointwise.neutral("max", x.dtype))
-    )
+    windows = _windows(x, taps, geometry, pointwise.neutral("max", x.dtype))
     tap = winning_taps(_taps_last(windows, first), geometry)
     place = tap * 0
-    stride: Operand = 1
+    stride: Size = 1
     for axis in order:
-        own = div(tap, math.prod(taps[axis + 1 :]), rounding_mode="trunc")
+        own = div(tap, product(taps[axis + 1 :]), rounding_mode="trunc")
         own -= div(own, taps[axis], rounding_mode="trunc") * taps[axis]
         start = (
             positions(tap, first + axis, tap.dtype) * geometry.strides[axis]
             - geometry.pads_before[axis]
         )
         place += (start + own * geometry.dilations[axis]) * stride
-        stride *= size_of(x, x.shape[first + axis])
+        stride *= x.shape[first + axis]
     for axis in reversed(range(first)) if across_images else ():
         place += positions(tap, axis, tap.dtype) * stride
-        stride *= size_of(x, x.shape[axis])
+        stride *= x.shape[axis]
     return place
 
 
-def window_sizes(
-    image: tuple[int, ...],
-    taps: tuple[int, ...],
-    geometry: Geometry,
-    margins: Sequence[tuple[int, int]],
-) -> Any:
+def divisors(
+    x: Tensor, taps: Shape, geometry: Geometry, margins: Sequence[tuple[Size, Size]]
+) -> Tensor | int:
     """How many taps of each window lie in the image, or in the `margins` around each axis."""
-    lengths, windows = [], geometry.positions(image, taps)
+    image = x.shape[x.ndim - geometry.rank :]
+    pads = zip(geometry.pads_before, geometry.pads_after, strict=True)
+    covered = [all(map(is_at_most, *sides)) for sides in zip(pads, margins, strict=True)]
+    if all(covered):
+        return size_of(x, product(taps))
+    sizes = (*image, *taps, *geometry.strides, *geometry.pads_before, *geometry.pads_after)
+    if not is_open(*sizes, *itertools.chain(*margins)):
+        table = window_sizes(image, taps, geometry, margins)
+        uniform = table.min() == table.max()
+        return int(table.max()) if uniform else x.graph.constant(table, "float32")
+    total = splat(x, 1, (), dtypes.INT64)
+    for axis, count in enumerate(geometry.positions(image, taps)):
+        if covered[axis]:
+            total = total[..., None] * taps[axis]
+            continue
+        (before, behind), gap = margins[axis], geometry.dilations[axis]
+        starts = iota(x, count) * geometry.strides[axis] - geometry.pads_before[axis]
+        first, stop = (
+            elementwise("quotient", edge + (gap - 1) - starts, gap).clamp(0, taps[axis])
+            for edge in (-before, image[axis] + behind)
+        )
+        total = total[..., None] * (stop - first)
+    return total
+
+
+def window_sizes(
+    image: Shape, taps: Shape, geometry: Geometry, margins: Sequence[tuple[Size, Size]]
+) -> Any:
+    """`divisors` as a table, where all sizes are fixed."""
+    lengths, windows = [], bounds(geometry.positions(image, taps))
     check_table(math.prod(windows), "the sizes of the windows")
     for axis, count in enumerate(windows):
         (before, behind), gap = margins[axis], geometry.dilations[axis]
-        starts = np.arange(count) * geometry.strides[axis] - geometry.pads_before[axis]
-        first, stop = (-((starts - edge) // gap) for edge in (-before, image[axis] + behind))
-        lengths.append(stop.clip(0, taps[axis]) - first.clip(0, taps[axis]))
+        starts = np.arange(count) * geometry.strides[axis] - bound(geometry.pads_before[axis])
+        edges = (-bound(before), bound(image[axis] + behind))
+        first, stop = ((-((starts - edge) // gap)).clip(0, bound(taps[axis])) for edge in edges)
+        lengths.append(stop - first)
     return functools.reduce(np.multiply.outer, lengths)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 
-from rockfuse.graph.operation import operation, tensor
+from rockfuse.graph.operation import operation, require_at_most, tensor
 from rockfuse.graph.primitives import Operand, convert, elementwise, result_type, splat, widen
 from rockfuse.graph.tensor import Tensor
+from rockfuse_dialects.sizes import Expression
 from rockfuse_runtime import Error, dtypes
 
 
@@ -110,6 +111,10 @@ def pow(input: Operand, exponent: Operand) -> Tensor:
     """A power of integers is exact, and wraps as their product does."""
     dtype = result_type(input, exponent)
     if not dtypes.is_float(dtype):
+        if isinstance(exponent, Expression):
+            base = tensor("the input", input)
+            require_at_most(base, 0, exponent, f"an integer has no integer power of {exponent}")
+            exponent = splat(base, exponent, (), dtype)
         if isinstance(exponent, Tensor):
             base = input if isinstance(input, Tensor) else splat(exponent, input, (), dtype)
             return _integer_power(convert(base, dtype), convert(exponent, dtype))
