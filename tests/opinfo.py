@@ -9,6 +9,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import rockfuse as rf
+from rockfuse_dialects.sizes import resolve
 from support import TORCH
 
 TYPES = [torch.float32, torch.int64, torch.int32, torch.bool]
@@ -30,8 +31,9 @@ class Sample:
     op: object
     arguments: tuple
     keywords: dict
-    # Axes of this size become an `rf.Dim` with a larger bound.
-    open_size: int | None = None
+    # Axes of this size share an `rf.Dim`. With "all", each axis has one of its own, except those
+    # of size 1, which may broadcast, and a filter's taps.
+    open_size: int | str | None = None
     leaves: list = field(init=False, repr=False)
 
     def __post_init__(self):
@@ -54,7 +56,7 @@ class Sample:
 
     def with_open_sizes(self):
         sizes = sorted({size for tensor in self.tensors for size in tensor.shape if size > 1})
-        return [replace(self, open_size=size) for size in sizes]
+        return [replace(self, open_size=size) for size in (*sizes, "all")]
 
     def call(self, function, tensors):
         supply = iter(tensors)
@@ -85,6 +87,7 @@ class Sample:
 
     def build(self, graph, inputs, prefix=""):
         """Adds the call to `graph`, and its arrays to `inputs`. Gives the outputs' names."""
+        self._point = {}
         tensors = [
             self._declare(graph, inputs, prefix, number) for number in range(len(self.tensors))
         ]
@@ -107,17 +110,21 @@ class Sample:
         if self.name == "batch_norm" and any(given is running for running in self.arguments[1:3]):
             return graph.parameter(name, array)
         shape = list(array.shape)
-        if self.open_size in shape:
-            dim = rf.Dim(f"{prefix}n", max=2 * self.open_size)
-            shape[shape.index(self.open_size)] = dim
+        is_filter = self.name.startswith("conv") and number == 1
+        for axis, size in enumerate(array.shape):
+            if size == 1 or (is_filter and (axis > 1 if self.name != "conv_tbc" else axis == 0)):
+                continue
+            if self.open_size == "all":
+                shape[axis] = rf.Dim(f"{name}_{axis}", 2**20, min=0, typical=64)
+            elif self.open_size == size:
+                shape[axis] = rf.Dim(f"{prefix}n", 2 * size)
+            if isinstance(shape[axis], rf.Dim):
+                self._point[shape[axis].name] = size
         inputs[name] = array
         return graph.input(name, shape, array.dtype)
 
     def _seed(self, graph, inputs, name, result, number):
-        shape = [
-            size if isinstance(size, int) else self.open_size * size.scale for size in result.shape
-        ]
-        inputs[name] = _weighting(shape, number)
+        inputs[name] = _weighting([resolve(size, self._point) for size in result.shape], number)
         return graph.input(name, result.shape, "float32")
 
     def fault(self, actual):

@@ -102,6 +102,44 @@ case(
     lambda o, x: o.interpolate(x, (x.shape[3], 3), mode="bicubic", antialias=True),
     (1, 2, H, W),
 )
+case("conv of open channels", lambda o, x, w: o.conv1d(x, w, None, 2, 1), (N, W, H), (W + 1, W, 3))
+case("conv in groups", lambda o, x, w, b: o.conv1d(x, w, b, groups=2), (2, H, 5), (W, 2, 3), (W,))
+case(
+    "conv of open padding",
+    lambda o, x, w: o.conv1d(x, w, None, 3, x.shape[0] - 2),
+    (W, 2, H),
+    (3, 2, 4),
+)
+case(
+    "transposed conv",
+    lambda o, x, w: o.conv_transpose1d(x, w, None, 3, 2, x.shape[0] - 1),
+    (N + 1, W, H),
+    (2, 3, 4),
+)
+case("batch norm", lambda o, x, w: o.batch_norm(x, None, None, w, training=True), (2, W, H), (5,))
+case("layer norm", lambda o, x, w: o.layer_norm(x, x.shape[1:], w, eps=0.1), (N, H), (W,))
+case("group norm", lambda o, x, w: o.group_norm(x, 2, w, eps=0.1), (2, H, W + 1), (H,))
+case("instance norm", lambda o, x: o.group_norm(x, x.shape[1], eps=0.1), (N + 1, W, H + 1))
+case("extremes", lambda o, x: [x.amax(0), x.argmin(0), x.argmax()], (N, H))
+case("empty axes", lambda o, x: [x.softmax(0), x.logsumexp(1), x.sum(0), x.prod(0)], (N, H))
+case("moments", lambda o, x: [x.mean(), x.var(0), x.std((0, 1))], (H + 1, W))
+case("scans", lambda o, x: [x.cumsum(0), (x / 99 + 1).cumprod(0), x.cumsum(1)], (61 * H - 60, N))
+case("pdist", lambda o, x: o.pdist(x), (H + 1, W))
+case("cdist", lambda o, a, b: o.cdist(a, b), (N + 1, H), (3, W))
+case("gather", lambda o, x, y: o.gather(x, 1, (y > 0) * (x.shape[1] - 1)), (H, W), (W, N + 1))
+case("embedding", lambda o, x, w: o.embedding((x > 0) * (w.shape[0] - 1), w, -2), (N,), (H, W))
+case("one hot", lambda o, x: x * o.one_hot((x > 0) * (x.shape[0] - 1), x.shape[0]), (H,))
+case(
+    "index put", lambda o, x, v: o.index_put(x, [(v > 0) * -1, (v < 1) * 0], v, True), (H, W), (N,)
+)
+case("loss", lambda o, x, t: o.binary_cross_entropy_with_logits(x, t), (H, 2), (W, 2))
+case(
+    "cross entropy",
+    lambda o, x, t: o.cross_entropy(x, (t > 0) * (x.shape[1] - 1), label_smoothing=0.1),
+    (H, W),
+    (W,),
+)
+case("gru cell", lambda o, x, h, a, b: o.gru_cell(x, h, a, b), (N, W), (N, H), (3 * H, W), (6, 2))
 
 
 def build(name):
@@ -130,7 +168,7 @@ def calls(name):
                 ys = support.as_list(function(support.TORCH, *xs))
             if real := [y.sin().sum() for y in ys if y.is_floating_point()]:
                 ys += torch.autograd.grad(sum(real), xs, materialize_grads=True)
-        except (RuntimeError, IndexError, ValueError):
+        except (RuntimeError, IndexError, ValueError, AssertionError):
             yield point, inputs, None
         else:
             yield point, inputs, [y.detach().numpy() for y in ys]
@@ -177,3 +215,43 @@ def test_a_backward_slice_clamps_as_python_does():
         for span in spans:
             np.testing.assert_array_equal(results[f"y {span}"], data[span], strict=False)
             np.testing.assert_array_equal(results[f"dx {span}"], data * np.isin(data, data[span]))
+
+
+def test_dropout_draws_what_it_draws_at_fixed_sizes():
+    def two_calls(shape):
+        graph, state = rf.Graph(seed=1), {}
+        graph.output("y", rf.dropout(rf.dropout(graph.input("x", shape))))
+        return [rf.reference(graph, {"x": np.ones((7, 5), "f4")}, state)["y"] for _ in range(2)]
+
+    np.testing.assert_array_equal(two_calls((H, W)), two_calls((7, 5)))
+
+
+def test_equal_compares_the_sizes_of_the_call():
+    graph = rf.Graph()
+    graph.output("same", rf.equal(graph.input("a", [H]), graph.input("b", [W])))
+    for a, b in [([1, 2], [1, 2]), ([1, 2], [1, 3]), ([1, 2], [1, 2, 3]), ([1, 1], [1])]:
+        inputs = {"a": np.float32(a), "b": np.float32(b)}
+        assert rf.reference(graph, inputs)["same"] == (a == b)
+
+
+def test_a_mask_takes_one_value_or_one_for_each_place():
+    graph, x = rf.Graph(), np.float32([1, -2, 3, 4])
+    given = graph.input("x", [H])
+    graph.output("y", rf.index_put(given, [given > 0], graph.input("values", [W])))
+    for values, expected in [([7], [7, -2, 7, 7]), ([7, 8, 9], [7, -2, 8, 9])]:
+        assert rf.reference(graph, {"x": x, "values": np.float32(values)})["y"].tolist() == expected
+
+
+def test_a_scan_has_few_levels_whatever_the_bound():
+    graph, x = rf.Graph(), np.random.default_rng(0).integers(-9, 9, 70_001)
+    graph.output("y", graph.input("x", [rf.Dim("t", 2**28)], "int64").cumsum(0))
+    assert sum(node.kind == "reduce" for node in graph.nodes) <= 5
+    np.testing.assert_array_equal(rf.reference(graph, {"x": x})["y"], x.cumsum())
+
+
+def test_one_value_a_channel_does_not_reach_the_running_variance():
+    graph = rf.Graph()
+    running = [graph.parameter(name, np.ones(2, "f4")) for name in ("mean", "variance")]
+    graph.output("y", rf.batch_norm(graph.input("x", (H, 2)), *running, training=True))
+    with pytest.raises(rf.Error, match=r"batch_norm: .* more than one value a channel.* h = 1"):
+        rf.reference(graph, {"x": np.ones((1, 2), "f4")})

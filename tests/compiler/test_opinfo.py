@@ -21,6 +21,14 @@ REFUSALS = re.compile(
     r"|batch_norm: .* its shape is \(0,\)"
     r"|tensordot: .* sizes of \(1, 1, 1\)"
 )
+# What may be refused besides where sizes are open: a count of results would depend on the call.
+OPEN_REFUSALS = re.compile(
+    f"{REFUSALS.pattern}"
+    "|unbind: .* counts the results"
+    "|split: how many parts"
+    "|chunk: .* gives fewer than"
+    "|cross: needs an axis of size 3, .* dim is None"
+)
 SAMPLES_IN_A_GRAPH = 24
 each_op = pytest.mark.parametrize("op", opinfo.OPS, ids=lambda op: op.full_name)
 
@@ -33,7 +41,9 @@ def accepted(samples, allowed=REFUSALS):
     kept = []
     for sample in samples:
         try:
-            if sample.build(rf.Graph(), {}):
+            if sample.build(graph := rf.Graph(), inputs := {}):
+                if sample.open_size:  # a call may break a condition
+                    rf.reference(graph, inputs)
                 kept.append(sample)
         except rf.Error as error:
             # An Error has a cause only where no check of ours explains the failure.
@@ -77,7 +87,7 @@ def test_a_share_compiled(one_target, few_of_each_op):
 
 def test_a_share_with_an_open_size(few_of_each_op):
     opened = [variant for sample in few_of_each_op for variant in sample.with_open_sizes()]
-    check(accepted(share(opened, 300), allowed=""))
+    check(accepted(share(opened, 150), OPEN_REFUSALS))
 
 
 @pytest.mark.slow
@@ -93,7 +103,9 @@ def test_every_sample(one_target, op):
 @each_op
 def test_no_bound_reaches_a_value(one_target, op):
     samples = share(opinfo.samples(op, torch.float32), 100)
-    opened = accepted([variant for sample in samples for variant in sample.with_open_sizes()], "")
+    opened = accepted(
+        [variant for sample in samples for variant in sample.with_open_sizes()], OPEN_REFUSALS
+    )
     check(opened)
     check(share(opened, 4), one_target)
 

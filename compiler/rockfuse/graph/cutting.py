@@ -6,6 +6,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from rockfuse.graph.nodes import Network, Node, Terminal, ancestors
+from rockfuse.graph.ports import input_sizes, untold
+from rockfuse_dialects.sizes import symbols_in
 from rockfuse_runtime.layout import Layout
 
 # What is worth keeping for the backward pass. The rest is computed again.
@@ -15,7 +17,7 @@ _COSTLY = ("result", "gemm", "conv", "reduce")
 def cut(network: Network, forward_outputs: Collection[str]) -> tuple[Network, Network]:
     """What the first keeps are further outputs of it, and inputs of the second by those names.
 
-    Each has only the inputs that it reads.
+    Each has only the inputs that it reads, and those that it needs to learn an open size from.
     """
     early = tuple(it for it in network.outputs if it.name in forward_outputs)
     late = tuple(it for it in network.outputs if it.name not in forward_outputs)
@@ -36,4 +38,10 @@ def cut(network: Network, forward_outputs: Collection[str]) -> tuple[Network, Ne
 
 def _without_unread_inputs(network: Network) -> Network:
     read = set(ancestors(network.nodes, (it.node for it in network.outputs)))
-    return replace(network, inputs=tuple(it for it in network.inputs if it.node in read))
+    names = [symbol.name for symbol in symbols_in(input_sizes(network))]
+    for terminal in reversed(network.inputs):
+        if terminal.node not in read:
+            others = tuple(other for other in network.inputs if other is not terminal)
+            fewer = replace(network, inputs=others)
+            network = network if untold(input_sizes(fewer), names) else fewer
+    return network

@@ -144,6 +144,8 @@ class Graph:
         name = counts.node.settings.get("name", "")
         if counts.node.kind == "constant":
             check_counts("the lengths", self.weights[name], bound(largest))
+            longest = int(self.weights[name].max(initial=0))
+            self.require(Condition(longest, "<=", largest, "no length may be past the steps"))
         elif counts.node.kind == "input":
             self._inputs[name] = replace(self._inputs[name], largest=largest)
 

@@ -171,20 +171,20 @@ def listed_axes(dim: Ints | None, rank: int) -> tuple[int, ...]:
 
 def per_axis(name: str, value: Any, count: int, minimum: int) -> tuple[int, ...]:
     """One integer for each of `count` axes, from one for all or one for each."""
-    return tuple(fixed(size, name) for size in _listed_sizes(name, value, count, minimum))
+    return tuple(fixed(size, name) for size in listed_sizes(name, value, count, minimum))
 
 
 def sizes_per_axis(
     beside: Tensor, name: str, value: Any, count: int, minimum: int
 ) -> tuple[Size, ...]:
     """As `per_axis`, for what may be open."""
-    sizes = _listed_sizes(name, value, count, minimum)
+    sizes = listed_sizes(name, value, count, minimum)
     for size in sizes:
         require_at_most(beside, minimum, size, f"{name} must be at least {minimum}, not {size}")
     return sizes
 
 
-def _listed_sizes(name: str, value: Any, count: int, minimum: int) -> tuple[Size, ...]:
+def listed_sizes(name: str, value: Any, count: int, minimum: int) -> tuple[Size, ...]:
     items = list(value) if isinstance(value, tuple | list) else [value]
     items *= count if len(items) == 1 else 1
     valid = (isinstance(n, Expression) or (is_integer(n) and n >= minimum) for n in items)

@@ -11,7 +11,13 @@ import numpy as np
 
 from rockfuse.graph import pointwise
 from rockfuse.graph.nodes import Node
-from rockfuse.graph.operation import current_label, map_tensors, require_equal, tensor
+from rockfuse.graph.operation import (
+    current_label,
+    map_tensors,
+    require_at_most,
+    require_equal,
+    tensor,
+)
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects import transforms
 from rockfuse_dialects.convolution import Geometry
@@ -22,12 +28,14 @@ from rockfuse_dialects.sizes import (
     Size,
     bound,
     is_open,
+    lowest,
     product,
     volume,
 )
 from rockfuse_dialects.transforms import Transform, View
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.dtypes import DType
+from rockfuse_runtime.soundness import MAX_ELEMENTS
 
 Operand = Tensor | float | Expression
 P = ParamSpec("P")
@@ -226,7 +234,10 @@ def first_maximum(x: Tensor, axes: int, preferred: Tensor | None = None) -> Tens
     An element that is not `preferred` loses every tie, and must not be the only maximum.
     """
     trailing, reduced = x.shape[x.ndim - axes :], range(x.ndim - axes, x.ndim)
-    count = volume(trailing)
+    count = min(volume(trailing), MAX_ELEMENTS)
+    if is_real(x) and lowest(product(trailing)) <= _LOW_WORD < count:  # a bound must not cost speed
+        complaint = "along open axes, the place of a maximum counts in 32 bits"
+        require_at_most(x, product(trailing), count := _LOW_WORD, complaint)
     flat = iota(x, product(trailing), dtypes.INT64)
     # `count` is only a bound, but all that it has to do is to keep priorities positive.
     priority = count - view(flat, transforms.Unmerge(0, trailing))

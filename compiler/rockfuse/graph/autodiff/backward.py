@@ -8,7 +8,12 @@ from collections.abc import Iterable, Sequence
 from rockfuse.graph.autodiff.rules import RULES, Gradients
 from rockfuse.graph.nodes import Node
 from rockfuse.graph.operation import guarded, labelled, tensor, tensors_in
-from rockfuse.graph.primitives import convert, is_real, splat
+from rockfuse.graph.primitives import (
+    agree,
+    convert,
+    is_real,
+    splat,
+)
 from rockfuse.graph.recurrence import gradient as recurrence
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import volume
@@ -100,6 +105,4 @@ def _seed(y: Tensor, dy: object) -> Tensor:
             raise Error(f"y is {y.type}, which is no scalar: pass dy")
         return splat(y, 1, y.shape, y.dtype)
     dy = dy if isinstance(dy, Tensor) else y.graph.constant(dy)
-    if dy.shape != y.shape:
-        raise Error(f"y has shape {y.shape}, but dy has {dy.shape}")
-    return dy
+    return agree(dy, y.shape, f"y has shape {y.shape}, but dy has {dy.shape}")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from rockfuse.graph.operation import operation
 from rockfuse.graph.ops.activations import relu, sigmoid, tanh
 from rockfuse.graph.ops.products import linear
+from rockfuse.graph.primitives import agree
 from rockfuse.graph.tensor import Tensor
 from rockfuse_runtime import Error
 
@@ -14,11 +15,9 @@ Bias = Tensor | None
 
 
 def _gates(count: int, x: Tensor, h: Tensor, weight: Tensor, bias: Bias) -> tuple[Tensor, ...]:
-    if weight.shape[:1] != (count * h.shape[-1],):
-        raise Error(
-            f"a state of shape {h.shape} needs weights of {count * h.shape[-1]} rows, "
-            f"not {weight.shape}"
-        )
+    rows = count * h.shape[-1]
+    complaint = f"a state of shape {h.shape} needs weights of {rows} rows, not {weight.shape}"
+    weight = agree(weight, (rows, *weight.shape[1:]), complaint)
     return tuple(linear(x, weight, bias).chunk(count, -1))
 
 

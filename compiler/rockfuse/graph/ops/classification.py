@@ -10,7 +10,13 @@ from rockfuse.graph.ops.indexing import gather, integers, take_rows
 from rockfuse.graph.ops.losses import reduced, reduction_of
 from rockfuse.graph.ops.reductions import count, log_softmax
 from rockfuse.graph.ops.scans import cumsum
-from rockfuse.graph.primitives import in_float32, is_real, positions, widen
+from rockfuse.graph.primitives import (
+    agree,
+    in_float32,
+    is_real,
+    positions,
+    widen,
+)
 from rockfuse.graph.tensor import Tensor
 from rockfuse_runtime import Error
 
@@ -50,8 +56,8 @@ def cross_entropy(
     logs = log_softmax(input, axis)
     if not is_real(target):
         return _likelihood(logs, target, weight, ignore_index, kind, label_smoothing)
-    if target.shape != input.shape:
-        raise Error(f"probabilities {target.shape} must have the input's shape {input.shape}")
+    complaint = f"probabilities {target.shape} must have the input's shape {input.shape}"
+    target = agree(target, input.shape, complaint)
     smoothed = target * (1 - label_smoothing) + label_smoothing / count(input, axis)
     return reduced(-(_by_class(logs, weight) * smoothed).sum(axis), None, None, kind)
 
@@ -64,8 +70,10 @@ def _by_class(x: Tensor, weight: Tensor | None) -> Tensor:
 
 def _picked(x: Tensor, target: Tensor) -> Tensor:
     axis = min(x.ndim - 1, 1)
-    if integers("the target", target).shape != (expected := x.shape[:axis] + x.shape[axis + 1 :]):
-        raise Error(f"input {x.shape} needs a target of shape {expected}, not {target.shape}")
+    expected, given = x.shape[:axis] + x.shape[axis + 1 :], integers("the target", target).shape
+    target = agree(
+        target, expected, f"input {x.shape} needs a target of shape {expected}, not {given}"
+    )
     return gather(x, axis, target.unsqueeze(axis)).squeeze(axis)
 
 
@@ -104,8 +112,9 @@ def multi_margin_loss(
     input = input if input.ndim else input[None]
     if p not in (1, 2) or input.ndim not in (1, 2):
         raise Error(f"needs p of 1 or 2 and one or two axes, not p={p} and shape {input.shape}")
-    if weight is not None and weight.shape != input.shape[-1:]:
-        raise Error(f"weight has shape {weight.shape}, but must have {input.shape[-1:]}")
+    if weight is not None:
+        complaint = f"weight has shape {weight.shape}, but must have {input.shape[-1:]}"
+        weight = agree(weight, input.shape[-1:], complaint)
     shape, target = input.shape[:-1] or target.shape, target.reshape(input.shape[:-1])
     shortfalls = relu(margin - _picked(input, target)[..., None] + input) ** int(p)
     losses = where(positions(input, -1) == target[..., None], 0, shortfalls).mean(-1)
@@ -125,10 +134,10 @@ def multilabel_margin_loss(
     """Each row of `target` lists classes, up to its first negative number."""
     if not input.ndim and not target.ndim:
         input, target = input[None], target[None]
-    if integers("the target", target).shape != input.shape or input.ndim not in (1, 2):
-        raise Error(
-            f"input {input.shape} and target {target.shape} must be one shape, of 1 or 2 axes"
-        )
+    complaint = f"input {input.shape} and target {target.shape} must be one shape, of 1 or 2 axes"
+    target = agree(integers("the target", target), input.shape, complaint)
+    if input.ndim not in (1, 2):
+        raise Error(complaint)
     listed = (cumsum(target < 0, -1) == 0)[..., None]
     is_label = (listed & (target[..., None] == positions(input, -1))).any(-2)
     scores = gather(input, -1, where(listed[..., 0], target, 0))

@@ -10,18 +10,44 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from rockfuse.graph.operation import Ints, operation, per_axis, tensor
+from rockfuse.graph.operation import (
+    Ints,
+    Sizes,
+    listed_sizes,
+    map_tensors,
+    operation,
+    per_axis,
+    require_at_most,
+    require_equal,
+    tensor,
+)
 from rockfuse.graph.ops.arithmetic import clamp
-from rockfuse.graph.primitives import convert, emit, product_type, view
+from rockfuse.graph.primitives import (
+    agree,
+    agree_along,
+    convert,
+    emit,
+    plainest,
+    product_type,
+    view,
+)
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.convolution import Geometry
-from rockfuse_dialects.sizes import Expression, Shape, Size, bounds, highest, is_open, maximum
+from rockfuse_dialects.sizes import (
+    Expression,
+    Shape,
+    Size,
+    highest,
+    is_open,
+    lowest,
+    maximum,
+)
 from rockfuse_dialects.transforms import Merge
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.errors import unknown
 from rockfuse_runtime.settings import check_fp16_alt
 
-Padding = str | int | Sequence[int] | Sequence[Sequence[int]]
+Padding = str | Size | Sequence[Size] | Sequence[Sequence[Size]]
 
 # Among the two operands and the result.
 _PLACES_OF_X_AND_W = {"conv": (0, 1), "conv_bwd_data": (2, 1), "conv_bwd_weight": (1, 2)}
@@ -42,11 +68,13 @@ def _convolution(rank: int) -> Any:
     ) -> Tensor:
         x = _batched(input, weight, rank)
         geometry = geometry_of(x.shape, weight.shape, stride, padding, dilation, groups)
+        _check_padding(x, padding)
+        x, weight = map(agree, (x, weight), _fitted(x, x.shape, weight.shape, geometry.groups))
         shape = geometry.output_shape(x.shape, weight.shape)
         y = finish(
             direction("conv", x, weight, shape, geometry, fp16_alt, out_dtype), bias, out_dtype
         )
-        return y if x is input else y[0]
+        return y if y.ndim == input.ndim else y[0]
 
     conv.__name__ = conv.__qualname__ = f"conv{rank}d"
     conv.__doc__ = __doc__
@@ -60,7 +88,7 @@ def _transposed_convolution(rank: int) -> Any:
         bias: Tensor | None = None,
         stride: Ints = 1,
         padding: Padding = 0,
-        output_padding: Ints = 0,
+        output_padding: Sizes = 0,
         groups: int = 1,
         dilation: Ints = 1,
         *,
@@ -68,16 +96,18 @@ def _transposed_convolution(rank: int) -> Any:
         fp16_alt: int = -1,
     ) -> Tensor:
         x = _batched(input, weight, rank)
-        if x.shape[1] != weight.shape[0]:
-            raise Error(
-                f"weight {weight.shape} needs {weight.shape[0]} channels in input {x.shape}"
-            )
+        complaint = f"weight {weight.shape} needs {weight.shape[0]} channels in input {x.shape}"
+        channels = _in_groups(x, plainest(x.shape[1], weight.shape[0]), groups)
+        x = agree_along(x, {1: channels}, complaint)
+        weight = agree_along(weight, {0: channels}, complaint)
+        _check_padding(x, [padding, output_padding])
         shape, geometry = upsampled(
             x.shape, weight.shape, stride, padding, output_padding, dilation, groups
         )
+        _check_upsampled(x, shape, geometry, output_padding)
         y = direction("conv_bwd_data", x, weight, shape, geometry, fp16_alt, out_dtype)
         y = finish(y, bias, out_dtype)
-        return y if x is input else y[0]
+        return y if y.ndim == input.ndim else y[0]
 
     conv_transpose.__name__ = conv_transpose.__qualname__ = f"conv_transpose{rank}d"
     conv_transpose.__doc__ = __doc__
@@ -97,7 +127,7 @@ def convolution(
     padding: Padding,
     dilation: Ints,
     transposed: bool,
-    output_padding: Ints,
+    output_padding: Sizes,
     groups: int,
 ) -> Tensor:
     rank = len(_size("weight", tensor("weight", weight).shape)) - 2
@@ -112,7 +142,7 @@ def convolution(
 
 
 @operation
-def conv_tbc(input: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
+def conv_tbc(input: Tensor, weight: Tensor, bias: Tensor, pad: Size = 0) -> Tensor:
     """The input is (time, batch, channels), and the weight (taps, channels, filters)."""
     y = conv1d(input.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad)
     return y.permute(2, 0, 1)
@@ -131,15 +161,18 @@ def conv_backward_data(
     fp16_alt: int = -1,
 ) -> Tensor:
     """The gradient of a convolution's input. Arguments are as in `torch.nn.grad.conv2d_input`."""
-    x, w = _size("input_size", input_size), tensor("weight", weight).shape
-    geometry = _gradient_geometry(x, w, grad_output, stride, padding, dilation, groups)
-    return direction("conv_bwd_data", grad_output, weight, x, geometry, fp16_alt, backward=True)
+    wanted = _size("input_size", input_size)
+    x, w, dy, geometry = _gradient_problem(
+        wanted, tensor("weight", weight).shape, grad_output, stride, padding, dilation, groups
+    )
+    dx = direction("conv_bwd_data", dy, agree(weight, w), x, geometry, fp16_alt, backward=True)
+    return agree(dx, wanted)
 
 
 @operation
 def conv_backward_weight(
     input: Tensor,
-    weight_size: Sequence[int],
+    weight_size: Sequence[Size],
     grad_output: Tensor,
     stride: Ints = 1,
     padding: Padding = 0,
@@ -149,9 +182,12 @@ def conv_backward_weight(
     fp16_alt: int = -1,
 ) -> Tensor:
     """The gradient of a convolution's weight. Arguments are as in `torch.nn.grad.conv2d_weight`."""
-    x, w = tensor("input", input).shape, _size("weight_size", weight_size)
-    geometry = _gradient_geometry(x, w, grad_output, stride, padding, dilation, groups)
-    return direction("conv_bwd_weight", grad_output, input, w, geometry, fp16_alt, backward=True)
+    wanted = _size("weight_size", weight_size)
+    x, w, dy, geometry = _gradient_problem(
+        tensor("input", input).shape, wanted, grad_output, stride, padding, dilation, groups
+    )
+    dw = direction("conv_bwd_weight", dy, agree(input, x), w, geometry, fp16_alt, backward=True)
+    return agree(dw, wanted)
 
 
 def direction(
@@ -169,7 +205,7 @@ def direction(
     dtype = product_type(first, second)
     shapes = (first.shape, second.shape, shape)
     x, w = (shapes[place] for place in _PLACES_OF_X_AND_W[kind])
-    for condition in geometry.conditions(x[2:], bounds(w[2:])):
+    for condition in geometry.conditions(x[2:], w[2:]):
         first.graph.require(condition)
     if out_dtype is not None and dtypes.is_float(dtype):
         dtype = dtypes.FLOAT32
@@ -179,9 +215,8 @@ def direction(
 
 def per_channel(name: str, values: Tensor, x: Tensor) -> Tensor:
     """One value for each channel of `x`, shaped to broadcast against it."""
-    if tensor(name, values).shape != x.shape[1:2]:
-        raise Error(f"{name} has shape {values.shape}, but must have {x.shape[1:2]}")
-    return view(values, *[Merge(1, 0)] * (x.ndim - 2))
+    complaint = f"{name} has shape {tensor(name, values).shape}, but must have {x.shape[1:2]}"
+    return view(agree(values, x.shape[1:2], complaint), *[Merge(1, 0)] * (x.ndim - 2))
 
 
 def finish(y: Tensor, bias: Tensor | None, out_dtype: Any) -> Tensor:
@@ -226,7 +261,7 @@ def geometry_of(
     )
     (count,) = per_axis("groups", groups, 1, 1)
     if padding == "same":  # the output is ceil(input / stride) long; an odd total goes behind
-        axes = zip(x[2:], bounds(w[2:]), strides, dilations, strict=True)
+        axes = zip(x[2:], w[2:], strides, dilations, strict=True)
         totals = [maximum((taps - 1) * gap - (n - 1) % step, 0) for n, taps, step, gap in axes]
         ahead = tuple(total // 2 for total in totals)
         return Geometry(strides, dilations, ahead, tuple(n - n // 2 for n in totals), count)
@@ -237,36 +272,81 @@ def geometry_of(
     sides = list(padding) if isinstance(padding, tuple | list) else [padding]
     if len(sides) not in (1, rank):
         raise Error(f"padding must have one entry, or one for each of {rank} axes, not {padding}")
-    pairs = [per_axis("padding", side, 2, 0) for side in sides] * (rank // len(sides))
+    pairs = [listed_sizes("padding", side, 2, 0) for side in sides] * (rank // len(sides))
     before, after = zip(*pairs, strict=True)
     return Geometry(strides, dilations, before, after, count)
 
 
-def _gradient_geometry(x: Shape, w: Shape, dy: Tensor, *settings: Any) -> Geometry:
+def _check_padding(beside: Tensor, padding: object) -> None:
+    def check(amount: object) -> None:
+        if isinstance(amount, Expression):
+            require_at_most(beside, 0, amount, f"a padding of {amount} must not be negative")
+
+    map_tensors(check, padding)
+
+
+def _in_groups(beside: Tensor, channels: Size, groups: int) -> Size:
+    """An open size in a form that shows that `groups` divides it, which each call checks."""
+    if not is_open(channels):
+        return channels
+    (count,) = per_axis("groups", groups, 1, 1)
+    whole = channels // count * count
+    require_equal(beside, channels, whole, f"groups={count} does not divide {channels} channels")
+    return whole
+
+
+def _fitted(beside: Tensor, x: Shape, w: Shape, groups: int) -> tuple[Shape, Shape]:
+    """The shapes, with open channels in forms that show that they fit."""
+    if not is_open(x[1], *w[:2]):
+        return x, w
+    each = plainest(x[1] // groups, w[1])
+    complaint = f"weight {w} with groups={groups} needs {w[1] * groups} channels in input {x}"
+    require_equal(beside, x[1], w[1] * groups, complaint)
+    return (x[0], each * groups, *x[2:]), (_in_groups(beside, w[0], groups), each, *w[2:])
+
+
+def _gradient_problem(
+    x: Shape, w: Shape, dy: Tensor, stride: Ints, padding: Padding, dilation: Ints, groups: int
+) -> tuple[Shape, Shape, Tensor, Geometry]:
     if len(x) != len(w) or len(w) not in (3, 4, 5):
         raise Error(f"input {x} and weight {w} must both have 3, 4 or 5 axes")
-    geometry = geometry_of(x, w, *settings)
-    if tensor("grad_output", dy).shape != (expected := geometry.output_shape(x, w)):
-        raise Error(f"grad_output has shape {dy.shape}, but the convolution gives {expected}")
-    return geometry
+    geometry = geometry_of(x, w, stride, padding, dilation, groups)
+    _check_padding(tensor("grad_output", dy), padding)
+    x, w = _fitted(dy, x, w, geometry.groups)
+    expected = geometry.output_shape(x, w)
+    for condition in geometry.conditions(x[2:], w[2:]):
+        dy.graph.require(condition)
+    complaint = f"grad_output has shape {dy.shape}, but the convolution gives {expected}"
+    return x, w, agree(dy, expected, complaint), geometry
+
+
+def _check_upsampled(x: Tensor, shape: Shape, geometry: Geometry, extra: Sizes) -> None:
+    """What `upsampled` could not settle, for open sizes."""
+    for axis, amount in enumerate(listed_sizes("output_padding", extra, geometry.rank, 0)):
+        limit = max(geometry.strides[axis], geometry.dilations[axis]) - 1
+        complaint = f"output_padding {extra} must be smaller than the stride or the dilation"
+        require_at_most(x, amount, limit, complaint)
+        where = f"along spatial axis {axis}"
+        require_at_most(x, 1, x.shape[2 + axis], f"input {x.shape} must not be empty {where}")
+        require_at_most(x, 1, shape[2 + axis], f"the padding leaves no output {where}")
 
 
 def upsampled(
-    y: Shape, w: Shape, stride: Ints, padding: Padding, extra: Ints, dilation: Ints, groups: int
+    y: Shape, w: Shape, stride: Ints, padding: Padding, extra: Sizes, dilation: Ints, groups: int
 ) -> tuple[Shape, Geometry]:
     """The shape of a transposed convolution's result, and the convolution that leads back."""
     rank = len(w) - 2
     strides, extras = (
         per_axis("stride", stride, rank, 1),
-        per_axis("output_padding", extra, rank, 0),
+        listed_sizes("output_padding", extra, rank, 0),
     )
     if is_open(*w[2:]) or 0 in y[2:]:
         raise Error(f"input {y} must not be empty along a spatial axis, nor weight {w} open")
     scaled = [size * step for size, step in zip(y[2:], strides, strict=True)]
     g = geometry_of((*y[:2], *scaled), w, stride, padding, dilation, groups)
     image, after = [], []
-    for axis, (size, taps) in enumerate(zip(y[2:], bounds(w[2:]), strict=True)):
-        if extras[axis] >= max(strides[axis], g.dilations[axis]):
+    for axis, (size, taps) in enumerate(zip(y[2:], w[2:], strict=True)):
+        if lowest(extras[axis]) >= max(strides[axis], g.dilations[axis]):
             raise Error(f"output_padding {extra} must be smaller than the stride or the dilation")
         reach = (size - 1) * strides[axis] + (taps - 1) * g.dilations[axis] + 1
         length = reach - g.pads_before[axis] - g.pads_after[axis]

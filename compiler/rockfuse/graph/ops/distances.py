@@ -8,13 +8,30 @@ from typing import Any
 import numpy as np
 
 from rockfuse.graph.limits import check_table
-from rockfuse.graph.operation import Ints, axis_of, operation
+from rockfuse.graph.operation import (
+    Ints,
+    axis_of,
+    operation,
+    require_at_most,
+)
 from rockfuse.graph.ops.arithmetic import cast, clamp, where
 from rockfuse.graph.ops.indexing import index_select
 from rockfuse.graph.ops.transcendental import sqrt
-from rockfuse.graph.primitives import broadcast_shapes, expand, in_float32, widen
+from rockfuse.graph.primitives import (
+    agree_along,
+    broadcast_shapes,
+    convert,
+    expand,
+    in_float32,
+    iota,
+    widen,
+)
 from rockfuse.graph.tensor import Tensor
-from rockfuse_runtime import Error
+from rockfuse_dialects.sizes import Size
+from rockfuse_runtime import Error, dtypes
+
+# Up to here, a float32 root is near enough to tell which row a pair is in.
+_MOST_OPEN_ROWS = 1 << 20
 
 
 @operation
@@ -89,20 +106,33 @@ def cdist(
     compute_mode: str = "use_mm_for_euclid_dist_if_necessary",
 ) -> Tensor:
     """Always from the differences, whatever the `compute_mode`: a product would lose digits."""
-    if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1]:
-        raise Error(f"needs rows of one length, but the shapes are {x1.shape} and {x2.shape}")
+    complaint = f"needs rows of one length, but the shapes are {x1.shape} and {x2.shape}"
+    if min(x1.ndim, x2.ndim) < 2:
+        raise Error(complaint)
+    x2 = agree_along(x2, {-1: x1.shape[-1]}, complaint)
     return _norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1)
 
 
 @operation
 def pdist(input: Tensor, p: float = 2) -> Tensor:
-    if input.ndim != 2 or not isinstance(rows := input.shape[0], int):
-        raise Error(f"needs a matrix of fixed size, but the shape is {input.shape}")
-    check_table(rows * (rows - 1) // 2, f"the pairs of {rows} rows")
-    first, second = (
-        index_select(input, 0, input.graph.constant(it, "int32")) for it in np.triu_indices(rows, 1)
-    )
+    if input.ndim != 2:
+        raise Error(f"needs a matrix, but the shape is {input.shape}")
+    first, second = (index_select(input, 0, rows) for rows in _pairs(input, input.shape[0]))
     return pairwise_distance(first, second, p, eps=0)
+
+
+def _pairs(beside: Tensor, rows: Size) -> list[Tensor]:
+    """The rows and the columns of the upper triangle of a square."""
+    if isinstance(rows, int):
+        check_table(rows * (rows - 1) // 2, f"the pairs of {rows} rows")
+        return [beside.graph.constant(side, "int32") for side in np.triu_indices(rows, 1)]
+    require_at_most(beside, rows, _MOST_OPEN_ROWS, f"{rows} rows have too many pairs")
+    # From the last pair backwards, each row starts at a triangular number.
+    count = rows * (rows - 1) // 2
+    behind = count - 1 - iota(beside, count, dtypes.INT64)
+    guess = convert(sqrt(behind * 2), dtypes.INT64)
+    above = where(guess * (guess + 1) > behind * 2, guess - 1, guess)
+    return [rows - 2 - above, rows - 1 - behind + above * (above + 1) // 2]
 
 
 @operation

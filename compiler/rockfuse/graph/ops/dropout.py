@@ -7,10 +7,10 @@ import numpy as np
 from rockfuse.graph.graph import Graph
 from rockfuse.graph.operation import operation
 from rockfuse.graph.ops.arithmetic import where
-from rockfuse.graph.primitives import elementwise, iota, view
+from rockfuse.graph.primitives import elementwise, iota, size_of, view
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Shape, bounds, volume
-from rockfuse_dialects.transforms import Slice, Unmerge
+from rockfuse_dialects.sizes import Shape, product, volume
+from rockfuse_dialects.transforms import Unmerge
 from rockfuse_runtime import Error, dtypes
 
 # The generator's state is a parameter, so that a checkpoint holds it.
@@ -50,9 +50,10 @@ def _dropped(x: Tensor, shape: Shape, p: float, training: bool) -> Tensor:
 
 def _draw(beside: Tensor, shape: Shape) -> Tensor:
     """Uniform int64 values: the next ones of the graph's sequence."""
-    state = _advance(beside.graph, _signed(volume(shape) * _STEP))
-    numbers = view(iota(beside, volume(shape), dtypes.INT64), Unmerge(0, bounds(shape)))
-    bits = view(numbers, *(Slice(axis, 0, size) for axis, size in enumerate(shape)))
+    count = size_of(beside, product(shape))
+    distance = count * _signed(_STEP) if isinstance(count, Tensor) else _signed(count * _STEP)
+    state = _advance(beside.graph, distance)
+    bits = view(iota(beside, product(shape), dtypes.INT64), Unmerge(0, shape))
     bits = bits * _signed(_STEP) + state
     for shift, multiplier in _ROUNDS:  # the last shift would change no bit that decides
         upper = elementwise("shift_right", bits, shift) & ((1 << 64 - shift) - 1)
@@ -60,7 +61,7 @@ def _draw(beside: Tensor, shape: Shape) -> Tensor:
     return bits
 
 
-def _advance(graph: Graph, distance: int) -> Tensor:
+def _advance(graph: Graph, distance: Tensor | int) -> Tensor:
     """The generator's state before the move."""
     if (state := graph.random_state) is not None:
         graph.random_state = state + distance

@@ -7,12 +7,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rockfuse.graph.operation import axis_of, is_integer, operation, per_axis, tensor
+from rockfuse.graph.operation import (
+    as_size,
+    axis_of,
+    is_integer,
+    is_size,
+    operation,
+    require_at_most,
+    sizes_per_axis,
+    tensor,
+)
 from rockfuse.graph.ops.arithmetic import detach, where
 from rockfuse.graph.ops.scans import cumsum
-from rockfuse.graph.ops.shapes import flatten_front, unflatten_front
+from rockfuse.graph.ops.shapes import checked_position, flatten_front, unflatten_front
 from rockfuse.graph.primitives import (
     Operand,
+    agree,
     broadcast_shapes,
     convert,
     expand,
@@ -20,12 +30,17 @@ from rockfuse.graph.primitives import (
     iota,
     reduce,
     scatter_rows,
-    size_of,
     splat,
     view,
 )
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Expression, Size, bound, bounds, volume
+from rockfuse_dialects.sizes import (
+    Size,
+    is_open,
+    minimum,
+    product,
+    volume,
+)
 from rockfuse_dialects.transforms import Merge, Slice, Unmerge
 from rockfuse_runtime import Error, dtypes
 
@@ -47,7 +62,7 @@ def take_rows(source: Tensor, rows: Tensor) -> Tensor:
 def embedding(
     input: Tensor,
     weight: Tensor,
-    padding_idx: int | None = None,
+    padding_idx: Size | None = None,
     max_norm: float | None = None,
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
@@ -64,9 +79,10 @@ def embedding(
         rows = convert(detach(rows) + (rows - detach(rows)) * shares, rows.dtype)
     if padding_idx is None:
         return rows
-    if not is_integer(padding_idx) or not -bound(entries) <= padding_idx < bound(entries):
-        raise Error(f"padding_idx {padding_idx!r} is out of range for {entries} entries")
-    padding = padding_idx if padding_idx >= 0 else size_of(weight, entries) + padding_idx
+    complaint = f"padding_idx {padding_idx!r} is out of range for {entries} entries"
+    if not is_size(padding_idx):
+        raise Error(complaint)
+    padding = checked_position(weight, as_size("padding_idx", padding_idx), entries, complaint)
     return where((input == padding)[..., None], detach(rows), rows)
 
 
@@ -77,10 +93,10 @@ def _frequencies(rows: Tensor, entries: Size) -> Tensor:
 
 
 @operation
-def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+def one_hot(tensor: Tensor, num_classes: Size = -1) -> Tensor:
     if is_integer(num_classes) and num_classes == -1:
         raise Error("needs num_classes: a shape cannot depend on the values of a tensor")
-    classes = iota(tensor, per_axis("num_classes", num_classes, 1, 1)[0])
+    classes = iota(tensor, sizes_per_axis(tensor, "num_classes", num_classes, 1, 1)[0])
     return convert(integers("the input", tensor)[..., None] == classes, dtypes.INT64)
 
 
@@ -105,6 +121,9 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
         return splat(input, 0, index.shape, input.dtype)
     if integers("index", index).ndim != input.ndim:
         raise Error(f"index {index.shape} must have as many axes as the input {input.shape}")
+    for other in set(range(input.ndim)) - {axis}:
+        complaint = f"index {index.shape} is longer than the input {input.shape} in dim {other}"
+        require_at_most(input, index.shape[other], input.shape[other], complaint)
     crops = (Slice(other, 0, size) for other, size in enumerate(index.shape) if other != axis)
     order = [*range(axis), *range(axis + 1, input.ndim), axis]
     source, rows = view(input, *crops).permute(order), index.permute(order)
@@ -125,32 +144,33 @@ def index_put(
     if len(indices) == 1 and indices[0].dtype == dtypes.BOOL:
         return _put_masked(input, indices[0], values, accumulate)
     front, rest = input.shape[: len(indices)], input.shape[len(indices) :]
-    if not 0 < len(indices) <= input.ndim or any(isinstance(it, Expression) for it in front):
-        raise Error(f"{len(indices)} indices need as many axes of fixed size in {input.shape}")
-    flat: Operand = 0
+    if not 0 < len(indices) <= input.ndim:
+        raise Error(f"{len(indices)} indices need as many axes in {input.shape}")
+    flat: Tensor | int = 0
     inside = splat(input, True, (), dtypes.BOOL)
-    for index, size in zip(indices, bounds(front), strict=True):
+    for index, size in zip(indices, front, strict=True):
         wide = convert(integers("each index", index), dtypes.INT64)
         flat = where(wide < 0, wide + size, wide) + flat * size
         inside = (wide >= -size) & (wide < size) & inside
     shape = broadcast_shapes(*(index.shape for index in indices))
-    # Where a symbolic size is filled up to its bound, the filling must name no row.
-    rows = flatten_front(where(inside, flat + 1, 0), len(shape)) - 1
+    rows = flatten_front(where(inside, flat, -1), len(shape))
     values = flatten_front(expand(values, shape + rest), len(shape))
     if accumulate:
         flat_values = view(values, Merge(1, len(rest)))[None]
-        return input + scatter_rows(flat_values, rows[None], volume(front))[0].reshape(input.shape)
-    writers = where(iota(input, volume(front))[:, None] == rows, iota(input, rows.shape[0]), -1)
+        return input + scatter_rows(flat_values, rows[None], product(front))[0].reshape(input.shape)
+    writers = where(iota(input, product(front))[:, None] == rows, iota(input, rows.shape[0]), -1)
     last = view(reduce(writers, "max", [1]), Unmerge(0, front))
     return where(_against(last >= 0, input), take_rows(values, last), input)
 
 
 def _put_masked(x: Tensor, mask: Tensor, values: Tensor, accumulate: bool) -> Tensor:
-    if mask.shape != x.shape[: mask.ndim]:
-        raise Error(f"the mask {mask.shape} must match the leading axes of {x.shape}")
+    complaint = f"the mask {mask.shape} must match the leading axes of {x.shape}"
+    mask = agree(mask, x.shape[: mask.ndim], complaint)
     rest = x.shape[mask.ndim :]
     if values.ndim > len(rest) and values.shape[0] != 1:
         order = view(cumsum(mask.flatten(), 0) - 1, Unmerge(0, mask.shape))
+        if is_open(count := values.shape[0]):  # in a call that gives one value, all take it
+            order = order * minimum(count - 1, 1)
         values = take_rows(expand(values, values.shape[:1] + rest), order)
     return where(_against(mask, x), x + values if accumulate else values, x)
 

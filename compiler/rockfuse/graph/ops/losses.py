@@ -10,9 +10,12 @@ from rockfuse.graph.ops.arithmetic import clamp, detach, minimum, where
 from rockfuse.graph.ops.distances import pairwise_distance
 from rockfuse.graph.ops.reductions import count
 from rockfuse.graph.ops.transcendental import exp, log, log1p, rsqrt
-from rockfuse.graph.primitives import in_float32, widen
+from rockfuse.graph.primitives import (
+    agree,
+    in_float32,
+    widen,
+)
 from rockfuse.graph.tensor import Tensor
-from rockfuse_runtime import Error
 from rockfuse_runtime.errors import unknown
 
 
@@ -39,16 +42,19 @@ def _weighted(losses: Tensor, weight: Tensor | None) -> Tensor:
 
 def _weighted_mean(losses: Tensor, weight: Tensor | None, kind: str) -> Tensor:
     """Here a mean divides by the sum of the weights."""
-    if weight is not None and weight.shape != losses.shape:
-        raise Error(f"weight has shape {weight.shape}, but must have {losses.shape}")
+    if weight is not None:
+        weight = agree(
+            weight, losses.shape, f"weight has shape {weight.shape}, but must have {losses.shape}"
+        )
     if weight is not None and kind == "mean":
         return (losses * weight).sum() / weight.sum()
     return reduced(_weighted(losses, weight), None, None, kind)
 
 
-def _same_shape(x: Tensor, target: Tensor) -> None:
-    if x.shape != target.shape:
-        raise Error(f"the input has shape {x.shape}, but the target has {target.shape}")
+def _shaped_as(x: Tensor, target: Tensor) -> Tensor:
+    return agree(
+        target, x.shape, f"the input has shape {x.shape}, but the target has {target.shape}"
+    )
 
 
 @operation
@@ -145,7 +151,7 @@ def binary_cross_entropy(
     reduction: str = "mean",
 ) -> Tensor:
     """As in PyTorch, a logarithm stops at -100, and the gradient's divisor at 1e-12."""
-    _same_shape(input, target)
+    target = _shaped_as(input, target)
     p = detach(input)
     losses = (target - 1) * clamp(log1p(-p), min=-100) - target * clamp(log(p), min=-100)
     losses += (input - p) * detach((p - target) / clamp(p * (1 - p), min=1e-12))
@@ -163,7 +169,7 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: Tensor | None = None,
 ) -> Tensor:
-    _same_shape(input, target)
+    target = _shaped_as(input, target)
     hits = _weighted(target * logsigmoid(input), pos_weight)
     losses = (target - 1) * logsigmoid(-input) - hits
     return reduced(_weighted(losses, weight), size_average, reduce, reduction)

@@ -4,14 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rockfuse.graph.operation import Ints, fixed, operation, per_axis, tensor
+from rockfuse.graph.operation import (
+    Sizes,
+    as_size,
+    is_size,
+    operation,
+    require_at_most,
+    sizes_per_axis,
+    tensor,
+)
 from rockfuse.graph.ops.arithmetic import detach
 from rockfuse.graph.ops.convolution import per_channel
 from rockfuse.graph.ops.reductions import moments
 from rockfuse.graph.ops.transcendental import rsqrt
-from rockfuse.graph.primitives import Operand, convert, float_type, view, widen
+from rockfuse.graph.primitives import (
+    Operand,
+    agree,
+    agree_along,
+    convert,
+    float_type,
+    view,
+    widen,
+)
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import volume
+from rockfuse_dialects.sizes import Size, bound, product, volume
 from rockfuse_dialects.transforms import Merge, Unmerge
 from rockfuse_runtime import Error
 
@@ -35,8 +51,10 @@ def batch_norm(
     """
     x, axes = widen(_with_channels(input)), (0, *range(2, input.ndim))
     if training:
-        if volume(x.shape[axis] for axis in axes) < 2:
-            raise Error(f"training needs more than one value a channel, but the shape is {x.shape}")
+        values = product(x.shape[axis] for axis in axes)
+        complaint = f"training needs more than one value a channel, but the shape is {x.shape}"
+        if running_mean is not None or running_var is not None or bound(values) < 2:
+            require_at_most(x, 2, values, complaint)
         seen = moments(x, axes)
         x, centre, variance = x - seen.pivot, seen.offset, seen.variance()
         _track("running_mean", running_mean, seen.mean, momentum)
@@ -56,7 +74,7 @@ def batch_norm(
 @operation
 def layer_norm(
     input: Tensor,
-    normalized_shape: Ints,
+    normalized_shape: Sizes,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
@@ -64,11 +82,12 @@ def layer_norm(
     shape = (
         tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
     )
-    shapes = [it.shape for it in (weight, bias) if it is not None]
-    if not shape or any(it != shape for it in (input.shape[-len(shape) :], *shapes)):
-        raise Error(
-            f"{shape} must end the input's shape {input.shape}, and be the weight's and bias's"
-        )
+    complaint = f"{shape} must end the input's shape {input.shape}, and be the weight's and bias's"
+    if not 0 < len(shape) <= input.ndim or not all(map(is_size, shape)):
+        raise Error(complaint)
+    shape = tuple(as_size("normalized_shape", size) for size in shape)
+    input = agree(input, input.shape[: -len(shape)] + shape, complaint)
+    weight, bias = (None if own is None else agree(own, shape, complaint) for own in (weight, bias))
     y = _standardized(input, range(input.ndim - len(shape), input.ndim), eps)
     y = y if weight is None else y * weight
     return convert(y if bias is None else y + bias, float_type(input))
@@ -77,19 +96,17 @@ def layer_norm(
 @operation
 def group_norm(
     input: Tensor,
-    num_groups: int,
+    num_groups: Size,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    channels, (groups,) = (
-        fixed(_with_channels(input).shape[1], "the axis of channels"),
-        per_axis("num_groups", num_groups, 1, 1),
-    )
-    if channels % groups:
-        raise Error(f"num_groups={groups} does not divide the {channels} channels")
-    grouped = view(input, Unmerge(1, (groups, channels // groups)))
-    y = view(_standardized(grouped, range(2, grouped.ndim), eps), Merge(1, 2))
+    channels = _with_channels(input).shape[1]
+    (groups,) = sizes_per_axis(input, "num_groups", num_groups, 1, 1)
+    complaint = f"num_groups={groups} does not divide the {channels} channels"
+    x = agree_along(input, {1: channels // groups * groups}, complaint)
+    grouped = view(x, Unmerge(1, (groups, channels // groups)))
+    y = agree(view(_standardized(grouped, range(2, grouped.ndim), eps), Merge(1, 2)), input.shape)
     y = y if weight is None else y * _channelwise("weight", weight, y)
     return convert(y if bias is None else y + _channelwise("bias", bias, y), float_type(input))
 

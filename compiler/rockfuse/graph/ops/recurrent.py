@@ -17,18 +17,34 @@ from typing import Any
 
 import numpy as np
 
-from rockfuse.graph.operation import fixed, is_integer, operation, tensor
+from rockfuse.graph.operation import (
+    is_integer,
+    operation,
+    require_at_most,
+    require_equal,
+    tensor,
+)
 from rockfuse.graph.ops import dropout as dropping
 from rockfuse.graph.ops.arithmetic import where
 from rockfuse.graph.ops.indexing import integers
 from rockfuse.graph.ops.shapes import cat
-from rockfuse.graph.primitives import convert, expand, iota, is_real, move_rows, splat, view
+from rockfuse.graph.primitives import (
+    agree,
+    agree_along,
+    convert,
+    expand,
+    iota,
+    is_real,
+    move_rows,
+    splat,
+    view,
+)
 from rockfuse.graph.recurrence import weights as layer_weights
 from rockfuse.graph.recurrence.cells import Cell, Gru, Lstm, Plain
 from rockfuse.graph.recurrence.primitive import Layer, run_layer
 from rockfuse.graph.tensor import Tensor
 from rockfuse.tiling.recurrence import STRATEGIES
-from rockfuse_dialects.sizes import Size, volume
+from rockfuse_dialects.sizes import Size
 from rockfuse_dialects.transforms import Merge, Unmerge
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.errors import unknown
@@ -112,11 +128,11 @@ def network(
         x, state = x[:, None], state and [tensor("the state", it)[:, None] for it in state]
     elif batch_first:
         x = x.transpose(0, 1)
-    if not volume(x.shape):
-        raise Error(f"the input must not be empty, but its shape is {x.shape}")
+    for size in x.shape:
+        require_at_most(x, 1, size, f"the input must not be empty, but its shape is {x.shape}")
 
-    width = fixed(x.shape[2], "the input's last axis")
-    stack = layer_weights.read(cell, weights, width, x.dtype, skip_input)
+    stack = layer_weights.read(cell, weights, x.shape[2], x.dtype, skip_input)
+    x = agree_along(x, {2: stack.width}, f"the weights need an input {stack.width} wide")
     cell = replace(cell, projected=stack.projected) if isinstance(cell, Lstm) else cell
     layer = Layer(cell, stack.reverse, bool(recompute), strategy)
     count, widths = len(stack.reverse), [stack.output, stack.hidden][: 1 + isinstance(cell, Lstm)]
@@ -149,13 +165,17 @@ def _starts(
     batch = x.shape[1]
     if state is None:
         return [[splat(x, 0, (batch, directions, 1, it), dtypes.FLOAT32) for it in widths]] * layers
+    parts = []
     for name, given, width in zip("hc", state, widths, strict=False):
-        if not is_real(given) or given.shape != (layers * directions, batch, width):
-            raise Error(
-                f"the state {name} is {getattr(given, 'type', given)}, but must be floats of shape "
-                f"{(layers * directions, batch, width)}: layers times directions, batch, width"
-            )
-    parts = [view(it, Unmerge(0, (layers, directions))).transpose(1, 2) for it in state]
+        shape = (layers * directions, batch, width)
+        complaint = (
+            f"the state {name} is {getattr(given, 'type', given)}, but must be floats of shape "
+            f"{shape}: layers times directions, batch, width"
+        )
+        if not is_real(given):
+            raise Error(complaint)
+        by_layer = view(agree(given, shape, complaint), Unmerge(0, (layers, directions)))
+        parts.append(by_layer.transpose(1, 2))
     return [[it[number, :, :, None] for it in parts] for number in range(layers)]
 
 
@@ -165,10 +185,10 @@ def _active(x: Tensor, lengths: Tensor | Sequence[int]) -> Tensor:
     lengths = integers(
         "lengths", lengths if isinstance(lengths, Tensor) else x.graph.constant(lengths)
     )
-    if lengths.shape != (batch,):
-        raise Error(f"a batch of {batch} needs as many lengths, but their shape is {lengths.shape}")
+    complaint = f"a batch of {batch} needs as many lengths, but their shape is {lengths.shape}"
+    each = agree(lengths, (batch,), complaint)
     x.graph.limit(lengths, steps)
-    return (iota(x, steps)[:, None] < lengths)[..., None]
+    return (iota(x, steps)[:, None] < each)[..., None]
 
 
 class _Packing:
@@ -186,10 +206,10 @@ class _Packing:
                 raise Error(
                     f"the batch must never grow, but goes from {before} to {after} at step {step}"
                 )
-        if x.ndim != 2 or x.shape[0] != sum(batch_sizes) or not batch_sizes:
-            raise Error(
-                f"batch_sizes add up to {sum(batch_sizes)} tokens, but the input is {x.shape}"
-            )
+        complaint = f"batch_sizes add up to {sum(batch_sizes)} tokens, but the input is {x.shape}"
+        if x.ndim != 2 or not batch_sizes:
+            raise Error(complaint)
+        require_equal(x, x.shape[0], int(sum(batch_sizes)), complaint)
         present = np.arange(batch_sizes[0]) < np.array(batch_sizes)[:, None]
         self.shape: tuple[Size, ...] = present.shape
         self.lengths = x.graph.constant(present.sum(0), "int32")
@@ -199,6 +219,7 @@ class _Packing:
         )
 
     def unpack(self, x: Tensor) -> Tensor:
+        x = agree_along(x, {0: self._places.shape[1]}, "")
         return view(move_rows(x[None], self._tokens, self._places)[0], Unmerge(0, self.shape))
 
     def pack(self, y: Tensor) -> Tensor:

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import builtins
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rockfuse.graph.operation import Ints, axes_of, axis_of, listed_axes, operation
+from rockfuse.graph.operation import (
+    Ints,
+    axes_of,
+    axis_of,
+    listed_axes,
+    operation,
+    require_at_most,
+)
 from rockfuse.graph.ops.arithmetic import cast, clamp, detach, where
 from rockfuse.graph.ops.transcendental import exp, log, sqrt
 from rockfuse.graph.primitives import (
     convert,
     first_maximum,
     float_type,
+    holds,
     in_float32,
     is_real,
     reduce,
@@ -24,17 +31,29 @@ from rockfuse.graph.primitives import (
     widen,
 )
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Condition, Size, product, volume
-from rockfuse_dialects.transforms import Merge
+from rockfuse_dialects.sizes import Condition, minimum, product, volume
+from rockfuse_dialects.transforms import Merge, Slice
 from rockfuse_runtime import Error, dtypes
 
 
 def _reduce(x: Tensor, combine: str, dim: Ints | None, keepdim: bool) -> Tensor:
     axes = axes_of(dim, x.ndim)
-    if combine in ("max", "min") and not volume(x.shape[axis] for axis in axes):
-        raise Error(f"dim {dim} of shape {x.shape} is empty")
+    if combine in ("max", "min"):
+        _check_not_empty(x, dim, axes)
     result = reduce(x, combine, axes)
-    return view(result, *(Merge(axis, 0) for axis in axes)) if keepdim else result
+    return _with_axes(result, axes) if keepdim else result
+
+
+def _check_not_empty(x: Tensor, dim: Ints | None, axes: Sequence[int]) -> None:
+    for axis in axes:
+        require_at_most(
+            x, 1, x.shape[axis], f"dim {axis if dim is None else dim} of shape {x.shape} is empty"
+        )
+
+
+def _with_axes(result: Tensor, axes: Sequence[int]) -> Tensor:
+    """Puts the reduced axes back, with a size of 1."""
+    return view(result, *(Merge(axis, 0) for axis in axes))
 
 
 def summable(x: Tensor, dtype: Any) -> Tensor:
@@ -44,7 +63,7 @@ def summable(x: Tensor, dtype: Any) -> Tensor:
 
 
 def count(x: Tensor, dim: Ints | None) -> Tensor | float:
-    """How many elements a reduction combines: a float32 scalar where that is symbolic."""
+    """How many elements a reduction combines: a float32 scalar where that is open."""
     total = size_of(x, product(x.shape[axis] for axis in axes_of(dim, x.ndim)))
     return widen(total) if isinstance(total, Tensor) else total
 
@@ -76,7 +95,7 @@ def moments(x: Tensor, axes: Sequence[int]) -> Moments:
     # With no axes, each element is a group of its own.
     terms, reduced = (widen(x), axes) if axes else (view(widen(x), Merge(x.ndim, 0)), [x.ndim])
     pivot, offset, squared_distance = (
-        view(reduce(terms, kind, reduced), *(Merge(axis, 0) for axis in axes))
+        _with_axes(reduce(terms, kind, reduced), axes)
         for kind in ("pivot", "offset", "squared_distance")
     )
     return Moments(detach(pivot), offset, squared_distance, count(terms, tuple(reduced)))
@@ -109,11 +128,10 @@ def amin(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tenso
 @operation
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     axes = axes_of(None if dim is None else axis_of(dim, input.ndim), input.ndim)
-    if not volume(input.shape[axis] for axis in axes):
-        raise Error(f"dim {dim} of shape {input.shape} is empty")
+    _check_not_empty(input, dim, axes)
     moved = input.permute(*(axis for axis in range(input.ndim) if axis not in axes), *axes)
     result = first_maximum(moved, len(axes))
-    return view(result, *(Merge(axis, 0) for axis in axes)) if keepdim else result
+    return _with_axes(result, axes) if keepdim else result
 
 
 @operation
@@ -125,15 +143,14 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 def equal(input: Tensor, other: Tensor) -> Tensor:
     """A boolean tensor without axes, since the answer is known only when the program runs."""
     pairs = list(zip(input.shape, other.shape, strict=False))
-    if input.shape == other.shape:
-        return all(input == other)
-    if input.ndim == other.ndim and builtins.all(itertools.starmap(_may_match, pairs)):
-        raise Error(f"whether {input.shape} is {other.shape} depends on an open size")
-    return splat(input, 0, (), dtypes.BOOL)
-
-
-def _may_match(first: Size, second: Size) -> bool:
-    return not Condition(first, "==", second).never_holds
+    matches = [holds(input, Condition(first, "==", second)) for first, second in pairs]
+    if input.ndim != other.ndim or builtins.any(match is False for match in matches):
+        return splat(input, 0, (), dtypes.BOOL)
+    overlap = [Slice(axis, 0, minimum(*pair)) for axis, pair in enumerate(pairs)]
+    same = all(view(input, *overlap) == view(other, *overlap))
+    for match in matches:
+        same = same if match is True else same & match
+    return same
 
 
 @operation
@@ -200,7 +217,12 @@ def _below_peak(input: Tensor, dim: int, dtype: Any) -> tuple[Tensor, Any]:
     x = input if dtype is None else cast(input, dtype)
     if not volume(x.shape):
         return widen(x), float_type(x)
-    return widen(x) - detach(amax(widen(x), dim, keepdim=True)), float_type(x)
+    return widen(x) - _peak(x, axes_of(dim, x.ndim)), float_type(x)
+
+
+def _peak(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Unlike `amax`, it takes an empty axis."""
+    return _with_axes(detach(reduce(widen(x), "max", axes)), axes)
 
 
 @operation
@@ -226,7 +248,7 @@ def log_softmax(
 @in_float32
 def logsumexp(input: Tensor, dim: Ints, keepdim: bool = False) -> Tensor:
     axes = axes_of(dim, input.ndim)
-    peak = view(detach(reduce(widen(input), "max", axes)), *(Merge(axis, 0) for axis in axes))
+    peak = _peak(input, axes)
     peak = where(peak.isfinite(), peak, 0)
     result = log(sum(exp(input - peak), axes, keepdim=True)) + peak
     return result if keepdim else result.squeeze(axes)

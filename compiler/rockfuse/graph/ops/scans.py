@@ -10,7 +10,7 @@ from rockfuse.graph.ops.arithmetic import where
 from rockfuse.graph.ops.reductions import summable
 from rockfuse.graph.primitives import convert, is_real, positions, reduce, view, widen
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import bound, ceil_div
+from rockfuse_dialects.sizes import bound, ceil_div, is_open, minimum
 from rockfuse_dialects.transforms import Merge, Pad, Slice, Unmerge
 
 _BLOCK = 16
@@ -34,15 +34,27 @@ def _along(x: Tensor, dim: int, combine: str) -> Tensor:
     return convert(_scan(last, combine).transpose(axis, -1), x.dtype)
 
 
-def _scan(x: Tensor, combine: str) -> Tensor:
-    last, length, neutral = x.ndim - 1, bound(x.shape[-1]), pointwise.neutral(combine, x.dtype)
-    if length <= 2 * _BLOCK:
-        earlier = positions(x, last) <= positions(x, last)[:, None]
-        return reduce(where(earlier, x[..., None, :], neutral), combine, [x.ndim])
-    count = ceil_div(length, _BLOCK)
-    blocks = view(x, Pad(last, 0, count * _BLOCK - length, neutral), Unmerge(last, (count, _BLOCK)))
-    totals = _scan(reduce(blocks, combine, [x.ndim]), combine)
+def _scan(x: Tensor, combine: str, covered: int = 1) -> Tensor:
+    """Along the last axis, whose elements are each the total of `covered` others.
+
+    Along an open axis, blocks of totals are as long as keeps the work linear. So there are few
+    levels, whatever the bound.
+    """
+    last, length = x.ndim - 1, x.shape[-1]
+    longest = _BLOCK * covered if is_open(length) else _BLOCK
+    if bound(length) <= 2 * longest:
+        return _scan_block(x, combine)
+    neutral, count = pointwise.neutral(combine, x.dtype), ceil_div(length, longest)
+    width = longest if longest == _BLOCK else minimum(length, longest)
+    blocks = view(x, Pad(last, 0, count * width - length, neutral), Unmerge(last, (count, width)))
+    totals = _scan(reduce(blocks, combine, [x.ndim]), combine, covered * longest)
     before = view(totals, Pad(last, 1, 0, neutral), Slice(last, 0, count), Merge(x.ndim, 0))
-    within = _scan(blocks, combine)
+    within = _scan_block(blocks, combine)
     whole = within + before if combine == "sum" else within * before
-    return view(whole, Merge(last, 2), Slice(last, 0, x.shape[-1]))
+    return view(whole, Merge(last, 2), Slice(last, 0, length))
+
+
+def _scan_block(x: Tensor, combine: str) -> Tensor:
+    earlier = positions(x, -1) <= positions(x, -1)[:, None]
+    terms = where(earlier, x[..., None, :], pointwise.neutral(combine, x.dtype))
+    return reduce(terms, combine, [x.ndim])

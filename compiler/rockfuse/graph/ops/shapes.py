@@ -207,9 +207,16 @@ def index(input: Tensor, key: Any) -> Tensor:
 def _select(x: Tensor, axis: int, position: Size) -> Tensor:
     size = x.shape[axis]
     complaint = f"index {position} is out of range for an axis of size {size}"
-    require_at_most(x, position + 1, size, complaint)
-    require_at_most(x, -position, size, complaint)
-    return view(x, Slice(axis, _from_front(position, size), 1), Unmerge(axis, ()))
+    return view(
+        x, Slice(axis, checked_position(x, position, size, complaint), 1), Unmerge(axis, ())
+    )
+
+
+def checked_position(beside: Tensor, position: Size, size: Size, complaint: str) -> Size:
+    """An index along an axis of `size`, counted from the front."""
+    require_at_most(beside, position + 1, size, complaint)
+    require_at_most(beside, -position, size, complaint)
+    return _from_front(position, size)
 
 
 def _slice(x: Tensor, axis: int, span: slice) -> Tensor:

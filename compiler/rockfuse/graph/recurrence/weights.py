@@ -6,14 +6,24 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rockfuse.graph.operation import fixed, tensor
+from rockfuse.graph.operation import (
+    fixed,
+    require_equal,
+    tensor,
+)
 from rockfuse.graph.ops.products import linear
 from rockfuse.graph.ops.shapes import stack
-from rockfuse.graph.primitives import expand, splat, view
+from rockfuse.graph.primitives import (
+    agree,
+    expand,
+    plainest,
+    splat,
+    view,
+)
 from rockfuse.graph.recurrence.cells import Cell, Gru, Lstm
 from rockfuse.graph.recurrence.primitive import as_tokens, from_tokens
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Shape, bound
+from rockfuse_dialects.sizes import Shape, Size, is_open
 from rockfuse_dialects.transforms import Merge, Unmerge
 from rockfuse_runtime import Error
 from rockfuse_runtime.dtypes import DType
@@ -29,6 +39,7 @@ class Stack:
     reverse: tuple[bool, ...]
     hidden: int
     output: int
+    width: Size
 
     @property
     def projected(self) -> bool:
@@ -36,7 +47,7 @@ class Stack:
 
 
 def read(
-    cell: Cell, weights: Mapping[str, Tensor], width: int, dtype: DType, skip_input: bool
+    cell: Cell, weights: Mapping[str, Tensor], width: Size, dtype: DType, skip_input: bool
 ) -> Stack:
     if not isinstance(weights, Mapping) or not weights:
         raise Error("weights must map torch.nn's names, such as 'weight_hh_l0', to tensors")
@@ -51,15 +62,22 @@ def read(
     if "weight_hr" in roles and not isinstance(cell, Lstm):
         raise Error("only an LSTM has a projection, weight_hr")
     gates, first = cell.gates, _named(weights, f"weight_hh_l0{suffixes[0]}")
-    sizes = [fixed(size, "each axis of a weight") for size in first.shape]
+    sizes = [fixed(size, "weight_hh, which a kernel is built around,") for size in first.shape]
     if len(sizes) != 2 or sizes[0] % gates or 0 in sizes:
         raise Error(
             f"weight_hh_l0 must be ({gates} * hidden, width of the state), not {first.shape}"
         )
     hidden = sizes[0] // gates
     output = sizes[1] if "weight_hr" in roles else hidden
-    if skip_input and (width != hidden or f"weight_ih_l0{suffixes[0]}" in weights):
-        raise Error(f"skip_input needs no weight_ih_l0, and an input {hidden} wide: it is {width}")
+    first_fed = weights.get(f"weight_ih_l0{suffixes[0]}")
+    if skip_input:
+        complaint = f"skip_input needs no weight_ih_l0, and an input {hidden} wide: it is {width}"
+        if first_fed is not None:
+            raise Error(complaint)
+        require_equal(first, width, hidden, complaint)
+        width = hidden
+    elif isinstance(first_fed, Tensor) and is_open(width):
+        width = plainest(width, *first_fed.shape[1:])
 
     layers = []
     for number in range(max(int(it[1]) for it in parts) + 1):
@@ -80,7 +98,7 @@ def read(
                 for role, shape in shapes.items()
             }
         )
-    return Stack(layers, tuple(map(bool, suffixes)), hidden, output)
+    return Stack(layers, tuple(map(bool, suffixes)), hidden, output, width)
 
 
 def operands(
@@ -88,7 +106,7 @@ def operands(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The recurrent weights, and the sequences that are fed to the cell."""
     by_gate = {
-        role: view(it, Unmerge(1, (bound(it.shape[1]) // hidden, hidden)))
+        role: view(it, Unmerge(1, (it.shape[1] // hidden, hidden)))
         for role, it in layer.items()
         if role != "weight_hr"
     }
@@ -130,6 +148,7 @@ def _named(weights: Mapping[str, Tensor], name: str) -> Tensor:
 
 def _checked(weights: Mapping[str, Tensor], name: str, shape: Shape, dtype: DType) -> Tensor:
     found = _named(weights, name)
-    if (found.shape, found.dtype) != (shape, dtype):
-        raise Error(f"{name} is {found.type}, but must be {dtype}{list(shape)}")
-    return found
+    complaint = f"{name} is {found.type}, but must be {dtype}{list(shape)}"
+    if found.dtype != dtype:
+        raise Error(complaint)
+    return agree(found, shape, complaint)
