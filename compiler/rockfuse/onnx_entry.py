@@ -10,10 +10,11 @@ from rockfuse_dialects.sizes import Size
 from rockfuse_runtime import Error
 
 
-def from_onnx(model: Any, input_shapes: Mapping[str, Sequence[Size]] | None = None) -> Graph:
+def from_onnx(model: Any, input_shapes: Mapping[str, Sequence[Size | str]] | None = None) -> Graph:
     """Imports an ONNX model, or the file that holds one.
 
-    An input's one open size becomes a `Dim`. `input_shapes` fixes sizes, or gives other bounds.
+    Each open size becomes a `Dim` with a generous bound. `input_shapes` gives an input's axes, or
+    one named size, as numbers, as `Dim`s, or as ranges such as "..4096" and "64..4096/8@512".
     """
     try:
         from rockfuse.onnx.importer import import_model

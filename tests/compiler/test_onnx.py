@@ -141,9 +141,26 @@ def test_one_error_lists_all_unsupported_ops():
 def test_the_command_line_takes_open_sizes(tmp_path):
     path, out = tmp_path / "m.onnx", tmp_path / "m.rfp"
     onnx.save(model_of([helper.make_node("Relu", ["x"], ["y"])], ("n", 3, "w")), path)
-    assert "--input-shape" in rockfuse("compile", path, "-o", out, status=2).err
-    assert "does not fit" in rockfuse("compile", path, "--input-shape", "x=1x4x5", status=2).err
-    rockfuse("compile", path, "-o", out, "--input-shape", "x=..8x3x5")
-    assert list(rockfuse("inspect", out, "--json").json["symbols"].values()) == [8]
+
+    def compiled(*shapes):
+        rockfuse("compile", path, "-o", out, *(f"--input-shape={shape}" for shape in shapes))
+        return [
+            tuple(size.values()) for size in rockfuse("inspect", out, "--json").json["open_sizes"]
+        ]
+
+    assert compiled() == [("n", 1, 2**16, 1, 1), ("w", 1, 2**14, 1, 512)]
+    assert compiled("x=..8x3x5") == [("up to 8", 1, 8, 1, 8)]
+    assert compiled("x=..8x3x..8") == [("n", 1, 8, 1, 8), ("w", 1, 8, 1, 8)]
+    assert compiled("x=?,3,32..4096/8@64") == [("n", 1, 2**16, 1, 1), ("w", 32, 4096, 8, 64)]
+    assert compiled("n=2", "w=0..") == [("w", 0, 2**14, 1, 512)]
+    for shape, message in [
+        ("x=1x4x5", "does not fit"),
+        ("x=1x3x9..4", "min must be"),
+        ("x=1x3x..9@4/2", "MIN..MAX/MULTIPLE@TYPICAL"),
+        ("x=1x3xw", "NAME=1x3x224x224"),
+        ("width=8", "unknown input"),
+        ("w=8x8", "one size"),
+    ]:
+        assert message in rockfuse("compile", path, "--input-shape", shape, status=2).err
     path.write_bytes(path.read_bytes()[:-9])
     assert "no whole ONNX model" in rockfuse("compile", path, status=2).err

@@ -1,5 +1,7 @@
+import contextlib
 import random
 
+import onnx
 import pytest
 
 import rockfuse as rf
@@ -14,7 +16,7 @@ ROUNDINGS = ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 SCALES = [0.3, 1 / 3, 0.5, 0.6, 0.7, 0.9, 1.0, 1.05, 1.1, 1.3, 1.5, 5 / 3, 2.0, 2.3, 3.0, 10 / 3]
 
 
-def drawn(seed):
+def drawn(seed, *, is_open=False):
     """A Resize of two axes, and its input."""
     rng = random.Random(seed)
     x = random_array(
@@ -39,7 +41,8 @@ def drawn(seed):
         policy = rng.choice(["stretch", "stretch", "not_larger", "not_smaller"])
         attributes += f', keep_aspect_ratio_policy="{policy}"'
     given = "x, roi, s" if isinstance(constants["s"][0], float) else 'x, roi, "", s'
-    return parse(f"float{list(x.shape)} x", f"y = Resize<{attributes}>({given})", **constants), x
+    shape = "[batch, 2, height, width]" if is_open else list(x.shape)
+    return parse(f"float{shape} x", f"y = Resize<{attributes}>({given})", **constants), x
 
 
 @pytest.mark.parametrize(
@@ -49,6 +52,33 @@ def test_drawn_resizes_match_onnx_runtime(block):
     for seed in range(300 * block, 300 * block + 300):
         model, x = drawn(seed)
         check(model, {"x": x}, tolerance=1e-4)
+
+
+def check_open(seeds, target=None):
+    """Only two forms have no exact formula at open sizes."""
+    for seed in seeds:
+        model, x = drawn(seed, is_open=True)
+        text = onnx.printer.to_text(model)
+        if '"not_' in text or ('"nearest"' in text and "_symmetric" in text):
+            with contextlib.suppress(rf.Error):
+                check(model, {"x": x}, target=target, tolerance=1e-4)
+            continue
+        calls = [{"x": x}]
+        if "tf_crop" not in text:
+            calls += [{"x": random_array((1, 2, *image))} for image in ((4, 10), (19, 131))]
+        check(model, *calls, target=target, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    "block", [0, *(pytest.param(block, marks=pytest.mark.slow) for block in range(1, 25))]
+)
+def test_drawn_resizes_of_open_axes(block):
+    check_open(range(60 * block, 60 * block + 60))
+
+
+@pytest.mark.slow
+def test_kernels_pick_the_same_pixels(one_target):
+    check_open(range(60), one_target)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
@@ -80,9 +110,7 @@ def test_an_open_axis_is_repeated(one_target):
 @pytest.mark.parametrize(
     ("attributes", "scale", "message"),
     [
-        ('mode="linear"', 2.0, "open size n"),
-        ('mode="nearest"', 0.5, "open size n"),
-        ('coordinate_transformation_mode="asymmetric", nearest_mode="ceil"', 2.0, "open size n"),
+        ('coordinate_transformation_mode="half_pixel_symmetric"', 1.5, "no exact pixel"),
         ('mode="area"', 1.0, "area"),
         ('mode="nearest"', -1.0, "above zero"),
         ('mode="nearest"', 1e15, "limit"),

@@ -1,7 +1,5 @@
 """Shape arithmetic on open sizes, and what PyTorch's exporters write for them."""
 
-import itertools
-import operator
 import warnings
 
 import numpy as np
@@ -12,8 +10,8 @@ from torch import nn
 from torch.nn import functional
 
 import rockfuse as rf
-from onnx_checks import check, parse
-from rockfuse.onnx import formulas
+from onnx_checks import check, onnx_runtime, parse
+from rockfuse_dialects.sizes import resolve
 from support import random
 
 NUMBERS = {"zero": [0], "one": [1], "two": [2], "four": [4], "cap": [512], "rest": [-1]}
@@ -21,38 +19,6 @@ NUMBERS = {"zero": [0], "one": [1], "two": [2], "four": [4], "cap": [512], "rest
 
 def model_of(body):
     return parse("float[n, 6] x", f"n = Shape<end=1>(x) shape = Shape(x) {body}", **NUMBERS)
-
-
-def test_a_formula_holds_at_every_size_or_is_refused():
-    n, m = (formulas.of_size(rf.Dim(name, bound)) for name, bound in (("n", 5), ("m", 3)))
-    forms = [
-        *(lambda n, m, number=number: number for number in (-4, -1, 0, 1, 2, 5, 6)),
-        *(lambda n, m: n, lambda n, m: m, lambda n, m: -n, lambda n, m: n - 1, lambda n, m: n - m),
-        *(lambda n, m: 4 * n + 1, lambda n, m: 1 - 4 * n, lambda n, m: 2 * n * m + n),
-    ]
-    rules = {
-        formulas.less: operator.lt,
-        formulas.equal: operator.eq,
-        formulas.minimum: min,
-        formulas.maximum: max,
-        formulas.floor_divide: operator.floordiv,
-        formulas.remainder: operator.mod,
-        formulas.exact_divide: operator.truediv,
-        formulas.truncating_divide: lambda a, b: int(a / b),
-        (lambda a, b: formulas.range_length(a, b, -2)): lambda a, b: len(range(a, b, -2)),
-    }
-    proven = 0
-    for (rule, plain), a, b in itertools.product(rules.items(), forms, forms):
-        try:
-            result = rule(a(n, m), b(n, m))
-        except formulas.NoFormulaError:
-            continue
-        proven += 1
-        for sizes in itertools.product(range(1, 6), range(1, 4)):
-            assert eval(str(result), dict(zip("nm", sizes, strict=True))) == plain(
-                a(*sizes), b(*sizes)
-            )
-    assert proven > 1000
 
 
 EXACT = {
@@ -69,15 +35,6 @@ EXACT = {
     "backwards": "e = Neg(cap) y = Slice(x, rest, e, zero, rest)",
     "a value with no formula": "e = Min(n, four) f = Cast<to=1>(e) r = Sqrt(f) y = Div(x, r)",
     "a shape as an output": "r = Mod(shape, four) y = Concat<axis=0>(shape, r)",
-}
-
-
-@pytest.mark.parametrize("body", EXACT.values(), ids=EXACT)
-def test_exact_arithmetic(body, one_target):
-    check(model_of(body), *({"x": random((n, 6))} for n in (1, 3, 5, 64)), target=one_target)
-
-
-INEXACT = {
     "an even length": "h = Div(n, two) e = Mul(h, two) y = Slice(x, zero, e)",
     "a limit within the bound": "e = Min(n, four) y = ConstantOfShape(e)",
     "padding to a multiple": """r = Mod(n, four) q = Sub(four, r) p = Mod(q, four)
@@ -85,28 +42,101 @@ INEXACT = {
     "a choice by size": "c = Equal(n, one) s = Where(c, two, n) y = ConstantOfShape(s)",
     "one more": "s = Add(n, one) y = ConstantOfShape(s)",
     "the first rows": "y = Slice(x, zero, four)",
+    "an end on either side of zero": "e = Sub(n, four) y = Slice(x, zero, e)",
     "edges": 'pads = Concat<axis=0>(one, zero, one, zero) y = Pad<mode="edge">(x, pads)',
-    "halves": "y, z = Split<num_outputs=2>(x)",
-    "a squeeze that would drop a batch of one": "y = Squeeze(x)",
+    "several wraps": 'pads = Concat<axis=0>(four, zero, n, zero) y = Pad<mode="wrap">(x, pads)',
+    "an even split": "d = Concat<axis=0>(x, x) y, z = Split<num_outputs=2>(d)",
+    "copies": "y = Tile(x, shape)",
 }
 
 
-@pytest.mark.parametrize("body", INEXACT.values(), ids=INEXACT)
-def test_inexact_arithmetic_is_refused_with_a_way_out(body):
-    with pytest.raises(rf.Error, match=r"\bn\b.*(fixed shape|give it a number)"):
-        rf.from_onnx(model_of(body))
-    check(model_of(body), {"x": random((5, 6))}, shapes={"x": (5, 6)})
+CALLS = [{"x": random((n, 6))} for n in (1, 3, 5, 64, 601)]
 
 
-def test_a_larger_bound_proves_less():
-    with pytest.raises(rf.Error, match="open size n"):
-        rf.from_onnx(model_of(EXACT["a limit past the bound"]), {"x": (rf.Dim("n", 513), 6)})
+@pytest.mark.parametrize("body", EXACT.values(), ids=EXACT)
+def test_exact_arithmetic(body):
+    check(model_of(body), *CALLS)
 
 
-def test_a_constant_index_past_an_open_size_reads_as_out_of_range():
-    graph = rf.from_onnx(parse("float[n] x", "y = Gather(x, i)", i=2))
-    assert rf.reference(graph, {"x": [1.0, 2.0, 3.0]})["y"] == 3
-    assert np.isnan(rf.reference(graph, {"x": [1.0, 2.0]})["y"])
+@pytest.mark.slow
+@pytest.mark.parametrize("body", EXACT.values(), ids=EXACT)
+def test_exact_arithmetic_in_kernels(body, one_target):
+    check(model_of(body), *CALLS, target=one_target)
+
+
+def real_arithmetic(steps, **constants):
+    """An empty output, whose length is `n` after the steps, as "Mul:a Floor"."""
+    body = "n = Shape<end=1>(x) v0 = Cast<to=1>(n)"
+    for number, step in enumerate(steps.split()):
+        kind, *operands = step.split(":")
+        body += f" v{number + 1} = {kind}({', '.join([f'v{number}', *operands])})"
+    body += f" s = Cast<to=7>(v{number + 1}) t = Concat<axis=0>(s, zero) y = ConstantOfShape(t)"
+    return parse("float[n, 0] x", body, zero=[0], **{k: [v] for k, v in constants.items()})
+
+
+@pytest.mark.parametrize(
+    ("steps", "factors"),
+    [
+        ("Mul:a Floor", [0.5, 1.5, 0.7, 0.6, 1.3, 1 / 3, 2.3, 2**0.5, 1e-3]),
+        ("Mul:a Ceil", [0.25, 0.7, 1 / 3, 0.1]),
+        ("Div:a Identity", [2.0, 3.0, 320.0, 0.7]),
+        ("Add:one Div:a Add:one Ceil", [2.0, 3.0, 7.0, 160.0]),
+        ("Mul:a Round", [0.5, 0.25, 1.5]),
+    ],
+)
+def test_float_arithmetic_gives_onnx_runtimes_length(steps, factors):
+    for factor in factors:
+        model = real_arithmetic(steps, a=factor, one=1.0)
+        graph, expected = rf.from_onnx(model), onnx_runtime(model)
+        (output,) = graph.network().outputs
+        length = graph.nodes[output.node].shape[0]
+        for n in [*range(1, 700), *range(700, 1500 if factor == 2**0.5 else 30_000, 97)]:
+            assert resolve(length, {"n": n}) == len(expected({"x": np.zeros((n, 0), "f")})["y"])
+
+
+@pytest.mark.parametrize("steps", ["Div:a Mul:a", "Sqrt Floor", "Div:a Round"])
+def test_float_arithmetic_without_a_formula_is_refused(steps):
+    model = real_arithmetic(steps, a=7.0)
+    with pytest.raises(rf.Error, match="no exact formula; give the input a fixed shape"):
+        rf.from_onnx(model)
+    check(model, {"x": np.zeros((5, 0), "f")}, shapes={"x": (5, 0)})
+
+
+def test_a_call_past_exact_floats_is_refused():
+    graph = rf.from_onnx(real_arithmetic("Mul:a", a=1001.0))
+    assert rf.reference(graph, {"x": np.zeros((16_760, 0))})["y"].shape == (16_760 * 1001, 0)
+    with pytest.raises(rf.Error, match=r"exact only up to 16,777,216.*n = 16761"):
+        rf.reference(graph, {"x": np.zeros((16_761, 0))})
+
+
+def test_arithmetic_on_sizes_as_data_costs_no_launch(one_target):
+    body = """s = Shape(x) t = Mul(s, s) n = Slice(t, zero, one) f = Cast<to=1>(n) r = Sqrt(f)
+        q = Sqrt(r) i = Reciprocal(q) a = MatMul(x, w) b = Mul(a, i) y = Div(b, r)"""
+    model = parse("float[n, 6] x", body, w=random((6, 3)), **NUMBERS)
+    assert len(rf.compile(rf.from_onnx(model), one_target).launches) == 1
+    check(model, *CALLS, target=one_target)
+
+
+@pytest.mark.parametrize(
+    ("body", "least", "message"),
+    [
+        ("y = Squeeze(x)", 2, "another rank"),
+        ("y = Gather(x, four)", 5, "must be in range"),
+        (
+            'pads = Concat<axis=0>(two, zero, one, zero) y = Pad<mode="reflect">(x, pads)',
+            3,
+            "large",
+        ),
+        ("h = Div(n, two) s = Concat<axis=0>(h, rest) y = Reshape(x, s)", 2, "a size of 0"),
+    ],
+)
+def test_a_call_that_is_too_small_is_refused(body, least, message):
+    model, small = model_of(body), {"x": random((least - 1, 6))}
+    check(model, {"x": random((least, 6))}, {"x": random((12, 6))})
+    with pytest.raises(rf.Error, match=f"n = {least - 1}, but the program takes n from {least} to"):
+        rf.reference(rf.from_onnx(model), small)
+    with pytest.raises(rf.Error, match=f"{message}.*n = {least - 1}"):
+        rf.reference(rf.from_onnx(model, {"x": (rf.Dim("n", 64), 6)}), small)
 
 
 class Images(nn.Module):

@@ -13,10 +13,9 @@ import typer
 
 from rockfuse.build.compilation import Source
 from rockfuse.graph.autocast import autocast
-from rockfuse.graph.graph import Dim, Graph
+from rockfuse.graph.graph import Graph
 from rockfuse.miopen import lines
 from rockfuse.onnx_entry import from_onnx
-from rockfuse_dialects.sizes import Size
 from rockfuse_runtime import Error, files, tensor_files
 
 DEFAULT_FUNCTION = "build"
@@ -36,7 +35,9 @@ Autocast = Annotated[
 InputShapes = Annotated[
     list[str] | None,
     typer.Option(
-        "--input-shape", metavar="NAME=1x3x224x224", help="For ONNX. ..64 is any size up to 64."
+        "--input-shape",
+        metavar="NAME=1x3x224x224",
+        help="For ONNX. An open size is MIN..MAX/MULTIPLE@TYPICAL, or a part of that, as ..64.",
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -77,14 +78,15 @@ def read_ir(path: Path) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
-def _read_shape(argument: str) -> tuple[str, list[Size]]:
+def _read_shape(argument: str) -> tuple[str, list[int | str]]:
     name, _, text = argument.rpartition("=")
     sizes = re.split("[xX,\N{MULTIPLICATION SIGN}]", text.replace(" ", "")) if text else []
-    if not name or not all(re.fullmatch(r"(\.\.)?\d+", it) for it in sizes):
+    if not name or not all(re.fullmatch(r"\d+|(\?|\d*\.\.\d*)[/@\d]*", size) for size in sizes):
         raise Error(
-            f"--input-shape takes NAME=1x3x224x224, or NAME=..64x3x224x224, not {argument!r}"
+            "--input-shape takes NAME=1x3x224x224, with open sizes as in "
+            f"NAME=..64x3x..x32..4096/8@512, not {argument!r}"
         )
-    return name, [Dim(f"up to {it[2:]}", int(it[2:])) if it[0] == "." else int(it) for it in sizes]
+    return name, [int(size) if size.isdecimal() else size for size in sizes]
 
 
 def _split(name: str) -> tuple[Path, str | None]:

@@ -175,6 +175,10 @@ class Graph:
         """Refuses it now if no call could meet it, and else at each call that does not."""
         self._conditions.add(condition)
 
+    @property
+    def conditions(self) -> tuple[Condition, ...]:
+        return self._conditions.listed()
+
     def add(self, node: Node) -> Tensor:
         check_shape(node.shape)
         if is_open(*node.shape):

@@ -8,15 +8,15 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from rockfuse.onnx import formulas, opsets
-from rockfuse.onnx.formulas import Formula, NoFormulaError, Polynomial
+from rockfuse.onnx.formulas import Formula, NoFormulaError, less, on_whole
 from rockfuse.onnx.values import Known, Node, Sizes, is_open
+from rockfuse_dialects.sizes import Size, maximum, minimum, product
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.dtypes import Array, DType
 
@@ -35,42 +35,53 @@ _MOVES = {
 }
 
 
-def _across(function: Callable[[Formula, Formula], Formula]) -> Callable[..., Formula]:
-    return lambda *operands: functools.reduce(function, operands)
+def _across(function: Callable[[Size, Size], Size]) -> Callable[..., Formula]:
+    return on_whole(lambda *operands: functools.reduce(function, operands))
 
 
-def _power(base: Formula, exponent: Formula) -> Formula:
+def _power(base: Size, exponent: Size) -> Size:
     if not isinstance(exponent, int) or not 0 <= exponent < 64:
         raise NoFormulaError(f"{base} to the power of {exponent} is no polynomial")
-    return math.prod([base] * exponent)
+    return product([base] * exponent)
+
+
+def _sum(*operands: Formula) -> Formula:
+    """Only integers add up in any order."""
+    return formulas.add(*operands) if len(operands) == 2 else _across(operator.add)(*operands)
 
 
 def _no_rule(*operands: Formula) -> Formula:
-    raise NoFormulaError(f"the result for {operands} is no polynomial")
+    raise NoFormulaError("the result is no polynomial")
 
 
-# Elementwise ops on whole numbers. Div, Mod and Cast also depend on the type and on attributes.
+# Elementwise ops. `_apply` has those that also depend on the type or on attributes.
 _RULES: dict[str, Callable[..., Formula]] = {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "Neg": operator.neg,
-    "Pow": _power,
-    "Div": formulas.truncating_divide,
-    "Mod": formulas.remainder,
-    "Sum": _across(operator.add),
-    "Min": _across(formulas.minimum),
-    "Max": _across(formulas.maximum),
-    "Abs": lambda a: formulas.maximum(a, -a),
-    "Relu": lambda a: formulas.maximum(a, 0),
-    "Sign": lambda a: formulas.less(0, a) - formulas.less(a, 0),
-    "Equal": formulas.equal,
-    "Less": formulas.less,
-    "Greater": lambda a, b: formulas.less(b, a),
-    "LessOrEqual": lambda a, b: not formulas.less(b, a),
-    "GreaterOrEqual": lambda a, b: not formulas.less(a, b),
-    **dict.fromkeys(["Cast", "CastLike", "Ceil", "Floor", "Round"], lambda a: a),
-    **dict.fromkeys("And Clip Exp Log Not Or Reciprocal Sqrt Where Xor".split(), _no_rule),
+    "Add": formulas.add,
+    "Sub": lambda a, b: formulas.add(a, formulas.negated(b)),
+    "Neg": formulas.negated,
+    "Mul": on_whole(operator.mul),
+    "Div": formulas.integer_quotient,
+    "Pow": on_whole(_power),
+    "Sum": _sum,
+    "Min": _across(minimum),
+    "Max": _across(maximum),
+    "Abs": on_whole(formulas.magnitude),
+    "Relu": on_whole(lambda a: maximum(a, 0)),
+    "Sign": on_whole(lambda a: maximum(minimum(a, 1), -1)),
+    "Floor": formulas.floor,
+    "Ceil": formulas.ceil,
+    "Round": formulas.nearest,
+    "Equal": formulas.is_equal,
+    "Less": on_whole(less),
+    "Greater": on_whole(lambda a, b: less(b, a)),
+    "LessOrEqual": on_whole(lambda a, b: less(a, b + 1)),
+    "GreaterOrEqual": on_whole(lambda a, b: less(b, a + 1)),
+    "Not": on_whole(lambda a: 1 - a),
+    "And": _across(minimum),
+    "Or": _across(maximum),
+    "Xor": on_whole(lambda a, b: a + b - 2 * a * b),
+    "Where": on_whole(lambda condition, a, b: b + condition * (a - b)),
+    **dict.fromkeys("Cast CastLike Clip Exp Log Mod Reciprocal Sqrt".split(), _no_rule),
 }
 _REDUCTIONS = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMin": "Min", "ReduceMax": "Max"}
 
@@ -184,51 +195,34 @@ def _reduce(node: Node, operand: Known | Sizes) -> tuple[Array, DType]:
 
 
 def _element(node: Node, kind: str, operands: list[Any], dtype: DType) -> Any:
-    """One element of a result, or None if it has no formula that `dtype` holds exactly."""
-    if kind == "Where":
-        condition, chosen, other = operands
-        if condition is None:
-            return chosen if chosen == other else None
-        return chosen if condition else other
+    """One element of a result: a size, a `Formula` if it is more than that, or else None."""
+    if kind == "Where" and isinstance(operands[0], int):
+        return operands[1] if operands[0] else operands[2]
     try:
-        result = _apply(node, kind, operands, dtype)
+        given = list(map(Formula.of, operands))
+        result = formulas.held(_apply(node, kind, given, dtype), dtype)
+        result = result.needing(*(need for operand in given for need in operand.needs))
     except NoFormulaError:
         return None
-    low, high = formulas.limits(result)
-    return result if _whole_range(dtype)[0] <= low and high <= _whole_range(dtype)[1] else None
+    return result.above if result.is_whole and not result.needs else result
 
 
-def _apply(node: Node, kind: str, operands: list[Any], dtype: DType) -> Formula:
-    if kind in ("Mul", "Div") and dtypes.is_float(dtype):
-        (a, below_a), (b, below_b) = map(_fraction, operands)
-        above, below = (a * b, below_a * below_b) if kind == "Mul" else (a * below_b, b * below_a)
-        return formulas.exact_divide(above, below)
-    whole = [formulas.exact_divide(*_fraction(operand)) for operand in operands]
-    if kind.startswith("Cast") and dtype == dtypes.BOOL:
-        return not formulas.equal(whole[0], 0)
-    if kind == "Mod" and node.get("fmod"):
-        return whole[0] - formulas.truncating_divide(*whole) * whole[1]
+def _apply(node: Node, kind: str, operands: list[Formula], dtype: DType) -> Formula:
+    first, is_real = operands[0], dtype.kind not in "biu"
+    if kind in ("Mul", "Div") and is_real:
+        return formulas.scaled(first, operands[1], dtype, divides=kind == "Div")
+    if kind == "Mod":
+        return formulas.remainder(first, operands[1], truncates=bool(node.get("fmod")))
+    if kind.startswith("Cast"):
+        if dtype == dtypes.BOOL:
+            return Formula(1 - formulas.equal(first.whole, 0))
+        if not is_real:
+            return formulas.trunc(first)
+        if not first.error or node.inputs[0].dtype == dtype:  # type: ignore[union-attr]
+            return first
     if kind == "Clip" and node.opset >= 11:
-        rest = iter(whole[1:])
-        for number, limit in ((1, formulas.maximum), (2, formulas.minimum)):
-            whole[0] = whole[0] if node.value(number) is None else limit(whole[0], next(rest))
-        return whole[0]
-    return _RULES[kind](*whole)
-
-
-def _fraction(element: Any) -> tuple[Formula, int]:
-    if isinstance(element, Polynomial):
-        return element, 1
-    if element is None or not math.isfinite(element):
-        raise NoFormulaError(f"{element} has no formula")
-    return (element if isinstance(element, int) else float(element)).as_integer_ratio()
-
-
-def _whole_range(dtype: DType) -> tuple[int, int]:
-    """The type holds every integer from the first to the second."""
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
-    if dtypes.is_float(dtype):
-        largest = 2 ** (ml_dtypes.finfo(dtype).nmant + 1)
-        return -largest, largest
-    return (0, 1) if dtype == dtypes.BOOL else (1, 0)
+        size, limits = first.whole, iter(operands[1:])
+        for number, limit in ((1, maximum), (2, minimum)):
+            size = size if node.value(number) is None else limit(size, next(limits).whole)
+        return Formula(size)
+    return _RULES[kind](*operands)

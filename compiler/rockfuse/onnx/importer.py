@@ -11,10 +11,12 @@ import onnx
 from onnx import numpy_helper
 
 from rockfuse.graph.graph import Graph
+from rockfuse.graph.ops.places import rounded
 from rockfuse.graph.primitives import convert, emit
 from rockfuse.graph.reference import reference
 from rockfuse.graph.tensor import Tensor
 from rockfuse.onnx import arithmetic, folding, opsets, recurrent, resizing, shapes, windows
+from rockfuse.onnx.formulas import Formula
 from rockfuse.onnx.inputs import InputShapes
 from rockfuse.onnx.reading import STANDARD_DOMAINS, ModelSource, Step, read, steps_of
 from rockfuse.onnx.values import (
@@ -29,9 +31,8 @@ from rockfuse.onnx.values import (
     element_type,
     held_as,
     of_elements,
-    symbols_in,
 )
-from rockfuse_dialects.sizes import Expression, Size
+from rockfuse_dialects.sizes import Size
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.dtypes import Array, DType
 
@@ -49,7 +50,9 @@ _FAULTS = (Error, ArithmeticError, AttributeError, LookupError, MemoryError, Typ
 
 
 def import_model(
-    source: ModelSource, input_shapes: Mapping[str, Sequence[Size]], fixed: Mapping[str, Array]
+    source: ModelSource,
+    input_shapes: Mapping[str, Sequence[Size | str]],
+    fixed: Mapping[str, Array],
 ) -> Graph:
     """`fixed` gives inputs that are to be constants."""
     model = read(source)
@@ -58,20 +61,15 @@ def import_model(
     constants |= {name: Known(np.asarray(array)) for name, array in fixed.items()}
     _check_ops(steps, set(constants))
     inputs = [info for info in model.graph.input if info.name not in constants]
-    walk = _Walk(model, steps, constants, InputShapes.of(inputs, input_shapes))
-    while walk.error is not None:
-        retries = (
-            _Walk(model, steps, constants, equated) for equated in walk.inputs.equated(walk.symbols)
-        )
-        further = next((retry for retry in retries if retry.done > walk.done), None)
-        if further is None:
-            raise walk.error
-        walk = further
-    return walk.graph
+    declared = InputShapes.of(inputs, input_shapes, steps)
+    graph = _Walk(model, steps, constants, declared).graph
+    # A second walk starts from what the first found out about the sizes, and so can prove more.
+    fitted = declared.fitted(graph.conditions)
+    return graph if fitted == declared else _Walk(model, steps, constants, fitted).graph
 
 
 class _Walk:
-    """An import with given input shapes. If it fails, it tells how far it got, and on what."""
+    """An import with given input shapes."""
 
     def __init__(
         self,
@@ -81,25 +79,16 @@ class _Walk:
         inputs: InputShapes,
     ) -> None:
         self.graph, self.inputs = Graph(), inputs
-        self.error: Error | None = None
-        self.done = 0
-        # The open sizes in what the latest node read.
-        self.symbols: set[Expression] = set()
         self._values: dict[str, Value] = dict(constants)
         self._used = {name for step in steps for name in step.proto.input if name}
         self._used |= {info.name for info in model.graph.output}
         for info in model.graph.input:
             if info.name in inputs.shapes:
                 self._add_input(info)
-        try:
-            for step in steps:
-                self._add_step(step)
-                self.done += 1
-            for info in model.graph.output:
-                self._add_output(info.name)
-                self.done += 1
-        except Error as error:
-            self.error = error
+        for step in steps:
+            self._add_step(step)
+        for info in model.graph.output:
+            self._add_output(info.name)
 
     def _add_input(self, info: onnx.ValueInfoProto) -> None:
         shape, dtype = self.inputs.shapes[info.name], element_type(info.type.tensor_type.elem_type)
@@ -111,7 +100,6 @@ class _Walk:
         where = f"{proto.op_type} node {proto.name or ', '.join(proto.output[:1])!r}"
         try:
             given = [self._value(name) if name else None for name in proto.input]
-            self.symbols = set().union(*map(symbols_in, given))
             results = _results(
                 opsets.checked(Node(proto, step.opset, given, self.graph, self._used))
             )
@@ -206,15 +194,17 @@ def _folded(node: Node) -> list[Known]:
 
 
 def _sizes(node: Node, number: int, elements: Array, dtype: DType) -> Value:
-    """Where an element has no formula, kernels compute the array, should anything read it."""
-    if all(element is not None for element in elements.flat):
+    """Unless each element is a plain size, kernels compute the array, should anything read it."""
+    if not any(element is None or isinstance(element, Formula) for element in elements.flat):
         return of_elements(elements, dtype)
     at_run_time: Tensor | Error
     try:
         at_run_time = as_tensor(_converted(node)[number], node.graph)
+        if at_run_time.dtype == dtypes.FLOAT32:  # a later Floor must see each step's rounding
+            at_run_time = rounded(at_run_time)
     except _FAULTS as error:
         at_run_time = Error(f"{node.proto.op_type} of an open size: {error}")
-    return Sizes(elements, dtype, frozenset().union(*map(symbols_in, node.inputs)), at_run_time)
+    return Sizes(elements, dtype, at_run_time)
 
 
 def _converted(node: Node) -> list[Value]:

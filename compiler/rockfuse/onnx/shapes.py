@@ -2,23 +2,40 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 
 import numpy as np
 
 import rockfuse as rf
-from rockfuse.graph.limits import check_shape
-from rockfuse.graph.operation import axes_of, axis_of, fixed
-from rockfuse.graph.ops.resampling import pick
+from rockfuse.graph.operation import axes_of, axis_of, fixed, require_at_most
+from rockfuse.graph.ops.indexing import take_rows
 from rockfuse.graph.ops.shapes import flatten_front, unflatten_front
-from rockfuse.graph.primitives import broadcast_shapes, convert, expand, iota, size_of, view
+from rockfuse.graph.primitives import (
+    agree_along,
+    broadcast_shapes,
+    convert,
+    expand,
+    iota,
+    positions,
+    size_of,
+    view,
+)
 from rockfuse.graph.tensor import Tensor
-from rockfuse.onnx import formulas
-from rockfuse.onnx.formulas import Formula, NoFormulaError
+from rockfuse.onnx.formulas import NoFormulaError, less, magnitude, range_length
 from rockfuse.onnx.values import Converter, Known, Node, Sizes, of_elements
-from rockfuse_dialects.sizes import Expression, Shape, lowest
-from rockfuse_dialects.transforms import Broadcast, Embed, Merge, Slice
+from rockfuse_dialects.sizes import (
+    Expression,
+    Shape,
+    Size,
+    ceil_div,
+    highest,
+    is_at_most,
+    is_open,
+    maximum,
+    minimum,
+    product,
+)
+from rockfuse_dialects.transforms import Merge
 from rockfuse_runtime import Error, dtypes
 
 # A larger fill costs less as a kernel's splat than as a constant. A range is folded for longer,
@@ -37,8 +54,8 @@ def fills_much(n: Node) -> bool:
     return fills and math.prod(n.numbers(len(n.inputs) - 1)) > _MAX_FOLDED_FILL
 
 
-def _extents(n: Node) -> list[Formula]:
-    return list(map(formulas.of_size, n.inputs[0].shape))  # type: ignore[union-attr]
+def _extents(n: Node) -> list[Size]:
+    return list(n.inputs[0].shape)  # type: ignore[union-attr]
 
 
 def _shape(n: Node) -> Known | Sizes:
@@ -46,8 +63,15 @@ def _shape(n: Node) -> Known | Sizes:
 
 
 def _reshape(n: Node) -> Tensor:
-    x, sizes = n[0], enumerate(n.sizes(1, "shape"))
-    return x.reshape([x.shape[i] if it == 0 and not n.get("allowzero") else it for i, it in sizes])
+    x, sizes = n[0], n.sizes(1, "shape")
+    for axis, size in enumerate(() if n.get("allowzero") else sizes):
+        if size == 0:
+            sizes[axis] = x.shape[axis]
+        elif isinstance(size, Expression):
+            least = minimum(x.shape[axis], 1) if axis < x.ndim else 1
+            reason = f"a size of 0 would make Reshape keep that of axis {axis} of {x.shape}"
+            require_at_most(x, least, size, reason)
+    return x.reshape(sizes)
 
 
 def _flatten(n: Node) -> Tensor:
@@ -58,11 +82,15 @@ def _flatten(n: Node) -> Tensor:
 
 def _squeeze(n: Node) -> Tensor:
     x, axes = n[0], n.numbers(1, "axes")
-    if not axes and any(isinstance(size, Expression) and lowest(size) <= 1 for size in x.shape):
-        raise NoFormulaError(f"without axes, it drops an open size of {x.shape} whenever that is 1")
-    if any(x.shape[axis_of(axis, x.ndim)] != 1 for axis in axes or ()):
-        raise Error(f"the axes {axes} of {x.shape} must have a fixed size of 1")
-    return x.squeeze(axes)
+    if axes:
+        ones: dict[int, Size] = {axis_of(axis, x.ndim): 1 for axis in axes}
+        return agree_along(x, ones, f"the axes {axes} of {x.shape} must have a size of 1").squeeze(
+            axes
+        )
+    for size in filter(is_open, x.shape):
+        reason = f"Squeeze without axes would give {x.shape} another rank where a size is 1"
+        require_at_most(x, 1, magnitude(size - 1), reason)
+    return x.squeeze()
 
 
 def _unsqueeze(n: Node) -> Tensor:
@@ -71,68 +99,35 @@ def _unsqueeze(n: Node) -> Tensor:
 
 
 def _slice(n: Node) -> Tensor:
-    x, starts, ends = n[0], n.formulas(1, "starts"), n.formulas(2, "ends")
+    x, starts, ends = n[0], n.sizes(1, "starts"), n.sizes(2, "ends")
     axes = n.numbers(3, "axes") or range(len(starts))
-    steps = n.numbers(4) or [1] * len(starts)
+    steps = n.sizes(4) or [1] * len(starts)
     if 0 in steps or not len(starts) == len(ends) == len(axes) == len(steps):
         raise Error("it needs a start, an end and a step other than 0 for each axis")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        if step < 0 and end in (2**31 - 1, 2**63 - 1):
+        if highest(step) < 0 and end in (2**31 - 1, 2**63 - 1):
             raise Error(
                 f"backwards to {end} is empty in ONNX, but goes to the start in ONNX Runtime: "
                 f"for that, write {-end}"
             )
-        size = formulas.of_size(x.shape[axis_of(axis, x.ndim)])
-        # Unlike Python, ONNX walks backwards from the first element if it starts before it.
-        last = size if step > 0 else size - 1
-        start, end = _clamped(start, size, 0, last), _clamped(end, size, -(step < 0), last)
-        x = _take(x, axis_of(axis, x.ndim), start, formulas.range_length(start, end, step), step)
+        axis = axis_of(axis, x.ndim)
+        if highest(step) < 0:
+            # Unlike Python, ONNX walks backwards from the first element if it starts before it.
+            start = maximum(start + less(start, 0) * x.shape[axis], 0)
+        x = x[(*[slice(None)] * axis, slice(start, end, step))]
     return x
 
 
-def _clamped(position: Formula, size: Formula, low: Formula, high: Formula) -> Formula:
-    if formulas.less(position, 0):
-        position = position + size
-    return formulas.minimum(formulas.maximum(position, low), high)
-
-
-def _take(x: Tensor, axis: int, start: Formula, length: Formula, step: int = 1) -> Tensor:
-    """`length` elements along an axis, which are known to lie within it."""
-    count, step = formulas.as_size(length), 1 if length in (0, 1) else step
-    if (start, count, step) == (0, x.shape[axis], 1):
-        return x
-    if isinstance(start, int) and isinstance(x.shape[axis], int):
-        if step == 1:
-            return view(x, Slice(axis, start if count != 0 else 0, count))
-        if isinstance(count, int):
-            return view(x, Embed(axis, (count,), (step,), start))
-    return x.index_select(axis, iota(x, count, dtypes.INT64) * step + formulas.as_value(start, x))
-
-
-def _split(n: Node) -> list[Tensor]:
+def _split(n: Node) -> tuple[Tensor, ...]:
     x, count = n[0], len(n.proto.output)
     axis = axis_of(n.get("axis", 0), x.ndim)
-    size, lengths = formulas.of_size(x.shape[axis]), n.formulas(1, "split")
+    size, lengths = x.shape[axis], n.sizes(1, "split")
     if not lengths:
-        each = formulas.range_length(0, size, count)
+        each = ceil_div(size, count)
         lengths = [each] * (count - 1) + [size - each * (count - 1)]
     if len(lengths) != count or n.get("num_outputs", count) != count:
         raise Error(f"split and num_outputs must agree with its {count} outputs")
-    if sum(lengths) != size or any(formulas.less(length, 0) for length in lengths):
-        raise Error(f"cannot split the size {size} into {lengths}")
-    starts = itertools.accumulate(lengths, initial=0)
-    return [_take(x, axis, *part) for part in zip(starts, lengths, strict=False)]
-
-
-def _tile(n: Node) -> Tensor:
-    x, counts = n[0], n.sizes(1)
-    if not any(isinstance(count, Expression) for count in counts):
-        return x.tile(counts)
-    if len(counts) != x.ndim or any(formulas.less(count, 0) for count in n.formulas(1)):
-        raise Error(f"cannot repeat {x.shape} by {counts}")
-    for axis, count in enumerate(counts):
-        x = view(x, Merge(axis, 0), Broadcast(axis, count), Merge(axis, 2))
-    return x
+    return rf.split(x, lengths, axis)
 
 
 def _wrapped(indices: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -144,11 +139,14 @@ def _gather(n: Node) -> Tensor:
     axis = axis_of(n.get("axis", 0), x.ndim)
     if isinstance(given, Known) and given.array.size:
         size, low, high = x.shape[axis], int(given.array.min()), int(given.array.max())
-        if max(high + 1, -low) > formulas.limits(formulas.of_size(size))[1]:
+        if max(high + 1, -low) > highest(size):
             raise Error(f"indices from {low} to {high} are out of range for a size of {size}")
-        # Any other index may lie outside an open axis, and must then read as out of range.
-        if not given.shape and (isinstance(size, int) or low in (0, -1)):
+        if not given.shape:
             return x[(*[slice(None)] * axis, low)]
+        reason = f"indices from {low} to {high} must be in range for a size of {size}"
+        require_at_most(x, max(high + 1, -low), size, reason)
+    if isinstance(given, Sizes) and not given.shape and given.at_run_time is None:
+        return x[(*[slice(None)] * axis, *n.sizes(1))]
     indices = _wrapped(n[1], x, axis)
     taken = x.index_select(axis, flatten_front(indices, indices.ndim))
     taken = unflatten_front(
@@ -160,8 +158,34 @@ def _gather(n: Node) -> Tensor:
     )
 
 
+def _gather_nd(n: Node) -> Tensor:
+    x, indices, shared = n[0], n[1], n.get("batch_dims", 0)
+    depth = fixed(indices.shape[-1], "the last axis of the indices")
+    if not 0 <= shared < indices.ndim or not 1 <= depth <= x.ndim - shared:
+        raise Error(f"indices {indices.shape} do not fit {x.shape} with batch_dims={shared}")
+    reason = f"indices {indices.shape} must have the batch axes of {x.shape}"
+    indices = agree_along(indices, dict(enumerate(x.shape[:shared])), reason)
+    parts = indices.unbind(-1)
+    places = [positions(parts[0], axis, dtypes.INT64) for axis in range(shared)]
+    places += [_wrapped(part, x, axis) for axis, part in enumerate(parts, shared)]
+    rows = places[0]
+    for place, size in zip(places[1:], x.shape[1:], strict=False):
+        rows = rf.where((place >= 0) & (place < size_of(x, size)), rows * size + place, -1)
+    return take_rows(flatten_front(x, len(places)), rows)
+
+
+def _triangle(n: Node) -> Tensor:
+    x, diagonal = n[0], 0 if n[1] is None else n[1].reshape(())
+    if x.ndim < 2:
+        raise Error(f"it needs a matrix, not {x.shape}")
+    above = positions(x, -1, dtypes.INT64) - positions(x, -2, dtypes.INT64)
+    return rf.where(
+        above >= diagonal if n.get("upper", 1) else above <= diagonal, x, rf.zeros_like(x)
+    )
+
+
 def _pad(n: Node) -> Tensor:
-    x, pads = n[0], n.numbers(1, "pads")
+    x, pads = n[0], n.sizes(1, "pads")
     mode = n.choice("mode", "constant", "reflect", "edge", "wrap")
     axes = [axis_of(axis, x.ndim) for axis in n.numbers(3, default=range(x.ndim))]
     if len(pads) != 2 * len(axes):
@@ -169,20 +193,42 @@ def _pad(n: Node) -> Tensor:
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         if not before and not after:
             continue
-        size = fixed(x.shape[axis], "a padded axis")
+        trailing = [0, 0] * (x.ndim - 1 - axis)
         if mode == "constant":
-            amounts = [0, 0] * (x.ndim - 1 - axis) + [before, after]
-            x = rf.pad(x, amounts, value=(n.numbers(2) or [n.get("value", 0)])[0])
-            continue
-        check_shape((*x.shape[:axis], before + size + after, *x.shape[axis + 1 :]))
-        kept = np.arange(size)[max(-before, 0) : min(after, 0) or None]
-        x = pick(x, axis, np.pad(kept, (max(before, 0), max(after, 0)), mode))  # type: ignore[call-overload]
+            x = rf.pad(x, [*trailing, before, after], value=(n.sizes(2) or [n.get("value", 0)])[0])
+        else:
+            x = rf.pad(x, [*trailing, minimum(before, 0), minimum(after, 0)])
+            x = _extended(x, axis, maximum(before, 0), maximum(after, 0), mode)
     return x
+
+
+def _extended(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
+    """Unlike PyTorch, ONNX lets a reflection or a wrap go around more than once."""
+    size = x.shape[axis]
+    room = size - (mode == "reflect")
+    # Exporters mean PyTorch's reflection, and ONNX Runtime refuses a longer one.
+    if (
+        mode == "edge"
+        or is_at_most(maximum(before, after), room)
+        or (mode == "reflect" and is_open(size, before, after))
+    ):
+        amounts = [0, 0] * (x.ndim - 1 - axis) + [before, after]
+        return rf.pad(x, amounts, {"edge": "replicate", "wrap": "circular"}.get(mode, mode))
+    require_at_most(x, 1, size, f"an empty axis has nothing to {mode}")
+    if mode == "wrap":
+        period = x
+    else:
+        inner = x[(*[slice(None)] * axis, slice(1, -1))]
+        period = rf.cat([x, inner.flip(axis)], axis)
+    length = period.shape[axis]
+    start, total = -before % length, before + size + after
+    counts = [ceil_div(start + total, length) if own == axis else 1 for own in range(x.ndim)]
+    return period.tile(counts).narrow(axis, start, total)
 
 
 def _depth_to_space(n: Node) -> Tensor:
     (batch, channels, height, width), block = n[0].shape, n.get("blocksize")
-    depth = fixed(channels, "the channel axis") // block**2
+    depth = channels // block**2
     if n.choice("mode", "DCR", "CRD") == "DCR":
         x = n[0].reshape(batch, block, block, depth, height, width).permute(0, 3, 4, 1, 5, 2)
     else:
@@ -192,7 +238,6 @@ def _depth_to_space(n: Node) -> Tensor:
 
 def _space_to_depth(n: Node) -> Tensor:
     (batch, channels, height, width), block = n[0].shape, n.get("blocksize")
-    height, width = fixed(height, "a spatial axis"), fixed(width, "a spatial axis")
     x = n[0].reshape(batch, channels, height // block, block, width // block, block)
     order = (0, 3, 5, 1, 2, 4) if n.choice("mode", "DCR", "CRD") == "DCR" else (0, 1, 3, 5, 2, 4)
     return x.permute(order).flatten(1, 3)
@@ -212,20 +257,20 @@ def _constant_of_shape(n: Node) -> Tensor:
 
 def _range(n: Node) -> Tensor:
     """Of an open length, or too long to fold."""
-    (start,), (limit,), (step,) = n.formulas(0), n.formulas(1), n.numbers(2)
+    (start,), (limit,), (step,) = n.sizes(0), n.sizes(1), n.numbers(2)
     if not step or any(isinstance(number, float) and number % 1 for number in (start, limit, step)):
         raise NoFormulaError("a range that is open or long must go by whole numbers")
     start, limit = (int(end) if isinstance(end, float) else end for end in (start, limit))
-    first, length = n[0], formulas.as_size(formulas.range_length(start, limit, int(step)))
+    first, length = n[0], range_length(start, limit, int(step))
     if (start, step) == (0, 1):
         return iota(first, length, first.dtype)
-    counted = iota(first, length, dtypes.INT64) * int(step) + formulas.as_value(start, first)
+    counted = iota(first, length, dtypes.INT64) * int(step) + size_of(first, start)
     return convert(counted, first.dtype)
 
 
 OPS: dict[str, Converter] = {
     "Shape": _shape,
-    "Size": lambda n: of_elements(np.array(math.prod(_extents(n)), object), dtypes.INT64),
+    "Size": lambda n: of_elements(np.array(product(_extents(n)), object), dtypes.INT64),
     "Range": _range,
     "ConstantOfShape": _constant_of_shape,
     "Expand": lambda n: expand(n[0], broadcast_shapes(n[0].shape, _filled(n, 1))),
@@ -237,12 +282,14 @@ OPS: dict[str, Converter] = {
     "Concat": lambda n: rf.cat(n.tensors, n.get("axis", 1)),
     "Split": _split,
     "Slice": _slice,
-    "Tile": _tile,
+    "Tile": lambda n: n[0].tile(n.sizes(1)),
     "Pad": _pad,
     "Gather": _gather,
     "GatherElements": lambda n: rf.gather(
         n[0], n.get("axis", 0), _wrapped(n[1], n[0], n.get("axis", 0))
     ),
+    "GatherND": _gather_nd,
+    "Trilu": _triangle,
     "DepthToSpace": _depth_to_space,
     "SpaceToDepth": _space_to_depth,
 }

@@ -15,10 +15,9 @@ from rockfuse.graph.graph import Graph
 from rockfuse.graph.nodes import Node as GraphNode
 from rockfuse.graph.nodes import ancestors
 from rockfuse.graph.ops.arithmetic import where
-from rockfuse.graph.primitives import as_element, convert
+from rockfuse.graph.primitives import as_element, expand, splat
 from rockfuse.graph.tensor import Tensor
-from rockfuse.onnx import formulas
-from rockfuse.onnx.formulas import NoFormulaError, Polynomial
+from rockfuse.onnx.formulas import Formula, NoFormulaError
 from rockfuse_dialects.sizes import Expression, Shape, Size
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.dtypes import Array, DType
@@ -52,13 +51,12 @@ class Known:
 class Sizes:
     """A small array that follows open sizes, such as a shape.
 
-    An element is a number, a polynomial, or None if it has no formula. With a None, `at_run_time`
-    is the whole array as kernels compute it, or the reason why they cannot.
+    An element is a number, a size expression, a `Formula`, or None if it has none. With either of
+    the last two, `at_run_time` is the whole array as kernels compute it, or why they cannot.
     """
 
     array: Array
     dtype: DType
-    symbols: frozenset[Expression]
     at_run_time: Tensor | Error | None = None
 
     @property
@@ -120,8 +118,11 @@ class Node:
     def tensors(self) -> list[Tensor]:
         return [self[number] for number in range(len(self.inputs))]
 
-    def formulas(self, number: int, attribute: str = "", default: Any = None) -> Any:
-        """A list that later opsets take as an input, and earlier ones as an attribute."""
+    def sizes(self, number: int, attribute: str = "", default: Any = None) -> Any:
+        """A list that later opsets take as an input, and earlier ones as an attribute.
+
+        From here on, each call must meet what the formulas of its open sizes need.
+        """
         value = self.value(number)
         if value is None:
             return self.get(attribute, default)
@@ -132,20 +133,24 @@ class Node:
             names = [node.settings["name"] for node in nodes if node.kind == "input"]
             cause = "depends on data" if names else "follows an open size, or is too large to fold"
             raise NeedsValueError(f"{needed}, but {cause}", names)
-        if isinstance(value, Sizes) and value.at_run_time is not None:
-            listed = " and ".join(sorted(map(str, value.symbols)))
-            raise NoFormulaError(f"{needed}, but is no multiple of the open size {listed}")
-        return value.array.ravel().tolist()
-
-    def sizes(self, number: int, attribute: str = "", default: Any = None) -> Any:
-        """Such a list, of sizes that may be open."""
-        found = self.formulas(number, attribute, default)
-        return found and list(map(formulas.as_size, found))
+        elements = value.array.ravel().tolist()
+        if isinstance(value, Known):
+            return elements
+        for place, element in enumerate(elements):
+            if element is None or (isinstance(element, Formula) and not element.is_whole):
+                raise NoFormulaError(
+                    f"{needed}, but follows an open size by arithmetic that has no exact formula"
+                )
+            if isinstance(element, Formula):
+                elements[place] = element.above
+                for need in element.needs:
+                    self.graph.require(need)
+        return elements
 
     def numbers(self, number: int, attribute: str = "", default: Any = None) -> Any:
         """Such a list, of plain numbers."""
-        found = self.formulas(number, attribute, default)
-        if isinstance(self.value(number), Sizes):
+        found = self.sizes(number, attribute, default)
+        if isinstance(self.value(number), Sizes) and is_open(np.array(found, object)).any():
             raise NoFormulaError(f"{self.proto.input[number]!r} is {found}, and must be fixed")
         return found
 
@@ -161,19 +166,8 @@ Converter = Callable[[Node], Tensor | Known | Sizes | Sequence[Tensor]]
 
 
 def of_elements(elements: Array, dtype: DType) -> Known | Sizes:
-    """From an array of numbers and formulas."""
-    open_ones = [element for element in elements.flat if isinstance(element, Polynomial)]
-    if not open_ones:
-        return Known(elements.astype(dtype))
-    return Sizes(elements, dtype, frozenset().union(*map(formulas.symbols, open_ones)))
-
-
-def symbols_in(value: Value | None) -> set[Expression]:
-    """The open sizes that a value's shape or elements follow."""
-    if isinstance(value, Sizes):
-        return set(value.symbols)
-    shape = () if value is None else value.shape
-    return {symbol for size in shape for symbol in formulas.symbols(formulas.of_size(size))}
+    """From an array of numbers and size expressions."""
+    return Sizes(elements, dtype) if is_open(elements).any() else Known(elements.astype(dtype))
 
 
 def as_tensor(value: Value, graph: Graph) -> Tensor:
@@ -191,15 +185,20 @@ def _computed(sizes: Sizes, graph: Graph) -> Tensor:
         return sizes.at_run_time
     dtype = held_as(dtypes.as_dtype(sizes.dtype))
     result = graph.constant(np.where(is_open(sizes.array), 0, sizes.array), dtype)
-    for formula in dict.fromkeys(sizes.array[is_open(sizes.array)]):
-        value: Any = formulas.as_value(formula, result)
-        result = where(graph.constant(sizes.array == formula), convert(value, dtype), result)
+    for size in dict.fromkeys(sizes.array[is_open(sizes.array)]):
+        value = splat(result, size, (), dtype)
+        places = np.reshape([element == size for element in sizes.array.flat], sizes.array.shape)
+        if places.all():
+            return expand(value, sizes.shape)
+        result = where(graph.constant(places), value, result)
     return result
 
 
 def is_open(elements: Array) -> Array:
     """Which elements of a `Sizes` are no plain numbers."""
-    flags = [element is None or isinstance(element, Polynomial) for element in elements.flat]
+    flags = [
+        element is None or isinstance(element, Expression | Formula) for element in elements.flat
+    ]
     return np.array(flags, bool).reshape(elements.shape)
 
 

@@ -7,15 +7,12 @@ from typing import Any
 import rockfuse as rf
 from rockfuse.graph.operation import fixed, labelled
 from rockfuse.graph.ops import convolution, pooling
-from rockfuse.graph.primitives import convert, widen
+from rockfuse.graph.primitives import agree_along, convert, widen
 from rockfuse.graph.tensor import Tensor
 from rockfuse.onnx.values import Converter, Node
 from rockfuse_dialects.convolution import Geometry
+from rockfuse_dialects.sizes import Size, is_open, maximum, minimum
 from rockfuse_runtime import Error, dtypes
-
-
-def _image(n: Node) -> tuple[int, ...]:
-    return tuple(fixed(size, "a spatial axis") for size in n[0].shape[2:])
 
 
 def _taps(n: Node, w: Tensor) -> tuple[int, ...]:
@@ -34,25 +31,31 @@ def _auto_pad(n: Node) -> str:
     return n.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-def _halves(n: Node, totals: list[int]) -> list[tuple[int, int]]:
+def _halves(n: Node, totals: list[Size]) -> list[tuple[Size, Size]]:
     upper = _auto_pad(n) == "SAME_UPPER"
-    return [(it // 2, it - it // 2) if upper else (it - it // 2, it // 2) for it in totals]
+    return [(t // 2, t - t // 2) if upper else (t - t // 2, t // 2) for t in totals]
 
 
-def _pads(n: Node, taps: tuple[int, ...]) -> list[tuple[int, int]]:
+def _pads(n: Node, taps: tuple[int, ...]) -> list[tuple[Size, Size]]:
     if _auto_pad(n).startswith("SAME"):
-        axes = zip(_image(n), taps, *_steps(n), strict=True)
-        return _halves(n, [max((t - 1) * d - (size - 1) % s, 0) for size, t, s, d in axes])
+        axes = zip(n[0].shape[2:], taps, *_steps(n), strict=True)
+        return _halves(n, [maximum((t - 1) * d - (size - 1) % s, 0) for size, t, s, d in axes])
     pads = (_auto_pad(n) == "NOTSET" and n.get("pads")) or [0] * 2 * len(taps)
     if len(pads) != 2 * len(taps):
         raise Error(f"pads {pads} must hold two amounts for each of {len(taps)} axes")
     return list(zip(pads, pads[len(taps) :], strict=False))
 
 
+def _with_channels(x: Tensor, count: Size, w: Tensor) -> Tensor:
+    """Exporters also leave the channels of an image open."""
+    return agree_along(x, {1: count}, f"weight {w.shape} needs {count} channels in {x.shape}")
+
+
 def _convolve(n: Node, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     (strides, dilations), pads = _steps(n), _pads(n, _taps(n, w))
     if not 3 <= x.ndim <= 5:
         raise Error(f"the input must have 3 to 5 axes, but its shape is {x.shape}")
+    x = _with_channels(x, w.shape[1] * n.get("group", 1), w)
     return (rf.conv1d, rf.conv2d, rf.conv3d)[x.ndim - 3](
         x, w, bias, strides, pads, dilations, n.get("group", 1)
     )
@@ -77,8 +80,9 @@ def _conv_integer(n: Node) -> Tensor:
 
 
 def _conv_transpose(n: Node) -> Tensor:
-    x, w, (strides, dilations) = n[0], n[1], _steps(n)
-    image, taps = _image(n), _taps(n, w)
+    w, (strides, dilations) = n[1], _steps(n)
+    x = _with_channels(n[0], w.shape[0], w)
+    image, taps = n[0].shape[2:], _taps(n, w)
     extra = n.get("output_padding", [0] * len(strides))
     reach = [
         (i - 1) * s + (t - 1) * d + 1
@@ -89,11 +93,11 @@ def _conv_transpose(n: Node) -> Tensor:
         wanted = [size * step for size, step in zip(image, strides, strict=True)]
     if wanted:
         pads = _halves(
-            n, [max(r + e - it, 0) for r, e, it in zip(reach, extra, wanted, strict=True)]
+            n, [maximum(r + e - it, 0) for r, e, it in zip(reach, extra, wanted, strict=True)]
         )
     else:
         pads = _pads(n, taps)
-        wanted = [r + e - sum(pad) for r, e, pad in zip(reach, extra, pads, strict=True)]
+        wanted = [r + e - pad[0] - pad[1] for r, e, pad in zip(reach, extra, pads, strict=True)]
     before = tuple(pad[0] for pad in pads)
     after = tuple(r - b - it for r, b, it in zip(reach, before, wanted, strict=True))
     geometry = Geometry(tuple(strides), tuple(dilations), before, after, n.get("group", 1))
@@ -106,19 +110,22 @@ def _conv_transpose(n: Node) -> Tensor:
         )
 
 
-def _windows(n: Node) -> tuple[tuple[int, ...], Geometry, list[tuple[int, int]]]:
+def _windows(n: Node) -> tuple[tuple[int, ...], Geometry, list[tuple[Size, Size]]]:
     """The window, the geometry with what rounding up adds, and the padding without that."""
     taps, (strides, dilations) = tuple(n.get("kernel_shape")), _steps(n)
     pads, after = _pads(n, taps), []
     for size, (before, behind), t, s, d in zip(
-        _image(n), pads, taps, strides, dilations, strict=True
+        n[0].shape[2:], pads, taps, strides, dilations, strict=True
     ):
         span = (t - 1) * d + 1
         extra = -(size + before + behind - span) % s
-        rounds_up = (
-            n.get("ceil_mode") and not _auto_pad(n).startswith("SAME") and behind + extra < span
-        )
-        after.append(behind + extra * bool(rounds_up))
+        room = span - behind - 1
+        if not n.get("ceil_mode") or _auto_pad(n).startswith("SAME"):
+            after.append(behind)
+        elif is_open(extra):  # padding that no window reaches does no harm
+            after.append(behind + maximum(minimum(s - 1, room), 0))
+        else:  # rounding up adds a window only if it starts before the padding behind
+            after.append(behind + extra * (extra <= room))
     return (
         taps,
         Geometry(tuple(strides), tuple(dilations), tuple(it[0] for it in pads), tuple(after)),
@@ -132,8 +139,6 @@ def _max_pool(n: Node) -> list[Tensor]:
         y = pooling.pool(x, "max", taps, geometry)
         if not n.wants(1):
             return [y]
-        if x.shape[0] != 1:
-            fixed(x.shape[1], "an axis that indices count through")
         steps = range(geometry.rank) if n.get("storage_order") else reversed(range(geometry.rank))
         return [y, pooling.winners(x, taps, geometry, list(steps), across_images=True)]
 
@@ -145,9 +150,8 @@ def _average_pool(n: Node) -> Tensor:
     if max(geometry.dilations) > 1:
         pads = list(zip(geometry.pads_before, geometry.pads_after, strict=True))
     margins = pads if n.get("count_include_pad") else [(0, 0)] * geometry.rank
-    counts = pooling.window_sizes(_image(n), taps, geometry, margins)
     with labelled("avg_pool"):
-        divisors = x.graph.constant(counts, "float32")
+        divisors = pooling.divisors(x, taps, geometry, margins)
         return convert(pooling.pool(widen(x), "sum", taps, geometry) / divisors, x.dtype)
 
 
