@@ -6,6 +6,7 @@ import pytest
 
 import rockfuse as rf
 from command import rockfuse
+from rockfuse_runtime.program import Alternative, AtMost, Extent
 from support import random
 
 HOSTILE = '</text><script>alert("x")</script>&amp;'
@@ -60,3 +61,25 @@ def test_a_graph_and_a_program_print_their_ops(graph):
         "  sum -> float16[2]",
     ]
     assert str(rf.compile(graph, "gfx942")).splitlines()[1:] == ["  linear + relu", "  sum"]
+
+
+def test_generous_bounds_are_shown_and_run_at_typical_sizes(tmp_path):
+    g = rf.Graph()
+    rows = rf.Dim("rows", 2**24, min=0, multiple_of=2, typical=64)
+    x = g.input("x", (rows, 16))
+    g.output("y", rf.linear(rf.linear(x, random((32, 16))), random((8, 32))).reshape(-1, 32))
+    program, path = rf.compile(g, "gfx942"), tmp_path / "net.rfp"
+    first, *others = program.launches
+    small = Alternative((AtMost(Extent("rows"), 5),), (replace(first, alternatives=()),))
+    replace(program, launches=(replace(first, alternatives=(small,)), *others)).save(path)
+
+    shown = rockfuse("inspect", path, "--report").out
+    assert "rows: 0 to 16777216 in steps of 2, typically 64" in shown
+    assert "cannot reshape" in shown and "Workspace at rows = 64: 8 KiB" in shown
+    assert shown.index("rows <= 5") < shown.index("otherwise")
+    described = rockfuse("inspect", path, "--json", "--html", tmp_path / "page.html").json
+    assert described["typical_workspace_bytes"] == program.workspace_at(rows=64)
+    assert [buffer["nbytes"] for buffer in described["memory_plan"]] == [64 * 32 * 4]
+    assert {"rows <= 5", "8 KiB"} <= set(Page(tmp_path / "page.html").texts)
+    outcome = rockfuse("run", path, "--time")
+    assert "at rows = 64" in outcome.err and "float32[16, 32]" in outcome.out

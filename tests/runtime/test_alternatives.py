@@ -61,7 +61,7 @@ def test_the_step_form_of_a_random_network_trains(seed):
 
 def test_inspect_names_the_step_form_and_plans_its_scratch():
     program = read_program(SAMPLES.with_name("version 2") / "grid_rnn.rfp")
-    rows = [facts.launch_row(program, number) for number in range(len(program.launches))]
+    rows = [row for _, row in facts.launch_rows(program)]
     assert {(row["solver"], row["without room"]) for row in rows if row["without room"]} == {
         ("rnn_grid", "rnn_step")
     }

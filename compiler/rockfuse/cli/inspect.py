@@ -38,10 +38,11 @@ def command(
         for kernel in described["kernels"]:
             kernel.update(reports.get(kernel["name"], {}))
         weights = sum(it.nbytes for it in program.weights.values())
+        described["typical_workspace_bytes"] = facts.typical_workspace(program)
         print_json({**described, "weight_bytes": weights, "memory_plan": list(map(asdict, plan))})
         return
-    print(f"{repr(program)[1:-1]}\n")
-    if rows := [facts.launch_row(program, number) for number in range(len(program.launches))]:
+    print(repr(program)[1:-1], *facts.size_summary(program), "", sep="\n")
+    if rows := [row for _, row in facts.launch_rows(program)]:
         print_table(list(rows[0]), (list(row.values()) for row in rows))
     if reports:
         print()

@@ -16,8 +16,10 @@ from rockfuse.cli import models
 from rockfuse.cli.output import FAILED, complain, print_table
 from rockfuse.graph.graph import Graph
 from rockfuse.graph.reference import reference
+from rockfuse.inspection import facts
 from rockfuse.verification import accuracy, sample_data
-from rockfuse_runtime import Error, Model, dtypes, files, loader
+from rockfuse_runtime import Error, Model, binding, dtypes, files, loader
+from rockfuse_runtime.alternatives import Situation
 from rockfuse_runtime.dtypes import Array
 
 
@@ -62,7 +64,8 @@ def command(
         )
     loaded = api.load(program, device)
     if not arrays and program.inputs:
-        complain("no --input was given, so the inputs are random", "note")
+        where = f", at {facts.listed(program.typical_sizes)}" if program.open_sizes else ""
+        complain(f"no --input was given, so the inputs are random{where}", "note")
         arrays = sample_data.random_inputs(program)
 
     results = loaded.run(arrays)
@@ -109,10 +112,14 @@ def _print_times(model: Model, arrays: dict[str, Array]) -> None:
         complain("these are the simulator's times on the CPU; they say nothing about a GPU", "note")
     repeats, program = 1 if simulated else 10, model.program
     times = model.time_launches(arrays, repeats=repeats)
-    rows = [
-        (program.kernels[it.kernel].name, f"{seconds * 1e6:.1f}")
-        for it, seconds in zip(program.launches, times, strict=True)
-    ]
+    shapes = [arrays[port.name].shape for port in program.inputs]
+    sizes = binding.sizes_of(program.inputs, shapes, program.open_sizes, program.requirements)
+    situation = Situation(sizes, fp16_alt=False, lacks_room=lambda _: False)
+    names = (
+        " + ".join(program.kernels[form.kernel].name for form in situation.choose(launch))
+        for launch in program.launches
+    )
+    rows = [(name, f"{seconds * 1e6:.1f}") for name, seconds in zip(names, times, strict=True)]
     whole = sum(times) if simulated else model.time(arrays)
     print_table(["kernel", "us"], [*rows, ("whole program", f"{whole * 1e6:.1f}")])
 

@@ -54,14 +54,15 @@ def _boxes(program: Program) -> list[_Box]:
         kernel = program.kernels[launch.kernel]
         title = f"{number} {kernel.solver}".strip()
         boxes.append(box := _Box("launch", title, kernel.fused, f"#kernel-{launch.kernel}"))
-        for it in launch.arguments:
-            if it.space in ("input", "output", "workspace"):
-                box.sources[writers.setdefault((it.space, it.name), box)] = it.nbytes
+        for argument in launch.arguments:
+            if argument.space in ("input", "output", "workspace"):
+                writer = writers.setdefault((argument.space, argument.name), box)
+                box.sources[writer] = program.bytes_of(argument, program.typical_sizes)
         box.sources.pop(box, None)
     for port in program.outputs:
         boxes.append(box := _port("output", port))
-        if writer := writers.get(("output", port.name)):
-            box.sources[writer] = port.nbytes(program.symbols)
+        if last := writers.get(("output", port.name)):
+            box.sources[last] = port.nbytes(program.typical_sizes)
     return boxes
 
 
@@ -128,7 +129,7 @@ def _width(text: str) -> int:
 def memory_plan(program: Program) -> Element:
     """Launches run to the right, and offsets downwards."""
     step = _PLAN_WIDTH / max(len(program.launches), 1)
-    scale = _PLAN_HEIGHT / max(program.workspace_bytes, 1)
+    scale = _PLAN_HEIGHT / max(facts.typical_workspace(program), 1)
     blocks = [
         tag(
             "rect",

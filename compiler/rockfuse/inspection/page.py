@@ -39,6 +39,7 @@ def render(program: Program, title: str) -> str:
         "body",
         tag("h1", title),
         tag("p", repr(program)[1:-1]),
+        *(tag("p", line) for line in facts.size_summary(program)),
         tag("nav", *(tag("a", name, href=f"#{name}") for name in sections)),
         *(tag("section", tag("h2", name), *parts, id=name) for name, parts in sections.items()),
     )
@@ -62,8 +63,7 @@ def _stages(program: Program) -> list[dict[str, str]]:
 
 def _launches(program: Program) -> Element:
     table = tag("table")
-    for number, launch in enumerate(program.launches):
-        row = facts.launch_row(program, number)
+    for number, (launch, row) in enumerate(facts.launch_rows(program)):
         if not number:
             table.append(tag("tr", *(tag("th", name) for name in row)))
         cells: list[Element | str] = ["-" if it is None else str(it) for it in row.values()]

@@ -87,7 +87,7 @@ def replay(job: Job, task: Task, program: Program, device: Device | None) -> Res
 
 
 def port_bytes(program: Program) -> int:
-    return sum(port.nbytes(program.symbols) for port in (*program.inputs, *program.outputs))
+    return sum(port.nbytes(program.typical_sizes) for port in (*program.inputs, *program.outputs))
 
 
 def _drops_bits(job: Job, program: Program) -> bool:
