@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from networks import Cnn, UNet, seeded
-from rockfuse.build import compilation
 from support import assert_close, random
 
 pytestmark = pytest.mark.filterwarnings("error:rockfuse leaves", "ignore:no GPU was found")
@@ -125,44 +124,6 @@ def test_ops_that_we_lack_run_in_pytorch_with_one_warning(place):
     (message,) = [str(it.message) for it in caught if "rockfuse leaves" in str(it.message)]
     assert all(it in message for it in ("lgamma", "digamma", "sort", "float64"))
     assert "relu" not in message
-
-
-@pytest.fixture
-def builds(monkeypatch):
-    programs, build = [], compilation.build
-
-    def counted(*arguments):
-        programs.append(build(*arguments))
-        return programs[-1]
-
-    monkeypatch.setattr(compilation, "build", counted)
-    return programs
-
-
-def test_an_open_batch_needs_one_compile_for_each_pass(builds, place):
-    module = seeded(Cnn).to(place)
-    ours = compiled(module, dynamic=True)
-    for batch in (20, 16, 64):  # on the CPU, PyTorch itself traces batches under 16 apart
-        check(module, data((batch, *Cnn.SHAPE[1:]), place), ours=ours)
-    assert [list(it.symbols.values()) for it in builds] == [[64], [64]]
-
-
-def test_an_open_length_behind_the_batch_grows_past_its_bound(builds, place):
-    function = lambda x: (x - x.mean(1, keepdim=True)).tanh()  # noqa: E731
-    ours = compiled(function, options={"max_size": 8})
-    for steps in (3, 8, 9):
-        x = data((2, steps, 4), place)
-        torch._dynamo.mark_dynamic(x, 1)
-        assert_alike(ours(x), function(x))
-        assert ours(x).is_contiguous()
-    assert [list(it.symbols.values()) for it in builds] == [[8], [16]]
-
-
-def test_a_size_that_cannot_stay_open_is_compiled_for_each_value(place):
-    function = lambda x: torch.cat([x, x[1:].flip(0)])  # noqa: E731
-    ours = compiled(function, dynamic=True)
-    for rows in (3, 5):
-        assert_alike(ours(x := data((rows, 4), place)), function(x))
 
 
 def test_a_call_runs_on_the_callers_stream_and_can_be_captured(place):

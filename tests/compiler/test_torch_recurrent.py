@@ -55,12 +55,11 @@ def test_relu_rnn_without_a_batch(place):
     check(*pair("RNN", place, 5, 8, nonlinearity="relu"), (4, 5), [(1, 8)])
 
 
-def test_one_compile_serves_1_to_600_steps_and_smaller_batches(place):
+def test_one_compile_serves_any_steps_and_any_batch(place):
     ours, theirs = pair("LSTM", place, 4, 8)
-    for steps, batch in ((1, 3), (600, 3), (17, 2)):
+    for steps, batch in ((1, 3), (600, 3), (17, 2), (1025, 1), (2, 70)):
         check(ours, theirs, (steps, batch, 4), differentiate=False)
     assert len(ours._passes) == 1
-    check(ours, theirs, (1025, 1, 4), differentiate=False)
     for clone in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         assert torch.equal(clone.weight_hh_l0, ours.weight_hh_l0)
 

@@ -12,9 +12,10 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 
-from rockfuse.torch import conversion, fakes, tracing
+from rockfuse.torch import conversion, fakes, scalars, sharing, tracing
 from rockfuse.torch.aten import resampling
 from rockfuse.torch.aten.windows import PLACES_OF_MAXIMA
+from rockfuse.torch.bounds import Bounds
 from rockfuse.torch.runner import Settings
 from rockfuse.torch.schedule import Schedule
 
@@ -28,11 +29,13 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """`options` are the fields of `Settings`. `mode="max-autotune"` tunes."""
     settings = Settings.of({"tune": str(mode).startswith("max-autotune"), **(options or {})})
+    bounds = Bounds(module, example_inputs, settings.max_size)
 
     def compiler(traced: fx.GraphModule, _: object, warns: bool = False) -> Callable[..., Any]:
+        scalars.normalize_casts(traced.graph)
         if warns:
             _warn(traced)
-        return make_boxed_func(Schedule(traced, settings))
+        return make_boxed_func(Schedule(traced, settings, bounds))
 
     # PyTorch copies an output's gradient into that output's strides, even where they overlap.
     outputs = [
@@ -49,8 +52,13 @@ def compile_graph(
         )(module, example_inputs)
 
 
+# `torch.compiler.reset` calls this.
+compile_graph.reset = sharing.forget_programs  # type: ignore[attr-defined]
+
+
 def _partition(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
     """Our gradient of a maximum finds its place again, so the forward pass need not store it."""
+    scalars.normalize_casts(joint.graph)
     for node in joint.graph.nodes:
         if node.target in PLACES_OF_MAXIMA and not conversion.obstacle(node):
             node.update_arg(len(node.args) - 1, None)
@@ -60,7 +68,9 @@ def _partition(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _warn(module: fx.GraphModule) -> None:
-    calls = (it for it in module.graph.nodes if it.op == "call_function")
-    if missing := {conversion.obstacle(it) for it in calls if fakes.tensors_of(it)} - {""}:
+    calls = [node for node in module.graph.nodes if node.op == "call_function"]
+    on_host = set(scalars.on_host(calls))
+    on_tensors = (node for node in calls if fakes.tensors_of(node) and node not in on_host)
+    if missing := set(map(conversion.obstacle, on_tensors)) - {""}:
         listed = "; ".join(sorted(missing))
         warnings.warn(f"rockfuse leaves these ops to PyTorch: {listed}", stacklevel=2)

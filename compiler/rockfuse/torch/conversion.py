@@ -12,23 +12,19 @@ from torch import fx
 from rockfuse.graph.graph import Graph
 from rockfuse.graph.nodes import Node
 from rockfuse.graph.operation import labelled
+from rockfuse.graph.primitives import agree, is_real, widen
 from rockfuse.graph.primitives import convert as convert_type
-from rockfuse.graph.primitives import is_real, widen
 from rockfuse.graph.tensor import Tensor
 from rockfuse.torch import aten
-from rockfuse.torch.fakes import (
-    evaluate,
-    is_supported,
-    shape_of,
-    symbol_hints,
-    tensors_in,
-    tensors_of,
-)
-from rockfuse_dialects.sizes import Size
+from rockfuse.torch.fakes import is_supported, symbol_hints, tensors_in, tensors_of
+from rockfuse.torch.symbols import Translation
+from rockfuse_dialects.sizes import is_open
 from rockfuse_runtime import Error, dtypes
 
 # The traced result already shows what these ask for.
 _IGNORED = {"device", "layout", "memory_format", "non_blocking", "pin_memory", "implicit"}
+# Like the pointwise ops, these take a number as data.
+_FILLING = {"full", "full_like", "fill", "scalar_tensor", "arange"}
 # These convert their operand, or only order its values.
 _READ_ANY_TYPE = {"_to_copy", "copy", "cat", "sum", "mean", "prod", "cumsum", "argmax", "argmin"}
 
@@ -43,40 +39,48 @@ def obstacle(node: fx.Node) -> str:
         return obstacle(node.args[0])
     if not aten.has(node.target) or not tensors_of(node):
         return str(node.target)
-    graph, symbols, place = Graph(), symbol_hints(node), tensors_of(node)[0].device
+    symbols, place = symbol_hints(node), tensors_of(node)[0].device
     try:
         if None in symbols.values():
             raise Error("a size depends on the data")
-        operands = {}
         for operand in filter(tensors_of, node.all_input_nodes):
             fake = operand.meta["val"]
             if fake.device != place and (fake.ndim or fake.device.type != "cpu"):
                 raise Error("it moves data between devices")
             _check_supported("on", fake)
-            operands[operand] = graph.input(operand.name, shape_of(fake, symbols), fake.dtype)
-        convert(node, graph, operands, symbols)
+        convert_alone(node, Translation(Graph(), symbols))
     except Error as error:
         return f"{node.target} ({error})"
     return ""
 
 
-def convert(
-    node: fx.Node, graph: Graph, tensors: Mapping[fx.Node, Any], symbols: Mapping[Any, Size]
-) -> Any:
+def convert_alone(node: fx.Node, sizes: Translation) -> None:
+    """Raises if the op refuses these sizes."""
+    traced = {operand: operand.meta["val"] for operand in filter(tensors_of, node.all_input_nodes)}
+    operands = {
+        operand: sizes.graph.input(operand.name, sizes.shape(fake), fake.dtype)
+        for operand, fake in traced.items()
+    }
+    convert(node, operands, sizes)
+
+
+def convert(node: fx.Node, tensors: Mapping[fx.Node, Any], sizes: Translation) -> Any:
     if node.target is operator.getitem:
         return tensors[node.args[0]][node.args[1]]
-    traced, first = node.meta["val"], tensors_of(node)[0]
+    traced, first, name = node.meta["val"], tensors_of(node)[0], aten.name_of(node.target)
     _check_supported("to", first)
     _check_unsigned(node)
     dtype = dtypes.as_dtype(first.dtype)
-    like = graph.add(Node("splat", (), shape_of(first, symbols), dtype, {"number": 0}))
+    like = sizes.graph.add(Node("splat", (), sizes.shape(first), dtype, {"number": 0}))
 
-    sizes = [it for it in node.all_input_nodes if it not in tensors]
-    computes_with_sizes = bool(sizes) and torch.Tag.pointwise in node.target.tags
+    numbers = [source for source in node.all_input_nodes if source not in tensors]
+    computes_with_sizes = bool(numbers) and torch.Tag.pointwise in node.target.tags
 
     def operand(source: fx.Node) -> Any:
-        if source in sizes:
-            return evaluate(source.meta["val"], symbols, like if computes_with_sizes else None)
+        if source in numbers:
+            is_data = computes_with_sizes or name in _FILLING
+            value = source.meta["val"]
+            return sizes.data(value, like) if is_data else sizes.number(value)
         # A size is data only once the program runs, and must not be rounded to 16 bits then.
         return (
             widen(tensors[source])
@@ -87,21 +91,25 @@ def convert(
     arguments, keywords = fx.map_arg((node.args, node.kwargs), operand)
     arguments = [list(it) if isinstance(it, list) else it for it in arguments]
     keywords = {key: it for key, it in keywords.items() if key not in _IGNORED}
-    with labelled(aten.name_of(node.target)):
+    with labelled(name):
         try:
             results = aten.apply(node, like, arguments, keywords)
         except Exception as error:  # a converter knows only the arguments that it supports
             raise Error(str(error)) from None
         if isinstance(traced, torch.Tensor):
-            return _as_traced(results, traced, symbols)
-        return [_as_traced(*pair, symbols) for pair in zip(results, traced, strict=True)]
+            return _as_traced(results, traced, sizes)
+        return [_as_traced(*pair, sizes) for pair in zip(results, traced, strict=True)]
 
 
-def _as_traced(result: Tensor | None, fake: Any, symbols: Mapping[Any, Size]) -> Tensor | None:
+def _as_traced(result: Tensor | None, fake: Any, sizes: Translation) -> Tensor | None:
+    """PyTorch's guards may prove sizes equal that we cannot. Those become conditions."""
     if result is None or fake is None:
         return None
-    if result.shape != shape_of(fake, symbols):
-        raise Error(f"its result has the shape {result.shape}, not {tuple(fake.shape)}")
+    if result.shape != (shape := sizes.shape(fake)):
+        complaint = f"its result has the shape {result.shape}, not {shape}"
+        if not is_open(*result.shape, *shape):
+            raise Error(complaint)
+        result = agree(result, shape, complaint)
     # Only a view gives uint8, and we hold that as int32.
     return (
         result if fake.dtype == torch.uint8 else convert_type(result, dtypes.as_dtype(fake.dtype))

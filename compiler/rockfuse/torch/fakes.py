@@ -3,30 +3,19 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Iterable, Mapping, Sequence
-from functools import reduce
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
 
-from rockfuse.graph.primitives import size_of
-from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Shape, Size
-from rockfuse_runtime import Error, dtypes
+from rockfuse_runtime import dtypes
 from rockfuse_runtime.layout import Layout
 
 _TYPES = {getattr(torch, dtype.name) for dtype in dtypes.SPELLINGS}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_OPERATIONS = {
-    **dict.fromkeys(["Add", "ToFloat"], operator.add),
-    **dict.fromkeys(["IntTrueDiv", "FloatTrueDiv"], operator.truediv),
-    "Mul": operator.mul,
-}
 
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
@@ -35,6 +24,10 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def has_gpu(nodes: Iterable[fx.Node]) -> bool:
+    return any(fake.is_cuda for node in nodes for fake in tensors_of(node))
 
 
 def is_supported(fake: torch.Tensor) -> bool:
@@ -67,36 +60,6 @@ def symbol_hints(node: fx.Node) -> dict[Any, Any]:
 def hints(sizes: Iterable[Any]) -> list[int]:
     """The values that the sizes had as PyTorch traced them. Asking for them adds no guard."""
     return [it.node.hint if isinstance(it, torch.SymInt) else it for it in sizes]
-
-
-def evaluate(value: Any, symbols: Mapping[Any, Size], beside: Tensor | None = None) -> Any:
-    """A traced number, as a plain one or a multiple of the open size; or as a tensor `beside`."""
-    if not isinstance(value, SYMBOLIC):
-        return value
-    fixed = {key: sympy.Integer(it) for key, it in symbols.items() if isinstance(it, int)}
-    expression = value.node.expr.xreplace(fixed)
-    if not expression.free_symbols:
-        return value.node.pytype(expression)
-    if beside is not None:
-        return _as_tensor(expression, symbols, beside)
-    factor, symbol = expression.as_coeff_Mul()
-    if symbol not in symbols or not (factor.is_Integer and factor > 0):
-        raise Error(f"the size {expression} is no multiple of an open one")
-    return symbols[symbol] * int(factor)
-
-
-def _as_tensor(expression: Any, symbols: Mapping[Any, Size], beside: Tensor) -> Any:
-    if expression.is_Number:
-        return int(expression) if expression.is_Integer else float(expression)
-    if expression.is_Symbol:
-        return size_of(beside, symbols[expression])
-    if (operation := _OPERATIONS.get(type(expression).__name__)) is None:
-        raise Error(f"cannot compute {expression} from an open size")
-    return reduce(operation, (_as_tensor(it, symbols, beside) for it in expression.args))
-
-
-def shape_of(fake: torch.Tensor, symbols: Mapping[Any, Size]) -> Shape:
-    return tuple(evaluate(size, symbols) for size in fake.shape)
 
 
 def dense_layout(fake: torch.Tensor) -> Layout | None:

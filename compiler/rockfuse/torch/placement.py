@@ -82,7 +82,7 @@ def _places(calls: list[fx.Node], known: set[fx.Node]) -> Places:
     Beside work on a GPU, CPU tensors stay on the host: copying them would stall the caller's
     stream, and break its capture.
     """
-    has_gpu = any(tensor.is_cuda for node in calls for tensor in fakes.tensors_of(node))
+    has_gpu = fakes.has_gpu(calls)
     places: Places = {}
     for node in calls:
         if _whole(node) in places:

@@ -16,12 +16,9 @@ from rockfuse.graph.nodes import Network
 from rockfuse.graph.simplify import simplify
 from rockfuse.torch.runner import Runner, Settings, random_state
 from rockfuse_runtime import Error
+from rockfuse_runtime.sizes import Sizes
 
-_STEPS_BOUND = 1024
-# The workspace follows the bound, so past this many hidden values it stays near the real steps.
-_MAX_SPARE_VALUES = 1 << 28
-# A program also serves a smaller batch, filled up with zeros, if that wastes little.
-_SMALL_BATCH, _MAX_FILLING = 64, 4
+_BOUND = 1 << 24
 _STATES = ("h", "c")
 _LAYERS: dict[str, Callable[..., Any]] = {
     "LSTM": lambda x, weights, state, **options: rf.lstm(x, weights, state or None, **options),
@@ -48,10 +45,13 @@ class _Kind:
 
 
 class _Passes:
-    """The forward program, and the backward one where something needs a gradient."""
+    """The forward program, and the backward one where something needs a gradient.
 
-    def __init__(self, kind: _Kind, tensors: Tensors, steps: int, batch: int) -> None:
-        self.kind, self.steps, self.batch = kind, steps, batch
+    Both take any steps and any batch, and are tuned for those of `tensors`.
+    """
+
+    def __init__(self, kind: _Kind, tensors: Tensors) -> None:
+        self.kind = kind
         graph = rf.Graph()
         self.results = self._build(graph, tensors)
         self.forward, self.backward = (
@@ -60,7 +60,13 @@ class _Passes:
 
     def _build(self, graph: rf.Graph, tensors: Tensors) -> list[str]:
         shapes: dict[str, Any] = {name: it.shape for name, it in tensors.items()}
-        shapes["x"] = (rf.Dim("steps", self.steps), *shapes["x"][1:])
+        steps, batch = (
+            rf.Dim(name, _BOUND, typical=size) for name, size in _sizes_of(tensors["x"]).items()
+        )
+        shapes["x"] = (steps, batch, shapes["x"][2])
+        shapes["lengths"] = (batch,)
+        for name in shapes.keys() & _STATES:
+            shapes[name] = (shapes[name][0], batch, shapes[name][2])
         given = {name: graph.input(name, shapes[name], it.dtype) for name, it in tensors.items()}
         graph.random_state = given.get("random")
         weights = {name: it for name, it in given.items() if name.startswith(("weight", "bias"))}
@@ -88,9 +94,15 @@ class _Passes:
         return Runner(Source(*simplify(network, graph.weights)), self.kind.place, Settings())
 
 
-def _run(runner: Runner | None, tensors: Mapping[str, torch.Tensor], steps: int) -> Tensors:
+def _sizes_of(x: torch.Tensor) -> dict[str, int]:
+    return {"steps": x.shape[0], "batch": x.shape[1]}
+
+
+def _run(runner: Runner | None, tensors: Mapping[str, torch.Tensor], sizes: Sizes) -> Tensors:
     assert runner is not None
-    outputs = runner([tensors[it.name] for it in runner.program.inputs], {"steps": steps})
+    for requirement in runner.requirements:
+        requirement.check(sizes)
+    outputs = runner([tensors[it.name] for it in runner.program.inputs], runner.prepare(sizes))
     return {it.name: tensor for it, tensor in zip(runner.program.outputs, outputs, strict=True)}
 
 
@@ -98,8 +110,8 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, passes: _Passes, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         tensors = dict(zip(passes.kind.names, inputs, strict=True))
-        context.passes, context.steps = passes, len(tensors["x"])
-        tensors |= _run(passes.forward, tensors, context.steps)
+        context.passes, context.sizes = passes, _sizes_of(tensors["x"])
+        tensors |= _run(passes.forward, tensors, context.sizes)
         if passes.backward is not None:
             context.names = [it.name for it in passes.backward.program.inputs if it.name in tensors]
             context.save_for_backward(*map(tensors.__getitem__, context.names))
@@ -111,12 +123,12 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
         passes = context.passes
         tensors = dict(zip(context.names, context.saved_tensors, strict=True))
         tensors |= {f"d {name}": it for name, it in zip(passes.results, seeds, strict=True)}
-        gradients = _run(passes.backward, tensors, context.steps)
+        gradients = _run(passes.backward, tensors, context.sizes)
         return None, *(gradients.get(f"d {name}") for name in passes.kind.names)
 
 
 class _Compiled(torch.nn.RNNBase):  # type: ignore[misc]
-    """Programs take any number of steps up to a bound of 1024 or more, which grows as needed."""
+    """Its programs take any number of steps, and any batch."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: it for key, it in super().__getstate__().items() if key != "_passes"}
@@ -164,9 +176,10 @@ class _Compiled(torch.nn.RNNBase):  # type: ignore[misc]
         kind = _Kind(
             self.mode, x.device, tensors["x"].dtype, tuple(tensors), tuple(wanted), dropout
         )
-        passes, batch = self._passes_for(kind, tensors), x.shape[1]
-        results = _Function.apply(passes, *_filled(tensors, passes.batch).values())
-        return [it if batch == passes.batch else it[:, :batch].contiguous() for it in results]
+        known: dict[_Kind, _Passes] = self.__dict__.setdefault("_passes", {})
+        if kind not in known:
+            known[kind] = _Passes(kind, tensors)
+        return list(_Function.apply(known[kind], *tensors.values()))
 
     def _check(self, tensors: Tensors, states: int) -> None:
         x = tensors["x"]
@@ -175,6 +188,8 @@ class _Compiled(torch.nn.RNNBase):  # type: ignore[misc]
                 f"the input must be (steps, batch, {self.input_size}) and not empty, "
                 f"but its shape is {tuple(x.shape)}"
             )
+        if max(x.shape[:2]) > _BOUND:
+            raise Error(f"the steps and the batch must be at most {_BOUND:,}, not {x.shape[:2]}")
         widths = [self.proj_size or self.hidden_size, self.hidden_size][: 1 + (self.mode == "LSTM")]
         front = (self.num_layers * (1 + self.bidirectional), x.shape[1])
         shapes = [tuple(tensors[name].shape) for name in _STATES[:states]]
@@ -187,29 +202,6 @@ class _Compiled(torch.nn.RNNBase):  # type: ignore[misc]
                 raise Error(
                     f"the input is {x.dtype} on {x.device}, but {name} is {it.dtype} on {it.device}"
                 )
-
-    def _passes_for(self, kind: _Kind, tensors: Tensors) -> _Passes:
-        steps, batch = tensors["x"].shape[:2]
-        known: dict[tuple[_Kind, int], _Passes] = self.__dict__.setdefault("_passes", {})
-        room = range(batch, max(_SMALL_BATCH, _MAX_FILLING * batch) + 1)
-        batch = min(
-            (size for other, size in known if other == kind and size in room), default=batch
-        )
-        if (kind, batch) not in known or known[kind, batch].steps < steps:
-            spare = min(_STEPS_BOUND, _MAX_SPARE_VALUES // (batch * self.hidden_size))
-            bound = max(spare, 1 << (steps - 1).bit_length())
-            known[kind, batch] = _Passes(kind, _filled(tensors, batch), bound, batch)
-        return known[kind, batch]
-
-
-def _filled(tensors: Tensors, batch: int) -> Tensors:
-    if not (more := batch - tensors["x"].shape[1]):
-        return tensors
-    amounts = {"lengths": (0, more)} | dict.fromkeys(("x", *_STATES), (0, 0, 0, more))
-    return {
-        name: torch.nn.functional.pad(it, amounts[name]) if name in amounts else it
-        for name, it in tensors.items()
-    }
 
 
 class LSTM(_Compiled, torch.nn.LSTM):  # type: ignore[misc]

@@ -12,21 +12,23 @@ import torch
 from rockfuse import api
 from rockfuse.build.compilation import Source
 from rockfuse.build.options import Options
+from rockfuse.torch import sharing
 from rockfuse_runtime import DeviceArray, Error, binding, forking
 from rockfuse_runtime.arrays import ALIGNMENT
 from rockfuse_runtime.errors import unknown
 from rockfuse_runtime.executor import Executor
-from rockfuse_runtime.program import Port, resolve
+from rockfuse_runtime.program import Port
+from rockfuse_runtime.sizes import Extent, Sizes, resolve
 
 Strides = tuple[int, ...]
 
-# A caller's graph holds the addresses of our kernels and workspace, and we cannot see when it goes.
+# A caller's graph holds the addresses of our kernels, and we cannot see when it goes.
 _CAPTURED: set[Executor] = set()
 
 
 @dataclass(frozen=True)
 class Settings:
-    """`device` runs CPU tensors. `max_size` is the least bound of a size that varies."""
+    """`device` runs CPU tensors. `max_size`, if given, is the first bound of an open size."""
 
     device: str = "auto"
     target: str | None = None
@@ -34,7 +36,7 @@ class Settings:
     deterministic: bool = True
     solver: str | None = None
     tune: bool = False
-    max_size: int = 64
+    max_size: int | None = None
 
     @staticmethod
     def of(options: Mapping[str, object]) -> Settings:
@@ -53,7 +55,7 @@ class _Form:
     dtype: torch.dtype
 
     @staticmethod
-    def of(port: Port, sizes: Mapping[str, int]) -> _Form:
+    def of(port: Port, sizes: Sizes) -> _Form:
         shape = resolve(port.shape, sizes)
         return _Form(shape, port.layout.strides(shape), getattr(torch, port.dtype))
 
@@ -79,8 +81,21 @@ class _Form:
         return self.empty(tensor.device).copy_(tensor)
 
 
+@dataclass(frozen=True)
+class Call:
+    """What a runner needs at some sizes. `forms` has the inputs and then the outputs."""
+
+    sizes: Sizes
+    forms: list[_Form]
+    # For each output: its form, the strides that it gets, and whether the program can write those.
+    outputs: list[tuple[_Form, Strides | None, bool]]
+
+
 class Runner:
-    """Takes the program's inputs in order, with the shapes and types that it was built for."""
+    """Takes the program's inputs in order, with the shapes and types that it was built for.
+
+    Empty inputs at the end may be left out. The caller checks the `requirements`.
+    """
 
     def __init__(self, source: Source, place: torch.device, settings: Settings) -> None:
         if place.type not in ("cpu", "cuda"):
@@ -95,70 +110,105 @@ class Runner:
             options = Options(
                 target, settings.allow_tf32, settings.deterministic, settings.solver or ""
             )
-            self.program = api.build(source, options, device if settings.tune else None)
+            self.program = sharing.program_for(source, options, device if settings.tune else None)
             self._device = api.open_device(device, target)
-            self._executor = Executor(self.program, self._device)
+            stream = torch.cuda.current_stream(place).cuda_stream if self._on_gpu else 0
+            workspace = sharing.workspace_for(self._device, stream)
+            self._executor = Executor(self.program, self._device, workspace=workspace)
+        of_kernels = (own for kernel in self.program.kernels for own in kernel.requirements)
+        self.requirements = list(dict.fromkeys([*self.program.requirements, *of_kernels]))
         self._ports = (*self.program.inputs, *self.program.outputs)
+        self._fixed_forms = [
+            None if any(isinstance(size, Extent) for size in port.shape) else _Form.of(port, {})
+            for port in self._ports
+        ]
         self._lock = forking.freed_in_child(threading.Lock())
-        self._sizes: Mapping[str, int] | None = None
-        self._forms: list[_Form] = []
-        self._shared: dict[int, DeviceArray] = {}
+        # By port, from the last call: the array, and a CPU scalar's copy on the GPU.
+        self._arrays: dict[int, DeviceArray] = {}
+        self._scalars: dict[int, tuple[object, torch.Tensor]] = {}
 
-    def __call__(
-        self,
-        inputs: Sequence[torch.Tensor],
-        sizes: Mapping[str, int],
-        strides: Sequence[Strides | None] | None = None,
-    ) -> list[torch.Tensor]:
+    def prepare(self, sizes: Sizes, strides: Sequence[Strides | None] | None = None) -> Call:
         """The outputs get the `strides` that are given for them, and else the program's own."""
+        forms = [
+            fixed or _Form.of(port, sizes)
+            for port, fixed in zip(self._ports, self._fixed_forms, strict=True)
+        ]
+        results = forms[len(self.program.inputs) :]
+        outputs = [
+            (form, wanted, wanted is None or form.allows(wanted))
+            for form, wanted in zip(results, strides or [None] * len(results), strict=True)
+        ]
+        return Call({name: sizes[name] for name in self.program.symbols}, forms, outputs)
+
+    def __call__(self, inputs: Sequence[torch.Tensor], call: Call) -> list[torch.Tensor]:
+        outputs, written = [], []
+        for form, strides, in_place in call.outputs:
+            outputs.append(form.empty(self._place, strides))
+            written.append(outputs[-1] if in_place else form.empty(self._place))
         with self._lock:
-            if sizes != self._sizes:
-                self._forms = [_Form.of(port, sizes) for port in self._ports]
-                self._sizes, self._shared = sizes, {}
-            forms = self._forms[len(inputs) :]
-            outputs, written = [], []
-            for form, wanted in zip(forms, strides or [None] * len(forms), strict=True):
-                outputs.append(form.empty(self._place, wanted))
-                in_place = wanted is None or form.allows(wanted)
-                written.append(outputs[-1] if in_place else form.empty(self._place))
             if self._on_gpu:
                 with torch.cuda.device(self._place):
-                    self._run_in_place([*inputs, *written], sizes)
+                    self._run_in_place(inputs, written, call)
             else:
-                self._run_on_copies(inputs, written, sizes)
+                self._run_on_copies(inputs, written, call)
         for output, own in zip(outputs, written, strict=True):
             if own is not output:
                 output.copy_(own)
         return outputs
 
-    def _run_in_place(self, tensors: list[torch.Tensor], sizes: Mapping[str, int]) -> None:
-        """DLPack takes longer than many kernels, so a tensor that has not moved skips it."""
-        stream, shared = torch.cuda.current_stream(self._place).cuda_stream, self._shared
-        for number, (form, tensor) in enumerate(zip(self._forms, tensors, strict=True)):
-            if not tensor.is_cuda:  # a scalar: as a kernel's argument, it needs no copy and no wait
-                tensor = form.empty(self._place).fill_(tensor.item())
-            tensors[number] = tensor = form.holding(tensor)
-            if number not in shared or shared[number].address != tensor.data_ptr():
-                shared[number] = DeviceArray.borrow(self._device, tensor.detach(), stream).unowned()
-        if torch.cuda.is_current_stream_capturing():
+    def _run_in_place(
+        self, inputs: Sequence[torch.Tensor], outputs: list[torch.Tensor], call: Call
+    ) -> None:
+        stream, arrays = torch.cuda.current_stream(self._place).cuda_stream, self._arrays
+        captured = torch.cuda.is_current_stream_capturing()
+        left_out = [None] * (len(self.program.inputs) - len(inputs))
+        # The list keeps each copy alive until the launches are queued.
+        tensors = [*inputs, *left_out, *outputs]
+        for number, (form, tensor) in enumerate(zip(call.forms, tensors, strict=True)):
+            address = 0
+            if tensor is not None:
+                if not tensor.is_cuda:
+                    tensor = self._on_device(number, tensor, stream, captured)
+                tensors[number] = tensor = form.holding(tensor)
+                address = tensor.data_ptr()
+            known = arrays.get(number)
+            if known is None or known.address != address or known.shape != form.shape:
+                port = self._ports[number]
+                arrays[number] = DeviceArray(
+                    self._device, form.shape, port.element, port.layout, address, None, stream
+                )
+        if captured:
             _CAPTURED.add(self._executor)
-            self._executor.enqueue_for_capture(list(shared.values()), sizes, stream)
+            self._executor.enqueue_for_capture(list(arrays.values()), call.sizes, stream)
         else:
-            self._executor.enqueue(list(shared.values()), sizes, stream)
+            self._executor.enqueue(list(arrays.values()), call.sizes, stream)
+
+    def _on_device(
+        self, number: int, scalar: torch.Tensor, stream: int, captured: bool
+    ) -> torch.Tensor:
+        """A fill needs no copy and no wait, and a value that stays needs no fill."""
+        value = scalar.item()
+        key = (repr(value), stream)  # tells -0.0 from 0.0
+        if not captured and number in self._scalars and self._scalars[number][0] == key:
+            return self._scalars[number][1]
+        filled = torch.full((), value, dtype=scalar.dtype, device=self._place)
+        if not captured:
+            self._scalars[number] = key, filled
+        return filled
 
     def _run_on_copies(
-        self, inputs: Sequence[torch.Tensor], outputs: list[torch.Tensor], sizes: Mapping[str, int]
+        self, inputs: Sequence[torch.Tensor], outputs: list[torch.Tensor], call: Call
     ) -> None:
         arrays = [
             self._device.empty(form.shape, port.element, port.layout)
-            for port, form in zip(self._ports, self._forms, strict=True)
+            for port, form in zip(self._ports, call.forms, strict=True)
         ]
-        for array, form, tensor in zip(arrays, self._forms, inputs, strict=False):
+        for array, form, tensor in zip(arrays, call.forms, inputs, strict=False):
             if tensor.numel():
                 array.write(binding.on_host("an input", form.holding(tensor).detach()))
-        self._executor.enqueue(arrays, sizes, 0)
+        self._executor.enqueue(arrays, call.sizes, 0)
         self._executor.signals.check()
-        for array, tensor in zip(arrays[len(inputs) :], outputs, strict=True):
+        for array, tensor in zip(arrays[len(self.program.inputs) :], outputs, strict=True):
             if tensor.numel():
                 binding.on_host("an output", tensor)[...] = array.numpy()
 

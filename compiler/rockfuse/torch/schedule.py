@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from rockfuse.torch import fakes, placement
+from rockfuse.torch import fakes, placement, scalars
+from rockfuse.torch.bounds import Bounds
 from rockfuse.torch.runner import Settings
-from rockfuse.torch.segments import Segment, Symbols, Values, run_in_pytorch
+from rockfuse.torch.segments import Segment, Values, run_in_pytorch
+from rockfuse.torch.symbols import Term, evaluator
+from rockfuse.torch.variants import Numbers
+
+_Step = Callable[[Values, Numbers], None]
 
 
 class Schedule:
-    def __init__(self, module: fx.GraphModule, settings: Settings) -> None:
+    def __init__(self, module: fx.GraphModule, settings: Settings, bounds: Bounds) -> None:
         *nodes, self._end = module.graph.nodes
         self._inputs = [node for node in nodes if node.op == "placeholder"]
         self._constants = {
@@ -29,15 +33,25 @@ class Schedule:
         known = {node for node in calls if fakes.symbols_of(node) <= self._origins.keys()}
         # Sizes follow from the symbols, so they need no place in the order.
         sizes = {node: None for node in calls if node in known and fakes.is_size(node)}
-        self._sizes = lru_cache(256)(partial(_evaluate, list(sizes), list(self._origins)))
-        groups = placement.groups([node for node in calls if node not in sizes], known, self._end)
+        self._sizes, symbols = list(sizes), list(self._origins)
+        self._evaluate = evaluator(symbols, (node.meta["val"] for node in sizes))
+        self._on_host = scalars.on_host([node for node in calls if node in known])
+        early = {*sizes, *self._on_host}
+        groups = placement.groups([node for node in calls if node not in early], known, self._end)
+
+        def step(group: placement.Group) -> _Step:
+            if group.place is None:
+                return lambda values, _: run_in_pytorch(group.nodes, values)
+            results = (node for node in group.nodes if node in needed)
+            outputs = [node for node in results if not placement.is_view(node)]
+            return Segment(group, outputs, symbols, settings, bounds)
 
         # Each step, and the values that it is the last to read: dropping them frees their memory.
-        self._steps: list[tuple[Callable[[Values, Symbols], None], list[fx.Node]]] = []
-        needed, made = set(self._end.all_input_nodes), set(calls) - sizes.keys()
+        self._steps: list[tuple[_Step, list[fx.Node]]] = []
+        needed, made = set(self._end.all_input_nodes), set(calls) - early
         for group in reversed(groups):
             spent = [node for node in group.operands if node in made and node not in needed]
-            self._steps.append((_step(group, needed, settings), spent))
+            self._steps.append((step(group), spent))
             needed.update(group.operands)
         self._steps.reverse()
 
@@ -46,26 +60,18 @@ class Schedule:
             inputs[at] if axis is None else inputs[at].shape[axis]
             for at, axis in self._origins.values()
         )
-        symbols = dict(zip(self._origins, numbers, strict=True))
-        values = self._constants | self._sizes(numbers)
+        values = dict(self._constants)
+        values.update(zip(self._sizes, self._evaluate(*numbers), strict=True))
         values.update(zip(self._inputs, inputs, strict=True))
+        run_in_pytorch(self._on_host, values)
         for step, spent in self._steps:
-            step(values, symbols)
+            step(values, numbers)
             for node in spent:
                 del values[node]
         return fx.map_arg(self._end.args[0], values.__getitem__)
 
 
-def _step(
-    group: placement.Group, needed: set[fx.Node], settings: Settings
-) -> Callable[[Values, Symbols], None]:
-    if group.place is None:
-        return lambda values, _: run_in_pytorch(group.nodes, values)
-    outputs = [node for node in group.nodes if node in needed and not placement.is_view(node)]
-    return Segment(group, outputs, settings)
-
-
-def _origins(inputs: list[fx.Node]) -> dict[Any, tuple[int, int | None]]:
+def _origins(inputs: list[fx.Node]) -> dict[Term, tuple[int, int | None]]:
     """For each symbol, the input that tells its value, and the axis if that is a tensor."""
     found = {}
     for at, node in enumerate(inputs):
@@ -75,8 +81,3 @@ def _origins(inputs: list[fx.Node]) -> dict[Any, tuple[int, int | None]]:
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
                 found[size.node.expr] = (at, axis)
     return found
-
-
-def _evaluate(nodes: list[fx.Node], symbols: list[Any], numbers: tuple[int, ...]) -> Values:
-    values = dict(zip(symbols, numbers, strict=True))
-    return {node: fakes.evaluate(node.meta["val"], values) for node in nodes}

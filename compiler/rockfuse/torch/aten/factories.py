@@ -7,13 +7,11 @@ from typing import Any
 
 import rockfuse as rf
 from rockfuse.graph.ops.dropout import uniform
-from rockfuse.graph.primitives import expand, iota, is_real, size_of
+from rockfuse.graph.primitives import expand, iota, is_real
 from rockfuse.graph.tensor import Tensor
-from rockfuse_dialects.sizes import Expression
 
 
 def _full(like: Tensor, value: Any) -> Tensor:
-    value = size_of(like, value) if isinstance(value, Expression) else value
     return expand(value, like.shape) if isinstance(value, Tensor) else rf.full_like(like, value)
 
 
