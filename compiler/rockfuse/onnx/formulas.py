@@ -16,6 +16,7 @@ import numpy as np
 
 from rockfuse.graph.graph import Graph
 from rockfuse.graph.scaling import scaled_size
+from rockfuse_dialects.expressions import Call, atoms_of
 from rockfuse_dialects.sizes import (
     Condition,
     Expression,
@@ -26,6 +27,7 @@ from rockfuse_dialects.sizes import (
     exact_quotient,
     highest,
     known_divisor,
+    lowest,
     maximum,
     minimum,
 )
@@ -179,7 +181,16 @@ def signs_moved(a: Formula, b: Formula) -> tuple[Size, Size, Formula]:
 
 
 def integer_quotient(a: Formula, b: Formula) -> Formula:
+    """A chain of quotients, as exporters write for a stack of filters, must stay above zero.
+
+    To follow both signs would double the expression at each link.
+    """
     above, below, needed = signs_moved(a, b)
+    is_chained = any(isinstance(atom, Call) and atom.function == "//" for atom in atoms_of(above))
+    is_mostly_positive = highest(above) > -lowest(above)
+    if is_chained and is_mostly_positive and exact_quotient(above, below) is None:
+        reason = "a length that is divided again cannot be negative"
+        return replace(needed, above=above // below).needing(Condition(0, "<=", above, reason))
     return replace(needed, above=truncated(above, below))
 
 
