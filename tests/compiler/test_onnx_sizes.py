@@ -139,6 +139,41 @@ def test_a_call_that_is_too_small_is_refused(body, least, message):
         rf.reference(rf.from_onnx(model, {"x": (rf.Dim("n", 64), 6)}), small)
 
 
+def test_a_stack_of_filters_keeps_a_short_formula():
+    body = " ".join(
+        f"a{i} = Sub(v{i}, three) b{i} = Div(a{i}, two) v{i + 1} = Add(b{i}, one)"
+        for i in range(12)
+    )
+    body = f"v0 = Shape<end=1>(x) {body} y = ConstantOfShape(v12)"
+    model = parse("float[n, 0] x", body, three=[3], **NUMBERS)
+    assert len(repr(rf.from_onnx(model))) < 120
+    check(model, *({"x": np.zeros((n, 0), "f")} for n in (8191, 12_286, 12_287, 50_001)))
+
+
+SQUEEZE_IF_ONE = """y = If(c) <
+        then_branch = a () => (float t) { t = Squeeze(r, axis) },
+        else_branch = b () => (float t) { k = Constant<value_float=2.0>() t = Mul(r, k) }>
+    r = Relu(x) s = Shape(x) d = Gather(s, axis) c = Equal(d, one)"""
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_branch_on_sizes_is_taken_at_import(axis):
+    model = parse("float[n, 1, 3] x", SQUEEZE_IF_ONE, axis=[axis], one=[1])
+    for branch in model.graph.node[0].attribute:
+        branch.g.output[0].ClearField("type")
+    check(model, {"x": random((2, 1, 3))}, {"x": random((9, 1, 3))})
+    if axis == 0:
+        with pytest.raises(rf.Error, match=r"branch that typical sizes take.*n = 1"):
+            graph = rf.from_onnx(model, {"x": (rf.Dim("n", 9), 1, 3)})
+            rf.reference(graph, {"x": random((1, 1, 3))})
+
+
+def test_a_branch_on_data_is_refused():
+    body = SQUEEZE_IF_ONE.replace("s = Shape(x)", "")
+    with pytest.raises(rf.Error, match=r"not supported: If \(1\)"):
+        rf.from_onnx(parse("float[n, 1, 3] x, int64[3] s", body, axis=[0], one=[1]))
+
+
 class Images(nn.Module):
     """An open batch, through the idioms of vision models."""
 

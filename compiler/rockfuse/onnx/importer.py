@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ from rockfuse.graph.tensor import Tensor
 from rockfuse.onnx import arithmetic, folding, opsets, recurrent, resizing, shapes, windows
 from rockfuse.onnx.formulas import Formula
 from rockfuse.onnx.inputs import InputShapes
-from rockfuse.onnx.reading import STANDARD_DOMAINS, ModelSource, Step, read, steps_of
+from rockfuse.onnx.reading import STANDARD_DOMAINS, ModelSource, Step, read, reads, steps_of
 from rockfuse.onnx.values import (
     Converter,
     Known,
@@ -32,7 +32,7 @@ from rockfuse.onnx.values import (
     held_as,
     of_elements,
 )
-from rockfuse_dialects.sizes import Size
+from rockfuse_dialects.sizes import Condition, Size, at_typical
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.dtypes import Array, DType
 
@@ -57,7 +57,7 @@ def import_model(
     """`fixed` gives inputs that are to be constants."""
     model = read(source)
     steps = steps_of(model)
-    constants = {tensor.name: Known(_array(tensor)) for tensor in model.graph.initializer}
+    constants = _constants(model.graph)
     constants |= {name: Known(np.asarray(array)) for name, array in fixed.items()}
     _check_ops(steps, set(constants))
     inputs = [info for info in model.graph.input if info.name not in constants]
@@ -75,12 +75,13 @@ class _Walk:
         self,
         model: onnx.ModelProto,
         steps: Sequence[Step],
-        constants: Mapping[str, Known],
+        constants: Mapping[str, Value],
         inputs: InputShapes,
     ) -> None:
-        self.graph, self.inputs = Graph(), inputs
-        self._values: dict[str, Value] = dict(constants)
-        self._used = {name for step in steps for name in step.proto.input if name}
+        self.graph, self.inputs, self._model = Graph(), inputs, model
+        # A map for the model's graph, and one for each branch that the walk is in.
+        self._values: ChainMap[str, Value] = ChainMap(dict(constants))
+        self._used = {name for step in steps for name in reads(step.proto)}
         self._used |= {info.name for info in model.graph.output}
         for info in model.graph.input:
             if info.name in inputs.shapes:
@@ -100,9 +101,8 @@ class _Walk:
         where = f"{proto.op_type} node {proto.name or ', '.join(proto.output[:1])!r}"
         try:
             given = [self._value(name) if name else None for name in proto.input]
-            results = _results(
-                opsets.checked(Node(proto, step.opset, given, self.graph, self._used))
-            )
+            node = opsets.checked(Node(proto, step.opset, given, self.graph, self._used))
+            results = self._branch(node) if proto.op_type == "If" else _results(node)
         except NeedsValueError as error:
             raise NeedsValueError(f"{where}: {error}", error.inputs) from None
         except _FAULTS as error:
@@ -110,6 +110,24 @@ class _Walk:
         if self._used.intersection(proto.output[len(results) :]):
             raise Error(f"{where}: only its first {len(results)} outputs are supported")
         self._values.update(zip(proto.output, results, strict=False))
+
+    def _branch(self, node: Node) -> Sequence[Value]:
+        """Exporters write an If for `squeeze`. One that open sizes decide goes the typical way."""
+        (condition,) = node.sizes(0)
+        taken = at_typical(condition)
+        reason = f"If node {node.proto.name!r} is compiled for the branch that typical sizes take"
+        self.graph.require(Condition(condition, "==", taken, reason))
+        branch = node.get("then_branch" if taken else "else_branch")
+        steps = steps_of(self._model, branch)
+        self._used |= {name for step in steps for name in reads(step.proto)}
+        self._values = self._values.new_child(_constants(branch))
+        known = {name for name, value in self._values.items() if isinstance(value, Known | Sizes)}
+        _check_ops(steps, known)
+        for step in steps:
+            self._add_step(step)
+        results = [self._value(info.name) for info in branch.output]
+        self._values = self._values.parents
+        return results
 
     def _add_output(self, name: str) -> None:
         value = self._value(name)
@@ -122,6 +140,10 @@ class _Walk:
         if name not in self._values:
             raise Error(f"nothing in the model gives {name!r}")
         return self._values[name]
+
+
+def _constants(graph: onnx.GraphProto) -> dict[str, Value]:
+    return {tensor.name: Known(_array(tensor)) for tensor in graph.initializer}
 
 
 def _array(initializer: onnx.TensorProto) -> Array:
@@ -144,9 +166,9 @@ def _can_fold(proto: onnx.NodeProto) -> bool:
 def _check_ops(steps: Sequence[Step], known: set[str]) -> None:
     missing: Counter[str] = Counter()
     for proto, _ in steps:
-        if _can_fold(proto) and (
-            proto.op_type in ("Shape", "Size") or known.issuperset(filter(None, proto.input))
-        ):
+        is_branch = proto.op_type == "If" and proto.domain in STANDARD_DOMAINS
+        reads_known = proto.op_type in ("Shape", "Size") or known.issuperset(reads(proto))
+        if (is_branch and known.issuperset(proto.input)) or (_can_fold(proto) and reads_known):
             known.update(proto.output)
         elif proto.domain not in STANDARD_DOMAINS or proto.op_type not in CONVERTERS:
             missing[f"{proto.domain}.{proto.op_type}".lstrip(".")] += 1
@@ -209,7 +231,10 @@ def _sizes(node: Node, number: int, elements: Array, dtype: DType) -> Value:
 
 def _converted(node: Node) -> list[Value]:
     if node.proto.op_type not in CONVERTERS:
-        raise Error("it is supported only on values that are known at import")
+        raise Error(
+            "it is supported only on values that are known at import: "
+            "if these follow an open size, give the input a fixed shape"
+        )
     results = CONVERTERS[node.proto.op_type](node)
     if isinstance(results, Known | Sizes):
         return [results]

@@ -47,8 +47,18 @@ def read(source: ModelSource) -> onnx.ModelProto:
     return model
 
 
-def steps_of(model: onnx.ModelProto) -> list[Step]:
-    return _sorted(list(_inlined(model)))
+def steps_of(model: onnx.ModelProto, branch: onnx.GraphProto | None = None) -> list[Step]:
+    """Those of the model's graph, or of a branch within it."""
+    return _sorted(list(_inlined(model, model.graph if branch is None else branch)))
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """Its inputs, and every name that its subgraphs use."""
+    names = [name for name in node.input if name]
+    for attribute in node.attribute:
+        names += [name for inner in attribute.g.node for name in reads(inner)]
+        names += [output.name for output in attribute.g.output]
+    return names
 
 
 def _opset(owner: onnx.ModelProto | onnx.FunctionProto, default: int) -> int:
@@ -56,7 +66,7 @@ def _opset(owner: onnx.ModelProto | onnx.FunctionProto, default: int) -> int:
     return max(versions, default=default)
 
 
-def _inlined(model: onnx.ModelProto) -> Iterator[Step]:
+def _inlined(model: onnx.ModelProto, graph: onnx.GraphProto) -> Iterator[Step]:
     """ONNX's own inliner drops default attributes, and skips functions of another opset."""
     functions = {(own.domain, own.name, own.overload): own for own in model.functions}
     numbers = itertools.count()
@@ -74,7 +84,7 @@ def _inlined(model: onnx.ModelProto) -> Iterator[Step]:
                 body = _body(function, node, f"{function.name}#{number}/")
                 yield from expand(body, _opset(function, opset), depth + 1)
 
-    return expand(model.graph.node, _opset(model, _DEFAULT_OPSET), 0)
+    return expand(graph.node, _opset(model, _DEFAULT_OPSET), 0)
 
 
 def _body(
@@ -105,6 +115,8 @@ def _body(
             given = (
                 attributes.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
             )
+            if given is not None and given.HasField("g"):
+                raise Error(f"{node.op_type} is not supported within function {function.name!r}")
             if given is not None:
                 copy.attribute.append(given)
                 copy.attribute[-1].name = attribute.name
@@ -120,7 +132,10 @@ def _sorted(steps: Sequence[Step]) -> list[Step]:
                 raise Error(f"two nodes of the model give {name!r}")
     sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
     for number, step in enumerate(steps):
-        sorter.add(number, *(producers[name] for name in step.proto.input if name in producers))
+        # A branch may give its result the name of its node's output.
+        own = set(step.proto.output) - set(step.proto.input)
+        needed = (name for name in reads(step.proto) if name in producers and name not in own)
+        sorter.add(number, *(producers[name] for name in needed))
     try:
         sorter.prepare()
     except graphlib.CycleError as error:
