@@ -37,7 +37,8 @@ def has(target: object) -> bool:
 def overloads() -> list[Any]:
     """All for which we have a converter."""
     packets = (getattr(torch.ops.aten, name) for name in _NAMES)
-    return [op for packet in packets for op in packet.op_overloads() if has(op)]
+    ops = (getattr(packet, name) for packet in packets for name in packet.overloads())
+    return list(filter(has, ops))
 
 
 def is_view(target: Any) -> bool:
