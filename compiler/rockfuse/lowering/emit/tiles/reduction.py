@@ -10,7 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from rockfuse.hardware.layouts import Digit, Layout, along, bits, count, packed
+from rockfuse.hardware.layouts import Digit, Digits, Layout, along, bits, count, packed
 from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.lowering.emit.tiles.conversion import through_lds
@@ -43,7 +43,7 @@ def reduce_together(tiles: Sequence[Tile], axis: int, merge: Merge) -> list[Tile
             state, threads[position] = merge(state, others), Digit(None, 2)
 
     if along(threads, axis):
-        state = functools.reduce(merge, _of_all_waves(kernel, state, threads, axis))
+        state = _across_waves(kernel, state, threads, axis, merge)
     pairs = zip(tiles, state, strict=True)
     return [Tile.of_vector(kernel, tile.layout.without(axis), value) for tile, value in pairs]
 
@@ -56,15 +56,19 @@ def _slices(tile: Tile, axis: int) -> list[Value]:
     return list(map(gather, by_place.values()))
 
 
-def _of_all_waves(
-    kernel: KernelBuilder, state: State, threads: Sequence[Digit], axis: int
-) -> list[State]:
+def _across_waves(
+    kernel: KernelBuilder, state: State, threads: Sequence[Digit], axis: int, merge: Merge
+) -> State:
     """In LDS each vector is (wave, run, holder, element), which puts lanes' runs side by side."""
     roles = {axis: 0, None: None}
     digits = tuple(Digit(roles.get(digit.axis, 2), digit.extent) for digit in threads)
     writers = packed(packed(digits, 0, 1), 2, 1)
     readers = tuple(Digit(None, d.extent) if d.axis == 0 else d for d in writers)
     waves, holders = count(along(writers, 0)), count(along(writers, 2))
+
+    width = max(value.width for value in state)
+    if len(state) > 1 and (sharers := math.gcd(width, kernel.threads // holders)) > 1:
+        return _shared_out(kernel, state, (writers, readers), sharers, merge)
 
     parts, layouts = [], []
     for value in state:
@@ -73,4 +77,29 @@ def _of_all_waves(
         vector = (Digit(1, shape[1]), Digit(3, run))
         parts.append(Tile(kernel, Layout(shape, writers, vector), [value]))
         layouts.append(Layout(shape, readers, vector, (Digit(0, waves),)))
-    return list(zip(*(tile.fragments for tile in through_lds(parts, layouts)), strict=True))
+    return _merged(through_lds(parts, layouts), merge)
+
+
+def _shared_out(
+    kernel: KernelBuilder, state: State, digits: tuple[Digits, Digits], sharers: int, merge: Merge
+) -> State:
+    """A merge of several vectors is long. So `sharers` threads each take a part of the elements."""
+    (writers, readers), width = digits, max(value.width for value in state)
+    waves, holders = count(along(writers, 0)), count(along(writers, 2))
+    shape, own = (waves, 1, holders, width), width // sharers
+    whole, part = (Digit(3, width),), (Digit(3, own),)
+    spare = Digit(None, kernel.threads // (holders * sharers))
+    spread = (spare, Digit(2, holders), Digit(3, sharers, own))
+
+    given = [Tile(kernel, Layout(shape, writers, whole), [value.splat(width)]) for value in state]
+    taken = through_lds(given, [Layout(shape, spread, part, (Digit(0, waves),))] * len(state))
+    shape = (1, *shape[1:])
+    merged = [Tile(kernel, Layout(shape, spread, part), [one]) for one in _merged(taken, merge)]
+    gathered = through_lds(merged, [Layout(shape, readers, whole)] * len(state))
+    return [tile.vector[: value.width] for tile, value in zip(gathered, state, strict=True)]
+
+
+def _merged(tiles: Sequence[Tile], merge: Merge) -> State:
+    """Over their fragments."""
+    states: Iterable[State] = zip(*(tile.fragments for tile in tiles), strict=True)
+    return functools.reduce(merge, states)

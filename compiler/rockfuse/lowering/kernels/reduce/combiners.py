@@ -16,7 +16,7 @@ from rockfuse.lowering.analysis.access import Guards, ThreadTile
 from rockfuse.lowering.emit.tensors import Tensors, contract
 from rockfuse.lowering.emit.tiles.reduction import State
 from rockfuse.lowering.emit.values import Value, apply, constant, where
-from rockfuse.lowering.kernels.reduce.moments import Moments
+from rockfuse.lowering.kernels.reduce.moments import Moments, ShiftedSums
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import accumulator_of, is_float
@@ -47,6 +47,10 @@ class Combiner(ABC):
 
     @abstractmethod
     def add(self, state: State, terms: Terms) -> State: ...
+
+    def mergeable(self, state: State) -> State:
+        """The state after a thread's last term, in the form that `merge` takes."""
+        return state
 
     @abstractmethod
     def merge(self, first: State, second: State) -> State: ...
@@ -111,10 +115,11 @@ class _Total(Combiner):
 
 
 class _Moments(Combiner):
-    """Those of a step's terms are formed together, and then merged with the earlier ones."""
+    """Of terms, or of the partial moments of a split."""
 
     def __init__(self, ops: Sequence[ir.OpView], shares_count: bool) -> None:
         self._ops, self._shares_count = ops, shares_count
+        self._takes_moments = len(ops[0].operands) == len(rock.MOMENTS)
 
     def start(self, width: int) -> list[Value]:
         zero = constant(0, "f32", width)
@@ -129,8 +134,12 @@ class _Moments(Combiner):
             partial = [where(tensors.mask(terms.outside), values.like(1), 0)]
         pivots, counts, *rest = (whole.split(earlier.pivot.width) for whole in (values, *partial))
         counts = [count[: earlier.count.width] for count in counts]
-        parts = map(Moments, counts, pivots, *rest) if rest else [Moments.of(pivots, counts)]
-        return functools.reduce(Moments.merged, parts, earlier).state
+        if not self._takes_moments:
+            return ShiftedSums(*state).added(pivots, counts).state
+        return functools.reduce(Moments.merged, map(Moments, counts, pivots, *rest), earlier).state
+
+    def mergeable(self, state: State) -> State:
+        return state if self._takes_moments else ShiftedSums(*state).moments.state
 
     def merge(self, first: State, second: State) -> State:
         return Moments(*first).merged(Moments(*second)).state

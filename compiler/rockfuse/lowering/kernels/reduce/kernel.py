@@ -61,7 +61,9 @@ def _totals(
 
     totals: dict[ir.Value, Value] = {}
     for combiner, state in zip(combiners, _regrouped(loop.carried, starts), strict=True):
-        parts = [Tile(kernel, config.layout(value.width), [value]) for value in state]
+        parts = [
+            Tile(kernel, config.layout(value.width), [value]) for value in combiner.mergeable(state)
+        ]
         merged = reduce_together(parts, 0, combiner.merge)
         totals |= combiner.results([tile.vector for tile in merged])
     return totals

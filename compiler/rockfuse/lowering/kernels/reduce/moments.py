@@ -15,9 +15,6 @@ from mlir import ir
 
 from rockfuse.lowering.emit.values import Value, apply, fma, where
 
-# Each term of a sum adds at most this relative error.
-_EPSILON = 2.0**-23
-
 
 @dataclass(frozen=True)
 class Moments:
@@ -27,25 +24,6 @@ class Moments:
     pivot: Value
     offset: Value
     squared_distance: Value
-
-    @staticmethod
-    def of(terms: Sequence[Value], counts: Sequence[Value]) -> Moments:
-        """Two passes over registers, with one reciprocal. A term whose count is 0 must be 0."""
-        count, width = functools.reduce(operator.add, counts), terms[0].width
-        share = _reciprocal(count)
-        present = [(own > 0).splat(width) for own in counts]
-        mean = sample = zero = terms[0].like(0)
-        for term, is_present in zip(terms, present, strict=True):
-            mean, sample = fma(term, share, mean), where(is_present, term, sample)
-        # The mean of equal terms may be rounded. With one of them as pivot, all distances are 0.
-        pivot = where(abs(mean - sample) < abs(sample) * (len(terms) * _EPSILON), sample, mean)
-        total = squares = zero
-        for term, is_present in zip(terms, present, strict=True):
-            distance = where(is_present, term - pivot, 0)
-            total, squares = total + distance, fma(distance, distance, squares)
-        offset = total * share
-        squares = fma(-total, offset, squares)
-        return Moments(count, pivot, offset, where(squares < 0, 0, squares))
 
     @property
     def state(self) -> list[Value]:
@@ -70,9 +48,48 @@ class Moments:
         return Moments(count, pivot, weighted(offset_a, offset_b), squares)
 
     def finished(self) -> Moments:
-        """An infinite mean stays so in `pivot + offset`. Its squared distance is NaN already."""
-        offset = where(abs(self.pivot) < float("inf"), self.offset, 0)
-        return replace(self, count=self.count.splat(offset.width), offset=offset)
+        return replace(self, count=self.count.splat(self.offset.width))
+
+
+@dataclass(frozen=True)
+class ShiftedSums:
+    """What a thread keeps while it takes terms: sums of their distances from a pivot.
+
+    That costs three instructions a term. The pivot follows the mean, so the sums never cancel.
+    """
+
+    count: Value
+    pivot: Value
+    total: Value
+    squares: Value
+
+    @property
+    def state(self) -> list[Value]:
+        return [self.count, self.pivot, self.total, self.squares]
+
+    def added(self, terms: Sequence[Value], counts: Sequence[Value]) -> ShiftedSums:
+        """Each count is 0 or 1. The first term of all is the first pivot, which is exact."""
+        width, total, squares = self.pivot.width, self.total, self.squares
+        pivot = where((self.count > 0).splat(width), self.pivot, _finite(terms[0]))
+        for term, own in zip(terms, counts, strict=True):
+            distance = where((own > 0).splat(width), term - pivot, 0)
+            total, squares = total + distance, fma(distance, distance, squares)
+        count = functools.reduce(operator.add, counts, self.count)
+        centre = pivot + _finite(total * _reciprocal(count))
+        back = pivot - centre
+        centred = fma(back, count, total)
+        return ShiftedSums(count, centre, centred, fma(back, total + centred, squares))
+
+    @property
+    def moments(self) -> Moments:
+        offset = self.total * _reciprocal(self.count)
+        squares = fma(-self.total, offset, self.squares)
+        return Moments(self.count, self.pivot, offset, where(squares < 0, 0, squares))
+
+
+def _finite(value: Value) -> Value:
+    """An infinity must stay in the total. In a pivot it would turn the mean into NaN."""
+    return where(abs(value) < float("inf"), value, 0)
 
 
 def _reciprocal(count: Value) -> Value:

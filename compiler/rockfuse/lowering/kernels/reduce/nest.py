@@ -60,7 +60,10 @@ class Footprint:
 
 @dataclass(frozen=True)
 class LoopNest:
-    """The first `kept` axes are the results'. A loop over the others forms so many `totals`."""
+    """The first `kept` axes are the results'. A loop over the others forms so many `totals`.
+
+    If it `merges_moments`, a term takes far longer to add than to load.
+    """
 
     shape: Shape
     kept: int
@@ -69,6 +72,7 @@ class LoopNest:
     totals: int
     chip: Chip
     spill_retries: int
+    merges_moments: bool
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:

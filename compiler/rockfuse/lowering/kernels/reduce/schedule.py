@@ -15,7 +15,7 @@ from rockfuse.lowering.kernels.reduce.config import THREADS, ReduceConfig
 from rockfuse.lowering.kernels.reduce.nest import BUSY_THREADS, LoopNest
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.index import Index
-from rockfuse_dialects.sizes import Shape, ceil_div, typical
+from rockfuse_dialects.sizes import Shape, ceil_div, is_open, narrowest, product, typical
 from rockfuse_dialects.transforms import Coordinates, Transform, View, regroup
 
 # A window's loop is unrolled, so each term must take only a few plain ops.
@@ -40,14 +40,27 @@ def _config(body: Body, chip: Chip, spill_retries: int) -> ReduceConfig:
     axes = access.axes(shape)
     results, terms = kept.locate(axes[:rank])[0], reduced.locate(axes[rank:])[0]
     in_loop, in_epilogue = _loop_reads(body, results + terms), _epilogue_accesses(body, results)
-    nest = LoopNest(shape, rank, in_loop, in_epilogue, len(body.reductions), chip, spill_retries)
+    merges = any(len(op.operands) == len(rock.MOMENTS) for op in body.reductions)
+    nest = LoopNest(
+        shape, rank, in_loop, in_epilogue, len(body.reductions), chip, spill_retries, merges
+    )
 
     if _has_light_terms(body) and (tile := window_tiles.best(nest)):
         lanes_reduce = False
     else:
         tile, lanes_reduce = thread_tiles.grown(nest), _lanes_should_reduce(nest)
-    counts = list(map(ceil_div, nest.sizes, tile))
-    reducers = _reducers(math.prod(counts[:rank]), math.prod(counts[rank:]), lanes_reduce, chip)
+    counts = list(map(ceil_div, shape, tile))
+    owners, steps = product(counts[:rank]), product(counts[rank:])
+    reducers = _reducers(typical(owners), typical(steps), lanes_reduce, chip)
+    if is_open(owners, steps):
+        # A call with few, long sums wants more. It gets them as far as a typical one has the room.
+        narrow = narrowest(owners, steps)
+        wanted = _reducers(typical(owners, narrow), typical(steps, narrow), lanes_reduce, chip)
+        while (
+            reducers < wanted
+            and 2 * reducers * typical(owners) <= chip.compute_units * BUSY_THREADS
+        ):
+            reducers *= 2
     return ReduceConfig(kept.chain, reduced.chain, tile[:rank], tile[rank:], reducers, lanes_reduce)
 
 

@@ -65,7 +65,7 @@ def _fits(nest: LoopNest, tile: Extents) -> bool:
     fills_the_chip = (
         math.prod(nest.sizes) // math.prod(tile) >= nest.chip.compute_units * BUSY_THREADS
     )
-    is_small = nest.results(tile) <= _ONE_VECTOR
+    is_small = nest.results(tile) <= (1 if nest.merges_moments else _ONE_VECTOR)
     return (fills_the_chip or is_small) and nest.has_registers(tile, _MAX_TERMS)
 
 
