@@ -12,11 +12,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from numbers import Integral
+from operator import attrgetter
 from typing import Any
 
 _CACHE_SIZE = 1 << 16
 # A proof splits into cases at a min, a max or an unknown sign. This bounds their nesting.
 _MAX_CASE_SPLITS = 5
+_NAME = attrgetter("name")
 
 
 class ShapeError(ValueError):
@@ -153,7 +155,7 @@ class Expression:
         return hash(self.key)
 
     def __repr__(self) -> str:
-        return spell(self, lambda symbol: symbol.name)
+        return spell(self, _NAME)
 
 
 Size = int | Expression
@@ -391,13 +393,16 @@ def _corners(monomial: Monomial, coefficient: int) -> list[int]:
 # Text
 
 
+@lru_cache(_CACHE_SIZE)
 def spell(size: Size, name_of: Callable[[Symbol], str]) -> str:
     """In Python's syntax."""
 
     def operand(side: Size) -> str:
         text = spell(side, name_of)
-        is_bare = isinstance(side, int) or any(side == symbol.size for symbol in symbols_of(side))
-        return text if is_bare else f"({text})"
+        match list(terms_of(side).items()):
+            case [([Symbol() as symbol], coefficient)] if coefficient == symbol.multiple_of:
+                return text
+        return text if isinstance(side, int) else f"({text})"
 
     def term(monomial: Monomial, coefficient: int) -> str:
         factors = []

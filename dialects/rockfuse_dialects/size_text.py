@@ -28,22 +28,14 @@ _OPERATORS = {
 _FUNCTIONS = {"min": minimum, "max": maximum}
 
 
-@lru_cache(4096)
 def formula(size: Size) -> str:
     """Such as `(h + 1) // 2`, for the runtime to evaluate."""
     return spell(size, _quoted)
 
 
-@lru_cache(4096)
 def declared(size: Size) -> str:
     """Such as `h[8:4096:8, 512] + 1`: the least, the bound, the multiple and the typical size."""
-
-    def with_range(symbol: Symbol) -> str:
-        step = f":{symbol.multiple_of}" if symbol.multiple_of > 1 else ""
-        typical = f", {symbol.typical}" if symbol.typical != symbol.max else ""
-        return f"{_quoted(symbol)}[{symbol.min}:{symbol.max}{step}{typical}]"
-
-    return spell(size, with_range)
+    return spell(size, _with_range)
 
 
 @lru_cache(4096)
@@ -57,6 +49,12 @@ def parse(text: str) -> Size:
 
 # As text, equal sizes are equal bytes, and flat ones.
 copyreg.pickle(Expression, lambda size: (parse, (declared(size),)))
+
+
+def _with_range(symbol: Symbol) -> str:
+    step = f":{symbol.multiple_of}" if symbol.multiple_of > 1 else ""
+    typical = f", {symbol.typical}" if symbol.typical != symbol.max else ""
+    return f"{_quoted(symbol)}[{symbol.min}:{symbol.max}{step}{typical}]"
 
 
 def _quoted(symbol: Symbol) -> str:
