@@ -87,6 +87,7 @@ OPS: Declarations = {
         "kind": Declared(str, "how terms combine; IRDL lists the kinds"),
         "axes": Declared(Count, "how many of the last axes are combined"),
         "sparse": Declared(bool, "the source is a selection that mostly gives zero"),
+        "is_split": Declared(bool, "belongs to a split that follows the call, so is not split"),
         "untiled": Declared(bool, "one thread forms each result, a term at a time"),
     },
     "rock.rnn": {

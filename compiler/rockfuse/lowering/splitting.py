@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from rockfuse.lowering.named import Named, Names
 from rockfuse_dialects import rock
@@ -33,10 +34,10 @@ class Split:
         return value.split(name, **{part: self.parts, name: self.chunk})
 
 
-def merge(partials: Named, kept: Names, kind: str, element: str) -> Named:
+def merge(partials: Named, kept: Names, kind: str, element: str, **settings: Any) -> Named:
     """Combines the partial results along all axes but the `kept` ones."""
     parts = [name for name in partials.names if name not in kept]
-    merged = rock.reduce(partials.order(*kept, *parts).value, kind, len(parts), element)
+    merged = rock.reduce(partials.order(*kept, *parts).value, kind, len(parts), element, **settings)
     return Named.of(merged, kept)
 
 

@@ -106,4 +106,5 @@ def partial_sums(op: ir.OpView, split: Split) -> ir.Value:
 
 def merged(partials: ir.Value, split: Split, like: ir.Value) -> ir.Value:
     sums = Named.of(partials, ["g", "m", "n"]).split("g", part=split.parts, g=shape_of(like)[0])
-    return merge(sums, ["g", "m", "n"], "sum", element_of(like)).value
+    follows = is_open(split.parts) or None
+    return merge(sums, ["g", "m", "n"], "sum", element_of(like), is_split=follows).value

@@ -41,7 +41,7 @@ def split_reductions(module: ir.Operation) -> None:
 
 
 def _choose(op: ir.OpView, chip: Chip) -> Split | None:
-    if attributes.get(op, "untiled") or len(op.operands) > 1:
+    if attributes.get(op, "untiled") or attributes.get(op, "is_split") or len(op.operands) > 1:
         return None
     source, rank = shape_of(op.operands[0]), len(shape_of(op.result))
     results, terms = product(source[:rank]), product(source[rank:])

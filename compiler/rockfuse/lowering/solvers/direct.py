@@ -12,12 +12,14 @@ from rockfuse.tiling import cost
 from rockfuse_dialects.elements import accumulator_of
 from rockfuse_dialects.sizes import (
     Size,
+    bounds,
     ceil_div,
-    highest,
+    is_open,
     maximum,
     minimum,
     product,
     typical_volume,
+    volume,
 )
 
 # Multiply-adds per clock and compute unit, with the loads and conversions around them.
@@ -66,19 +68,17 @@ class Direct(Solver):
         kept = [*taps, "g", "k", "c"] if _has_channels_last(image) else ["g", "k", "c", *taps]
         windows = image.windows(spatial("i", conv.rank), conv.taps, conv.geometry)
         gradient, summed = operands.output_of(conv, dy), ["n", *spatial("o", conv.rank)]
-        ways = 1 if self.untiled else _ways(conv, image)
-        parts = []
-        for name in summed:
-            if highest(ways) > 1:
-                parts.append(part := f"{name}_part")
-                split = _split_of(gradient.size(name), ways)
-                windows, gradient = split.cut(windows, name, part), split.cut(gradient, name, part)
-                ways = maximum(ways // maximum(split.parts, 1), 1)
+        parts, lengths = [], [gradient.size(name) for name in summed]
+        splits = [] if self.untiled else _splits(conv, image, lengths)
+        for name, split in zip(summed, splits, strict=False):
+            parts.append(part := f"{name}_part")
+            windows, gradient = split.cut(windows, name, part), split.cut(gradient, name, part)
         if not parts:
             return operands.as_weights(conv, self._contract(conv, windows, gradient, kept, summed))
         element, wide = conv.result_element, accumulator_of(conv.result_element)
-        sums = contract(windows, gradient, parts + kept, summed, wide, solver=self.name)
-        return operands.as_weights(conv, merge(sums, kept, "sum", element))
+        final = {"is_split": is_open(*lengths) or None}
+        sums = contract(windows, gradient, parts + kept, summed, wide, solver=self.name, **final)
+        return operands.as_weights(conv, merge(sums, kept, "sum", element, **final))
 
     def _contract(
         self, conv: Convolution, a: Named, b: Named, kept: list[str], summed: list[str]
@@ -97,22 +97,27 @@ class Naive(Direct):
         return "is there to compare with"
 
 
-def _ways(conv: Convolution, image: Named) -> Size:
-    """In how many parts to sum a weight's gradient: the weights are too few to fill a chip."""
+def _splits(conv: Convolution, image: Named, lengths: list[Size]) -> list[Split]:
+    """For the first summed axes of a weight's gradient, whose weights are too few to fill a chip.
+
+    Runs of whole samples or rows keep the reuse between taps, unlike a flat cut.
+    """
     per_unit = _OWN_SUMS if _has_channels_last(image) else _SHARED_SUMS
     filling = conv.options.chip.compute_units * per_unit // typical_volume(conv.w)
-    terms = product((conv.y[0], *conv.y[2:]))
-    return maximum(minimum(filling, terms // _MIN_TERMS), 1) if conv.options.helper_kernels else 1
-
-
-def _split_of(size: Size, ways: Size) -> Split:
-    """Of one axis: runs of whole samples or rows keep the reuse between taps, unlike a flat cut."""
-    if highest(size - ways) <= 0:
-        return Split(size, 1)
-    if not isinstance(size, int) or not isinstance(ways, int):
-        return Split.of(size, ways)
-    parts = next((count for count in range(ways, 4 * ways) if size % count == 0), ways)
-    return Split(parts, ceil_div(size, parts))
+    ways = min(filling, volume(lengths) // _MIN_TERMS) if conv.options.helper_kernels else 1
+    if ways > 1 and is_open(*lengths):
+        terms = maximum(product(lengths) // filling, _MIN_TERMS)
+        steps = (terms // product(lengths[axis + 1 :]) for axis in range(len(lengths)))
+        chunks = (maximum(minimum(*pair), 1) for pair in zip(steps, lengths, strict=True))
+        return [Split(ceil_div(n, chunk), chunk) for n, chunk in zip(lengths, chunks, strict=True)]
+    splits = []
+    for length in bounds(lengths):
+        if ways > 1:
+            whole = (count for count in range(ways, 4 * ways) if length % count == 0)
+            parts = length if length <= ways else next(whole, ways)
+            splits.append(Split(parts, ceil_div(length, parts)))
+            ways //= parts
+    return splits
 
 
 def _has_channels_last(image: Named) -> bool:
