@@ -28,6 +28,23 @@ def test_main_loops_are_tight(layer, target):
 
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
+@pytest.mark.parametrize(
+    "layer",
+    [pytest.param(key, marks=[pytest.mark.slow] * (key[1] != 256)) for key in main_loops.LAYERS],
+    ids=str,
+)
+def test_open_main_loops_are_nearly_as_tight(layer, target):
+    for direction in main_loops.DIRECTIONS:
+        fixed, opened = (
+            main_loops.read(layer, direction, target, is_open=o) for o in (False, True)
+        )
+        assert not opened.kernel.resources.spilled_registers and wide_loads_only(opened.loop)
+        assert opened.loop.other_per_product <= 1.25 * fixed.loop.other_per_product
+        assert not re.search("global_(load|store)", opened.kernel.assembly)
+        assert not any("rcp" in name for name in opened.loop.instructions), "it divides"
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
 def test_the_large_lstms_step_loads_no_weights(target):
     case, g = recurrences.Case(dtype="float16", width=60, hidden=128, directions=2), rf.Graph()
     g.output(

@@ -51,6 +51,7 @@ class Builder:
         self._narrowed: dict[Size, int] = {}
         self._emitted: ChainMap[object, Value] = ChainMap()
         self._variations: dict[Variable, Variation] = {}
+        self._settled: list[frozenset[Index]] = []
         self._names = itertools.count()
         # The depth of the blocks around the outermost loop that is open.
         self._outside_loops = math.inf
@@ -101,18 +102,28 @@ class Builder:
         key, tests = tuple(pending), []
         if not pending or key in self._emitted:
             return self._emitted.get(key)
+        for group in self._settled:
+            if group in self._emitted and group <= set(pending):
+                tests.append(self._emitted[group])
+                pending = [guard for guard in pending if guard not in group]
         while pending:
             guard = pending.pop(0)
             # Both ends of a range take one unsigned comparison.
             other = next((it for it in pending if not (it + guard).terms), None)
             if other is None or (guard + other).high < 0:
-                tests.append(self.emit(guard) >= 0)
+                tests.append(self._holds(guard))
                 continue
             pending.remove(other)
             rising = max(guard, other, key=lambda it: sum(map(at_typical, it.terms.values())))
             tests.append(self.is_below(rising, (guard + other).constant + 1))
         self._emitted[key] = functools.reduce(operator.and_, tests)
         return self._emitted[key]
+
+    def settle(self, guards: Sequence[Index], outcome: Value) -> None:
+        """Gives `test` the outcome of these guards together, which was found in a cheaper way."""
+        if guards:
+            self._settled.append(frozenset(guards))
+            self._emitted[self._settled[-1]] = outcome
 
     def is_below(self, position: Index, extent: Size) -> Value:
         """Whether it lies in `range(extent)`."""
@@ -162,6 +173,12 @@ class Builder:
         with ir.InsertionPoint(block):
             yield
         self._emitted = self._emitted.parents
+
+    def _holds(self, guard: Index) -> Value:
+        """Open guards that differ in a number share their sum. LLVM does that for fixed ones."""
+        number = constant_part(guard.constant) if guard.is_open else 0
+        element = max(self._type_of(guard - number), integer_type(number, number))
+        return self.emit(guard - number, element) >= -number
 
     def _guard_order(self, guard: Index) -> tuple[Variation, str]:
         return self.variation(guard), guard.key

@@ -8,13 +8,15 @@ import math
 from mlir import ir
 
 from rockfuse.hardware.chips import ON_VECTOR_UNIT
+from rockfuse.lowering.analysis import rebasing
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.named import Named, spatial
 from rockfuse.lowering.solvers import operands, phases, repacking
 from rockfuse.lowering.solvers.problem import Convolution, Solver
 from rockfuse.tiling import cost
 from rockfuse_dialects import rock
-from rockfuse_dialects.sizes import bound, is_open, known_divisor
+from rockfuse_dialects.elements import element_bytes
+from rockfuse_dialects.sizes import bound, is_open, known_divisor, volume
 
 # A tile narrower than this takes about as long as one of this width.
 _EFFICIENT_COLUMNS = 64
@@ -82,7 +84,10 @@ class ImplicitGemm(Solver):
         if not staged or plain or windows.width("c") == 1:
             return 0
         run = math.gcd(known_divisor(conv.x[0]), _SAMPLES_PER_RUN)
-        return 0 if run == 1 and is_open(conv.x[0]) else run
+        sample_bytes = max(volume(conv.x[1:]), volume(conv.y[1:])) * element_bytes(conv.element)
+        # Past 2 GiB, the lanes of a wave must stay near one another.
+        too_far = min(bound(conv.x[0]), 2 * run) * sample_bytes >= rebasing.REACH
+        return 0 if too_far or (run == 1 and is_open(conv.x[0])) else run
 
     def backward_data(self, convolution: Convolution) -> ir.Value:
         conv, axes = convolution, phases.phases_of(convolution)

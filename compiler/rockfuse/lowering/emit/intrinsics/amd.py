@@ -13,12 +13,14 @@ from rockfuse.lowering.emit.memory import Buffer, advance, pointer_type
 from rockfuse.lowering.emit.values import Value, concat, constant, intrinsic, type_of, where
 from rockfuse_dialects import index
 from rockfuse_dialects.elements import element_bytes
+from rockfuse_dialects.expressions import constant_part
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.sizes import lowest
 
 _DESCRIPTOR_SPACE = 8
 # Offsets from here on are past the end of every buffer that gets a descriptor.
 _OUT_OF_RANGE = 1 << 31
+_RUN_BYTES = 1 << 16
 # A descriptor's last word: 32-bit data. RDNA also needs its resource level and a raw range check.
 _DESCRIPTOR_FLAGS = {64: 7 << 12 | 4 << 15, 32: 7 << 12 | 4 << 15 | 1 << 24 | 3 << 28}
 # v_perm_b32's selectors for the same half of each of two registers.
@@ -66,6 +68,10 @@ class AmdIntrinsics(Intrinsics):
         if valid is None and lowest(wave.constant) >= 0 and (wave - wave.constant).low >= 0:
             # Then the lane's offset is worked out only once.
             lane, wave = lane + wave.constant, wave - wave.constant
+        elif anchor != index.ZERO and not wave.terms:
+            # The base has taken what moves, so a run of masked loads can share one register.
+            step = constant_part(lane.constant) % _RUN_BYTES
+            lane, wave = (lane - step, wave + step) if lane.low >= step else (lane, wave)
         lane_offset, base = builder.emit(lane, "i32"), buffer.pointer
         records = constant(min(buffer.nbytes, _OUT_OF_RANGE - 1), "i64")
         if anchor != index.ZERO:

@@ -13,11 +13,13 @@ from rockfuse.lowering.analysis.access import Guards
 from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.lowering.emit.memory import Buffer
 from rockfuse.lowering.emit.tensors import Tensors
+from rockfuse.lowering.emit.tiles.shared_masks import share_masks
 from rockfuse.lowering.emit.tiles.tile import Place, Tile, places
 from rockfuse.lowering.emit.values import Value
 from rockfuse_dialects import index
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.index import Index
+from rockfuse_dialects.sizes import is_open
 from rockfuse_dialects.transforms import Coordinates
 
 
@@ -45,7 +47,13 @@ class GlobalTile:
         return moved, access.below(moved[-1:], [limit]), access.inside(moved[:-1], shape[:-1])
 
     def load(self, layout: Layout) -> Tile:
-        return Tile(self.kernel, layout, list(map(self.fragment, places(self.kernel, layout))))
+        """All the workgroup's threads take part."""
+        own = places(self.kernel, layout)
+        for place in own if is_open(*shape_of(self.tensor)) else ():
+            at, zeros, _ = self.locate(place.at)
+            guards = zeros + access.stored_access(self.tensor, at).guards
+            share_masks(self.kernel, guards, place.thread_tile)
+        return Tile(self.kernel, layout, list(map(self.fragment, own)))
 
     def fragment(self, place: Place) -> Value:
         at, zeros, unused = self.locate(place.at)
