@@ -9,6 +9,7 @@ from mlir import ir
 from rockfuse.build.workers.protocol import Choice, Key
 from rockfuse.lowering.passes import apply_choices as tuned
 from rockfuse.lowering.passes.add_alt_kernels import add_alt_kernels
+from rockfuse.lowering.passes.add_size_alternatives import add_size_alternatives
 from rockfuse.lowering.passes.add_step_kernels import add_step_kernels
 from rockfuse.lowering.passes.apply_solvers import apply_solvers
 from rockfuse.lowering.passes.choose_layouts import choose_layouts
@@ -43,6 +44,7 @@ def program_stages(choices: Mapping[Key, Choice]) -> Stages:
             outline_kernels,
             order_launches,
             mark_reuse,
+            add_size_alternatives,
             add_step_kernels,
             add_alt_kernels,
             plan_memory,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from mlir import ir
 
 from rockfuse.lowering.analysis.contiguity import contiguity
@@ -14,23 +16,23 @@ from rockfuse_dialects.sizes import Point, ceil_div, typical_shape, typical_volu
 
 def problem_of(op: ir.OpView, *, swapped: bool = False, at: Point | None = None) -> GemmProblem:
     """At the typical sizes, unless others are given."""
+    return problems_of(op, [at or {}], swapped=swapped)[0]
+
+
+def problems_of(op: ir.OpView, points: Iterable[Point], *, swapped: bool) -> list[GemmProblem]:
     a, b = list(op.operands)[:: -1 if swapped else 1]
-    (batches, m, k), n = typical_shape(shape_of(a), at), typical_shape(shape_of(b), at)[1]
-    k_limits = attributes.get(op, "k_limits")
-    return GemmProblem(
-        batches,
-        m,
-        n,
-        max(ceil_div(sum(k_limits), batches), 1) if k_limits else k,
-        attributes.get(op, "precision"),
-        result_bytes=element_bytes(element_of(op.result)),
-        operand_bytes=bytes_read(a, at) + bytes_read(b, at),
-        a_k_contiguous=contiguity(a).k_contiguous,
-        b_k_contiguous=contiguity(b).k_contiguous,
-    )
+    sizes = (*shape_of(a), shape_of(b)[1])
+    k_limits, precision = attributes.get(op, "k_limits"), attributes.get(op, "precision")
+    result_bytes, operand_bytes = (element_bytes(element_of(value)) for value in (op.result, a))
+    along_k = [contiguity(operand).k_contiguous for operand in (a, b)]
+    # A view covers no more memory than it shows, and no more than lies under it.
+    covered = [(shape_of(view), shape_of(rock.split_view(view)[0])) for view in (a, b)]
 
+    def at(point: Point) -> GemmProblem:
+        batches, m, k, n = typical_shape(sizes, point)
+        k = max(ceil_div(sum(k_limits), batches), 1) if k_limits else k
+        elements = sum(min(typical_volume(shape, point) for shape in pair) for pair in covered)
+        nbytes = elements * operand_bytes
+        return GemmProblem(batches, m, n, k, precision, result_bytes, nbytes, *along_k)
 
-def bytes_read(value: ir.Value, at: Point | None) -> int:
-    """The memory that a view covers: no more than it shows, and no more than lies under it."""
-    elements = min(typical_volume(shape_of(it), at) for it in (value, rock.split_view(value)[0]))
-    return elements * element_bytes(element_of(value))
+    return list(map(at, points))

@@ -32,5 +32,5 @@ def add_alt_kernels(module: ir.Operation) -> None:
                 for op in (step.call, *step.alternatives):
                     rock.clone(op, [])
             for call in alternatives.steps_of(alternative)[0].calls():
-                callee = f"{attributes.get(call, 'callee')}_alt"
-                call.attributes["callee"] = ir.FlatSymbolRefAttr.get(callee)
+                if (callee := attributes.get(call, "callee")) in defaults:
+                    call.attributes["callee"] = ir.FlatSymbolRefAttr.get(f"{callee}_alt")

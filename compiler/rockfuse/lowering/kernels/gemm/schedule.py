@@ -34,7 +34,7 @@ class GemmPlan:
 
 
 def schedule(body: Body, options: Options, spill_retries: int) -> None:
-    plan = _plan(body)
+    plan = plan_of(body)
     attributes.put(body.function, plan=plan, config=_config(body, plan, options, spill_retries))
 
 
@@ -49,7 +49,7 @@ def tuned_config(op: ir.OpView, options: Options) -> GemmConfig | None:
     return config if space.has_room_for(config, attributes.get(op, "precision")) else None
 
 
-def _plan(body: Body) -> GemmPlan:
+def plan_of(body: Body) -> GemmPlan:
     """Tiles that share rows of a run together."""
     at = access.axes(body.space)
     widest = max(body.writes(at), key=lambda write: element_bytes(write.element))
