@@ -5,6 +5,7 @@ Such tensors are mapped but never touched, except for their first and last rows.
 
 import ctypes
 import math
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +18,7 @@ import support
 from convolutions import Case
 from rockfuse.simulator.device import Simulator
 from rockfuse.verification.accuracy import product_error
+from rockfuse_runtime.program import resolve
 
 NHWC, UNPADDED = ("nhwc",) * 3, ((0, 0), (0, 0))
 MANY = Case(batch=8200, channels=64, filters=64, image=(64, 64), layouts=NHWC)
@@ -39,11 +41,32 @@ def in_place(array):
     return array.layout.unpack(stored, array.shape)
 
 
-def run_ends(case, target, workgroups):
-    """Views of all three tensors, and what keeps them alive."""
-    program = rf.compile(
-        convolutions.build(case, dict.fromkeys(set("xwy") - {case.result}))[0], target
+def open_graph(case):
+    g, settings = (
+        rf.Graph(),
+        {"stride": case.stride, "padding": case.padding, "groups": case.groups},
     )
+    batch, channels, *image = case.shapes["x"]
+    sides = (rf.Dim(name, 8192, typical=side) for name, side in zip("hw", image, strict=True))
+    shape = (rf.Dim("n", 1 << 14, typical=batch), channels, *sides)
+    w = g.input("w", case.shapes["w"], case.dtype, case.layouts[1])
+    if case.direction == "forward":
+        result = rf.conv2d(g.input("x", shape, case.dtype, case.layouts[0]), w, **settings)
+    else:
+        x = g.input("like", (*shape, 0), case.dtype).sum(-1)
+        dy = g.input("y", rf.conv2d(x, w, **settings).shape, case.dtype, case.layouts[2])
+        result = rf.conv_backward_data(shape, w, dy, **settings)
+    g.output("result", result, case.layouts["xwy".index(case.result)])
+    return g
+
+
+def run_ends(case, target, workgroups, is_open):
+    """Views of all three tensors, and what keeps them alive."""
+    operands = dict.fromkeys(set("xwy") - {case.result})
+    graph = open_graph(case) if is_open else convolutions.build(case, operands)[0]
+    program = rf.compile(graph, target)
+    if case.layouts == NHWC:
+        assert not any(re.search("global_(load|store)", one.assembly) for one in program.kernels)
 
     def choose(_, count):
         taken = min(workgroups, count)
@@ -51,10 +74,16 @@ def run_ends(case, target, workgroups):
 
     model = rf.load(program, Simulator(target, only=choose))
     arrays = {
-        port.name: model.device.empty(port.shape, np.dtype(port.dtype), port.layout)
+        port.name: model.device.empty(
+            resolve(port.shape, program.typical_sizes), np.dtype(port.dtype), port.layout
+        )
         for port in (*program.inputs, *program.outputs)
     }
-    views = {name.replace("result", case.result): in_place(it) for name, it in arrays.items()}
+    views = {
+        name.replace("result", case.result): in_place(it)
+        for name, it in arrays.items()
+        if name != "like"
+    }
     for seed, (name, view) in enumerate(views.items()):
         if name == "w" != case.result:
             view[...] = support.random(view.shape, case.dtype)
@@ -69,11 +98,12 @@ def run_ends(case, target, workgroups):
 
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
+@pytest.mark.parametrize("is_open", [False, True], ids=["fixed", "open"])
 @pytest.mark.parametrize("name", CASES)
-def test_first_and_last_workgroups_match_pytorch(target, name):
+def test_first_and_last_workgroups_match_pytorch(target, name, is_open):
     case = CASES[name]
     assert max(map(math.prod, case.shapes.values())) > 2**31
-    views, _alive = run_ends(case, target, workgroups=4)
+    views, _alive = run_ends(case, target, 4, is_open)
     # An end of an image is the same problem on fewer rows, as far as its outer rows go.
     small = replace(case, batch=1, image=(ROWS, case.image[1]))
     for sample in (0, -1):

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import operator
 import random
@@ -5,6 +6,7 @@ import random
 import pytest
 
 from rockfuse_dialects import index
+from rockfuse_dialects.sizes import Symbol, resolve
 
 EXTENTS = {"a": 5, "b": 8, "c": 3}
 VARIABLES = {name: index.variable(name, extent) for name, extent in EXTENTS.items()}
@@ -50,3 +52,54 @@ def test_sums_come_apart_and_digits_rejoin():
 
 def test_a_table_that_is_a_line_needs_no_lookup():
     assert index.lookup([7, 9, 11], VARIABLES["c"]) == VARIABLES["c"] * 2 + 7
+
+
+H, W = Symbol("h", 1, 6, 1, 6).size, Symbol("w", 2, 8, 2, 8).size
+OPEN_EXTENTS = {"a": H, "b": W, "c": 3}
+OPEN_VARIABLES = {name: index.variable(name, extent) for name, extent in OPEN_EXTENTS.items()}
+
+
+def draw_open(rng, depth):
+    """As `draw`. The function also takes what reads a size: as itself, or as a number."""
+    if not depth:
+        name = rng.choice("abc")
+        return lambda v, size: v[name]
+    left, right = draw_open(rng, depth - 1), draw_open(rng, rng.randrange(depth))
+    n = rng.choice([2, 3, 4, H, W, H, W, 2 * W, H * W, W - 1, (H + 1) // 2])
+    k = rng.choice([0, 0, 1, -1, -5, H, W - 1, -W])
+    return rng.choice(
+        [
+            lambda v, size: left(v, size) * size(n) + right(v, size),
+            lambda v, size: left(v, size) - right(v, size) * size(n) + size(k),
+            lambda v, size: (left(v, size) + size(k)) // size(n),
+            lambda v, size: (left(v, size) + size(k)) % size(n),
+            lambda v, size: left(v, size) // size(n) * size(n) + left(v, size) % size(n),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_expressions_over_open_sizes_keep_their_values_and_ranges(seed):
+    rng = random.Random(seed)
+    unknowns = [next(iter(one.variables)) for one in OPEN_VARIABLES.values()]
+    for function in (draw_open(rng, 4) for _ in range(25)):
+        expression = function(OPEN_VARIABLES, lambda size: size)
+        guard, ends = index.simplify_guard(expression), index.ends(expression)
+        for call in ({"h": 1, "w": 2}, {"h": 5, "w": 4}, {"h": 6, "w": 8}):
+            number = functools.partial(resolve, point=call)
+            for point in itertools.product(*(range(number(n)) for n in OPEN_EXTENTS.values())):
+                expected = function(dict(zip("abc", point, strict=True)), number)
+                at = dict(zip(unknowns, point, strict=True))
+                assert (
+                    expression.low <= expression.evaluate(at, call) == expected <= expression.high
+                )
+                assert number(ends[0]) <= expected <= number(ends[1])
+                assert (guard.evaluate(at, call) >= 0) == (expected >= 0)
+
+
+def test_open_digits_rejoin_and_come_apart():
+    pixel = index.variable("pixel", 1000)
+    digits = index.delinearize(pixel, (9, H, W))
+    assert index.weighted_sum(digits, (H * W * 64, W * 64, 64)) == pixel * 64
+    row, column = OPEN_VARIABLES["a"], OPEN_VARIABLES["b"]
+    assert index.delinearize(row * W + column, (H, W)) == (row, column)
