@@ -20,6 +20,8 @@ import torch
 
 import rockfuse as rf
 from rockfuse.build import settings
+from rockfuse_runtime import binding
+from rockfuse_runtime.alternatives import Situation
 from rockfuse_runtime.program import Kernel
 
 REPEATS = 10
@@ -58,24 +60,27 @@ def seconds(function: Callable[[], object], repeats: int = REPEATS, rounds: int 
     )
 
 
-def inductor(module: torch.nn.Module) -> Callable[..., torch.Tensor]:
+def inductor(module: torch.nn.Module, *, dynamic: bool = False) -> Callable[..., torch.Tensor]:
     """With frozen weights, which lets it fold batch norms. Call it under `torch.no_grad`."""
     import torch._inductor.config
 
     torch._inductor.config.freezing = True
-    return torch.compile(module, dynamic=False)
+    return torch.compile(module, dynamic=dynamic)
 
 
 def print_launches(model: rf.Model, inputs: Mapping[str, torch.Tensor], repeats: int = 3) -> None:
     """The time of each kernel, the slowest first."""
-    times: defaultdict[int, list[float]] = defaultdict(list)
-    launches = model.program.launches
-    for launch, time in zip(launches, model.time_launches(inputs, repeats=repeats), strict=True):
-        times[launch.kernel].append(time)
-    for number, own in sorted(times.items(), key=lambda it: -sum(it[1])):
-        kernel = model.program.kernels[number]
-        config = list(kernel.config.values())
-        print(f"  {sum(own) * 1e6:9.1f} us in {len(own):2} launches  {kernel.name} {config}")
+    program, times = model.program, defaultdict(list)
+    shapes = [tuple(inputs[port.name].shape) for port in program.inputs]
+    sizes = binding.sizes_of(program.inputs, shapes, program.open_sizes, ())
+    call = Situation(sizes, None, lacks_room=lambda _: False)
+    for step, time in zip(
+        program.launches, model.time_launches(inputs, repeats=repeats), strict=True
+    ):
+        kernels = (program.kernels[launch.kernel] for launch in call.choose(step))
+        times[" + ".join(f"{one.name} {list(one.config.values())}" for one in kernels)].append(time)
+    for title, own in sorted(times.items(), key=lambda it: -sum(it[1])):
+        print(f"  {sum(own) * 1e6:9.1f} us in {len(own):2} launches  {title}")
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -105,6 +110,14 @@ def summarize(rows: Sequence[Mapping[str, Any]], by: str, library: str, path: Pa
 def compile_all(graphs: Iterable[rf.Graph]) -> list[rf.Program]:
     with ThreadPoolExecutor(settings.workers()) as threads:
         return list(threads.map(lambda it: assembled(rf.compile(it)), graphs))
+
+
+def start_workers() -> None:
+    """So that the first compile that is timed does not pay for their start."""
+    graph = rf.Graph()
+    for length in range(1, 4 * settings.workers()):
+        graph.output(f"y{length}", graph.input(f"x{length}", (length,)).exp())
+    rf.compile(graph)
 
 
 def assembled(program: rf.Program) -> rf.Program:
