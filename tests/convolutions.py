@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+import open_axes
 import rockfuse as rf
 import support
 from rockfuse.build.options import Options
@@ -15,8 +16,11 @@ from rockfuse.hardware import chips
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.tiling.configs import GemmProblem
 from rockfuse.verification.accuracy import product_error
+from rockfuse_dialects.sizes import ceil_div, maximum
 
 DIRECTIONS = ("forward", "backward_data", "backward_weight", "transposed")
+# The most multiplications in a further call of a program with open sizes.
+MAX_PRODUCTS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Case:
     padding: tuple | str = ((1, 1), (1, 1))
     layouts: tuple = (None, None, None)  # of x, w and y
     constant_weights: bool = False
-    batch_bound: int | None = None
+    dims: tuple = ()  # the open sizes, named as in `point`
 
     @property
     def pads(self):
@@ -43,7 +47,7 @@ class Case:
         if self.padding != "same":
             return self.padding
         axes = zip(self.image, self.taps, self.stride, self.dilation, strict=True)
-        totals = [max((math.ceil(i / s) - 1) * s + (t - 1) * d + 1 - i, 0) for i, t, s, d in axes]
+        totals = [maximum((ceil_div(i, s) - 1) * s + (t - 1) * d + 1 - i, 0) for i, t, s, d in axes]
         return [(total // 2, total - total // 2) for total in totals]
 
     @property
@@ -65,8 +69,38 @@ class Case:
     def result(self):
         return {"forward": "y", "backward_weight": "w"}.get(self.direction, "x")
 
+    @property
+    def point(self):
+        """The sizes that may be open. The spatial ones are those of the op's input."""
+        spatial = self.shapes["y" if self.direction == "transposed" else "x"][2:]
+        named = {"batch": self.batch, "channels": self.channels, "filters": self.filters}
+        return named | {f"axis{axis}": size for axis, size in enumerate(spatial)}
 
-def draw(seed):
+    def at(self, point):
+        """With other sizes, which may be open."""
+        old = self.point
+        new, steps = (
+            old | point,
+            self.stride if self.direction == "transposed" else [1] * len(self.image),
+        )
+        image = tuple(
+            size + (new[f"axis{axis}"] - old[f"axis{axis}"]) * step
+            for axis, (size, step) in enumerate(zip(self.image, steps, strict=True))
+        )
+        return replace(
+            self, image=image, **{key: new[key] for key in ("batch", "channels", "filters")}
+        )
+
+    def calls(self, seed):
+        def fits(point):
+            case = self.at(point)
+            work = math.prod(case.shapes["x"]) * case.filters * math.prod(case.taps)
+            return min(case.reach) >= 0 and min(case.image) > 0 and work <= MAX_PRODUCTS
+
+        return map(self.at, open_axes.calls(random.Random(seed), self.dims, self.point, fits))
+
+
+def draw(seed, open_odds=0.25):
     rng = random.Random(seed)
     rank, direction = rng.choice([1, 2, 2, 2, 3]), DIRECTIONS[seed % 4]
     letters = "dhw"[-rank:]
@@ -86,7 +120,7 @@ def draw(seed):
         case = Case(
             direction,
             dtype=rng.choice(["float32", "float16", "float16", "bfloat16"] + ["int8"] * forward),
-            batch=(batch := rng.choice([1, 2, 3, 5] * 6 + [0])),
+            batch=rng.choice([1, 2, 3, 5] * 6 + [0]),
             channels=rng.choice(widths),
             filters=rng.choice(widths),
             groups=groups,
@@ -99,10 +133,19 @@ def draw(seed):
             else tuple(zip(each(0, 1, 2, 4), each(0, 1, 2), strict=True)),
             layouts=(layout(), layout(), layout()),
             constant_weights=rng.random() < 0.4,
-            batch_bound=batch + rng.choice([0, 3]) if batch and rng.random() < 0.25 else None,
         )
         if min(case.reach) >= 0:
-            return case
+            return replace(case, dims=draw_dims(rng, case)) if rng.random() < open_odds else case
+
+
+def draw_dims(rng, case):
+    channel_odds = 0 if case.constant_weights else 0.3
+    odds = {"batch": 0.5, "channels": channel_odds, "filters": channel_odds}
+    names = [name for name in case.point if rng.random() < odds.get(name, 0.7)] or ["axis0"]
+    return tuple(
+        open_axes.draw_dim(rng, name, case.point[name], least=int(name != "batch"))
+        for name in names
+    )
 
 
 def draw_options(case, target, seed):
@@ -128,12 +171,20 @@ def operands(case, seed=0):
     return {it: support.random(case.shapes[it], case.dtype, seed + ord(it)) for it in names}
 
 
+def inputs_of(case, arrays):
+    inputs = {name: x for name, x in arrays.items() if name != "w" or not case.constant_weights}
+    if case.dims:
+        inputs["sizes"] = np.zeros((0, *(case.point[dim.name] for dim in case.dims)), np.float32)
+    return inputs
+
+
 def build(case, arrays, **keywords):
     g, layouts, rank = rf.Graph(), dict(zip("xwy", case.layouts, strict=True)), len(case.image)
+    inputs = inputs_of(case, arrays)
+    if case.dims:  # a stride hides the size of x in that of y
+        g.input("sizes", (0, *case.dims))
+    case = case.at({dim.name: dim for dim in case.dims})
     shapes = case.shapes
-    if case.batch_bound:
-        batch = rf.Dim("batch", max=case.batch_bound)
-        shapes = {name: it if name == "w" else (batch, *it[1:]) for name, it in shapes.items()}
     t = {
         name: g.constant(array)
         if name == "w" and case.constant_weights
@@ -153,7 +204,7 @@ def build(case, arrays, **keywords):
         transposed = getattr(rf, f"conv_transpose{rank}d")
         result = transposed(t["y"], t["w"], output_padding=extra, **keywords)
     g.output("result", result, layouts[case.result])
-    return g, {name: it for name, it in arrays.items() if name != "w" or not case.constant_weights}
+    return g, inputs
 
 
 def pytorch(case, arrays):
@@ -176,9 +227,11 @@ def error(case, arrays, actual):
 
 
 def check(case, target, seed=0, **options):
-    arrays = operands(case, seed)
-    graph, inputs = build(case, arrays)
+    graph, _ = build(case, operands(case, seed))
     program = support.compile_with(graph, target, **options)
-    assert error(case, arrays, support.run(program, inputs)["result"]) <= 1, (case, options)
-    support.assert_close(rf.reference(graph, inputs)["result"], pytorch(case, arrays))
+    for call in case.calls(seed):
+        arrays = operands(call, seed)
+        inputs = inputs_of(call, arrays)
+        assert error(call, arrays, support.run(program, inputs)["result"]) <= 1, (call, options)
+        support.assert_close(rf.reference(graph, inputs)["result"], pytorch(call, arrays))
     return program

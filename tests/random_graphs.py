@@ -1,23 +1,29 @@
 """Seeded random graphs, fused and run, against the float64 reference.
 
-python tests/random_graphs.py --count 2000 [--hard]
+python tests/random_graphs.py --count 2000 [--open] [--hard]
 
 Graphs take turns on one chip of each AMD family, in the simulator, unless --gpu is given.
+A third of them have open axes, or all with --open. Such a program runs at several sizes.
 """
 
 import argparse
+import copy
+import math
+import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+import open_axes
 import rockfuse as rf
 import support
 from rockfuse import api
 from rockfuse.build import settings
 from rockfuse.graph.primitives import convert
 from rockfuse.verification.accuracy import relative_error
-from rockfuse_dialects.sizes import bound, volume
+from rockfuse_dialects.sizes import is_open, product, resolve
+from rockfuse_runtime.dtypes import as_dtype
 
 SIZES = [1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 32]
 MAX_ELEMENTS = 1 << 16
@@ -33,26 +39,74 @@ class Builder:
 
     LENGTHS = (3, 16)
 
-    def __init__(self, seed):
-        self.rng, self.graph, self.inputs = np.random.default_rng(seed), rf.Graph(), {}
-        self.dtype = self.pick(list(STEPS))
-        rank, self.batch = self.pick([2, 3, 4, 4, 4]), self.pick(SIZES[:6])
-        first = rf.Dim("n", self.batch + self.pick([0, 1, 6])) if self.chance(0.25) else self.batch
-        self.values = [self.input((first, *(self.pick(SIZES) for _ in range(rank - 1))))]
+    def __init__(self, seed, open_odds=1 / 3):
+        self.rng, self.graph = np.random.default_rng(seed), rf.Graph()
+        self.dtype, self.has_open_axes = self.pick(list(STEPS)), self.chance(open_odds)
+        # The graph is drawn for the call `point`, whose data is `inputs`.
+        self.dims, self.point, self.inputs, self.declared = [], {}, {}, {}
+        self.size_rng = random.Random(seed)
+        sizes = [
+            self.pick(SIZES[:6]),
+            *(self.pick(SIZES) for _ in range(self.pick([1, 2, 3, 3, 3]))),
+        ]
+        surely = self.rng.integers(len(sizes))
+        shape = [
+            self.maybe_open(size, 1 if axis == surely else 0.4) for axis, size in enumerate(sizes)
+        ]
+        self.values = [self.input(tuple(shape))]
         ops = self.ops()
         for _ in range(self.rng.integers(*self.LENGTHS)):
-            try:
-                y = self.pick(ops)(self.values[-1] if self.chance(0.7) else self.pick(self.values))
-            except rf.Error:
-                continue
-            if y.ndim and 0 < volume(y.shape) <= MAX_ELEMENTS:
-                self.values.append(y)
+            self.extend(
+                self.pick(ops), self.values[-1] if self.chance(0.7) else self.pick(self.values)
+            )
         results = [self.values[-1], *([self.pick(self.values)] if self.chance(0.4) else [])]
         # A kink's gradient jumps where rounding moves a value across it; f32 all but never does.
         if self.dtype == "float32" and self.chance(0.5):
             results += rf.grad(results[0], self.values[:1], results[0].tanh())
         for number, y in enumerate(results):
             self.graph.output(f"y{number}", y, self.layout(y.shape))
+
+    def extend(self, op, x):
+        """An op that does not fit the drawn call leaves no condition behind."""
+        earlier = copy.copy(self.graph._conditions._unproven)
+        try:
+            y = op(x)
+            fits = y.ndim and self.fits(self.point)
+            if fits and 0 < math.prod(self.actual(y.shape)) <= MAX_ELEMENTS:
+                self.values.append(y)
+                return
+        except rf.Error as error:
+            if error.__cause__:  # no check explains it
+                raise
+        self.graph._conditions._unproven = earlier
+        self.graph._conditions._seen.clear()
+
+    def fits(self, point):
+        sizes = (product(x.shape) for x in self.values)
+        return open_axes.meets(self.graph._conditions.listed(), point) and all(
+            resolve(size, point) <= 2 * MAX_ELEMENTS for size in sizes
+        )
+
+    def calls(self):
+        """Each call's sizes and inputs."""
+
+        def can_be_made(point):
+            sizes = (size for shape, _ in self.declared.values() for size in shape)
+            return self.fits(point) and all(resolve(size, point) >= 0 for size in sizes)
+
+        for point in open_axes.calls(self.size_rng, self.dims, self.point, can_be_made):
+            yield point, {name: self.data(*given, point) for name, given in self.declared.items()}
+
+    def maybe_open(self, size, odds=0.3):
+        if not self.has_open_axes or not self.chance(odds):
+            return size
+        if self.dims and self.chance(0.15):
+            return self.pick(self.dims)
+        dim = open_axes.draw_dim(self.size_rng, f"s{len(self.dims)}", size, least=0)
+        self.dims.append(dim)
+        self.point[dim.name] = size
+        self.input((0, dim))  # it tells the size, even if the op that wants it is dropped
+        return dim
 
     def ops(self):
         ops = [getattr(self, name) for name in dir(self) if name.startswith("op_")]
@@ -65,26 +119,32 @@ class Builder:
         return self.rng.random() < odds
 
     def layout(self, shape):
-        order = sorted(
-            range(len(shape)), key=lambda it: (type(shape[it]) is int, self.rng.random())
-        )
+        order = self.rng.permutation(len(shape))
         if len(shape) not in (2, 3, 4, 5):
             return None
         return "".join(["nc", "ncw", "nchw", "ncdhw"][len(shape) - 2][it] for it in order)
 
-    def input(self, shape, scale=1.0):
+    def input(self, shape, depth=1):
+        """Sums of `depth` of its elements are of order 1."""
         name = f"x{len(self.inputs)}"
+        if min(self.actual(shape), default=0) < 0:
+            raise rf.Error("the drawn call has no such shape")
         tensor = self.graph.input(name, shape, self.dtype, self.layout(shape))
-        self.inputs[name] = (self.rng.normal(size=self.actual(shape)) * scale).astype(tensor.dtype)
+        self.declared[name] = shape, depth
+        self.inputs[name] = self.data(shape, depth, self.point)
         return tensor
 
+    def data(self, shape, depth, point):
+        values = self.rng.normal(size=[resolve(size, point) for size in shape])
+        return (values / max(resolve(depth, point), 1) ** 0.5).astype(as_dtype(self.dtype))
+
     def actual(self, shape):
-        return [size if isinstance(size, int) else self.batch * size.scale for size in shape]
+        return [resolve(size, self.point) for size in shape]
 
     def weights(self, shape, depth=1):
-        if self.chance(0.5) or not all(isinstance(it, int) for it in shape):
-            return self.input(shape, depth**-0.5)
-        return self.graph.constant(self.rng.normal(size=shape) * depth**-0.5, self.dtype)
+        if self.chance(0.5) or is_open(*shape):
+            return self.input(shape, depth)
+        return self.graph.constant(self.data(shape, depth, {}), self.dtype)
 
     def axis(self, x):
         return int(self.rng.integers(x.ndim))
@@ -100,27 +160,50 @@ class Builder:
         return self.pick(BINARY)(x, self.weights(tuple(shape)))
 
     def op_conv(self, x):
-        if x.ndim not in (3, 4) or not isinstance(channels := x.shape[1], int):
+        if x.ndim not in (3, 4):
             return x.unsqueeze(-1)
-        groups = self.pick([it for it in (1, 1, 1, 2, channels) if channels % it == 0])
+        channels = x.shape[1]
+        counts = (1, 1, 1, 2) if is_open(channels) else (1, 1, 1, 2, channels)
+        groups = self.pick([count for count in counts if channels % count == 0])
         taps = [self.pick([1, 1, 2, 3]) for _ in x.shape[2:]]
         each, transposed = self.pick(SIZES[: 2 if groups > 2 else None]), self.chance(0.2)
+        each = self.maybe_open(each, 0.1)
         front = (channels, each) if transposed else (each * groups, channels // groups)
-        w = self.weights((*front, *taps), channels // groups * volume(taps))
+        w = self.weights((*front, *taps), channels // groups * math.prod(taps))
         geometry = (self.pick([1, 1, 2]), self.pick([0, 1]), self.pick([1, 1, 2]))
         return rf.convolution(x, w, None, *geometry, transposed, 0, groups)
 
     def op_linear(self, x):
-        width, depth = self.pick(SIZES), bound(x.shape[-1])
+        width, depth = self.maybe_open(self.pick(SIZES)), x.shape[-1]
         return rf.linear(x, self.weights((width, depth), depth), self.weights((width,)))
 
     def op_product(self, x):
-        other = self.weights((*x.shape[:-2], x.shape[-1], self.pick(SIZES)), bound(x.shape[-1]))
+        other = self.weights(
+            (*x.shape[:-2], x.shape[-1], self.maybe_open(self.pick(SIZES))), x.shape[-1]
+        )
         return x @ other
 
     def op_pool(self, x):
         pool = self.pick([rf.max_pool2d, rf.avg_pool2d])
-        return pool(x, self.pick([2, 3]), self.pick([1, 2]), self.pick([0, 1]))
+        return pool(
+            x, self.pick([2, 3]), self.pick([1, 2]), self.pick([0, 1]), ceil_mode=self.chance(0.3)
+        )
+
+    def op_resize(self, x):
+        if x.ndim not in (3, 4):
+            return x.unsqueeze(0)
+        mode = self.pick(
+            ["nearest", "nearest", "nearest-exact", "area", ["linear", "bilinear"][x.ndim - 3]]
+        )
+        if self.chance(0.5):
+            return rf.interpolate(x, scale_factor=self.pick([2, 2, 3, 0.5, 1.5, 0.7]), mode=mode)
+        return rf.interpolate(
+            x, [self.maybe_open(self.pick(SIZES)) for _ in x.shape[2:]], mode=mode
+        )
+
+    def op_scan(self, x):
+        axis = self.axis(x)
+        return x.cumsum(axis) / (x.shape[axis] // 2 + 1)
 
     def op_reduce(self, x):
         axes = list({self.axis(x), self.axis(x)})
@@ -135,22 +218,35 @@ class Builder:
 
     def op_reshape(self, x):
         axis = self.axis(x)
+        if self.chance(0.2):
+            return x.reshape(*x.shape[:axis], *x.shape[axis:][::-1])
         if self.chance(0.5):
             return x.flatten(axis, axis + 1)
         return x.reshape(*x.shape[:axis], -1, self.pick([2, 3, 4]), *x.shape[axis + 1 :])
 
     def op_slice(self, x):
-        span = slice(self.pick([None, 1, 2]), self.pick([None, -1]), self.pick([1, 1, 2]))
+        half = self.pick(x.shape) // 2
+        span = slice(
+            self.pick([None, 1, 2, -3, half]),
+            self.pick([None, None, -1, 5, half + 1]),
+            self.pick([1, 1, 2]),
+        )
         return (
             x[(*[slice(None)] * self.axis(x), span)] if self.chance(0.8) else x.flip(self.axis(x))
         )
 
     def op_pad(self, x):
-        amounts = [self.pick([0, 1, 2, -1]) for _ in range(2 * self.pick([1, 2]))]
-        return rf.pad(x, amounts, self.pick(["constant", "constant", "reflect"]), 0.5)
+        amounts = [self.pick([0, 1, 2, -1, -x.shape[-1] % 4]) for _ in range(2 * self.pick([1, 2]))]
+        return rf.pad(
+            x, amounts, self.pick(["constant", "constant", "reflect", "replicate", "circular"]), 0.5
+        )
 
     def op_cat(self, x):
-        return rf.cat([x, self.pick([self.op_unary, lambda it: it])(x)], self.axis(x))
+        axis = self.axis(x)
+        if self.chance(0.7):
+            return rf.cat([x, self.pick([self.op_unary, lambda same: same])(x)], axis)
+        shape = (*x.shape[:axis], self.maybe_open(self.pick(SIZES)), *x.shape[axis + 1 :])
+        return rf.cat([self.weights(shape), x], axis)
 
 
 class HardBuilder(Builder):
@@ -163,19 +259,20 @@ class HardBuilder(Builder):
 
     LENGTHS = (1, 6)
 
-    def __init__(self, seed, shake=None):
+    def __init__(self, seed, open_odds, shake=None):
         self.kind = HARD_DATA[
             (seed + seed // len(HARD_DATA)) % len(HARD_DATA)
         ]  # out of step with the chips
         self.noise = None if shake is None else np.random.default_rng(shake)
-        self.noises = {}
-        super().__init__(seed)
+        self.noises, self.is_hardened = {}, False
+        super().__init__(seed, open_odds)
 
-    def input(self, shape, scale=1.0):
-        tensor = super().input(shape, scale)
-        if len(self.inputs) == 1:
-            self.inputs["x0"] = self.harden(self.inputs["x0"].astype(float)).astype(tensor.dtype)
-        return tensor
+    def data(self, shape, depth, point):
+        values = super().data(shape, depth, point)
+        if self.is_hardened or not values.size:
+            return values
+        self.is_hardened = True
+        return self.harden(values.astype(float)).astype(values.dtype)
 
     def harden(self, data):
         large = self.pick([1e3, 1e4]) if self.dtype == "float32" else self.pick([20, 200])
@@ -208,6 +305,8 @@ class HardBuilder(Builder):
         if self.noise is None:
             return rf.Tensor(x.graph, x.position)  # another object, as the twins get
         name, actual = f"noise{len(self.noises)}", self.actual(x.shape)
+        if not self.fits(self.point):
+            raise rf.Error("the op does not fit the drawn call")
         self.noises[name] = self.noise.uniform(-1, 1, actual) * STEPS[self.dtype]
         noise = self.graph.input(name, x.shape, "float32")
         return convert(x * (1 + noise), x.dtype)
@@ -224,11 +323,11 @@ class HardBuilder(Builder):
         return self.pick(norms)()
 
 
-def check_hard(seed, target):
+def check_hard(seed, target, open_odds=1 / 3):
     """Element by element, since an outlier would hide all the others in a norm."""
-    built = HardBuilder(seed)
+    built = HardBuilder(seed, open_odds)
     actual = support.run(rf.compile(built.graph, target), built.inputs)
-    twins = (HardBuilder(seed, shake) for shake in range(8))
+    twins = (HardBuilder(seed, open_odds, shake) for shake in range(8))
     shaken = [rf.reference(twin.graph, twin.inputs | twin.noises) for twin in twins]
     for name, expected in rf.reference(built.graph, built.inputs).items():
         finite, ours = np.isfinite(expected), actual[name].astype(float)
@@ -241,14 +340,22 @@ def check_hard(seed, target):
         assert excess <= 1, f"{label} is off by {excess:.1f} times what rounding explains"
 
 
-def check(seed, target):
-    built = Builder(seed)
-    actual = support.run(rf.compile(built.graph, target), built.inputs)
-    for name, expected in rf.reference(built.graph, built.inputs).items():
-        # Values are of order 1 throughout, so what cancels keeps an error of that order.
-        size = np.sqrt(np.mean(np.square(expected)))
-        error = relative_error(actual[name], expected) * min(size or expected.size**-0.5, 1)
-        assert error <= 4 * STEPS[built.dtype], f"{name} of graph {seed} is off by {error:.1e}"
+def check(seed, target, open_odds=1 / 3):
+    built = Builder(seed, open_odds)
+    program = rf.compile(built.graph, target)
+    for point, inputs in built.calls():
+        actual = support.run(program, inputs)
+        for name, expected in rf.reference(built.graph, inputs).items():
+            label, ours = f"{name} of graph {seed} at {point}", actual[name].astype(float)
+            assert ours.shape == expected.shape, label
+            finite = np.isfinite(expected)  # a mean over an empty axis is not
+            np.testing.assert_array_equal(ours[~finite], expected[~finite], label)
+            if finite.any():
+                # Values are of order 1 throughout, so what cancels keeps an error of that order.
+                ours, expected = ours[finite], expected[finite]
+                size = np.sqrt(np.mean(np.square(expected)))
+                error = relative_error(ours, expected) * min(size or expected.size**-0.5, 1)
+                assert error <= 4 * STEPS[built.dtype], f"{label} is off by {error:.1e}"
 
 
 def main():
@@ -257,12 +364,16 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--hard", action="store_true", help=", ".join(HARD_DATA))
+    parser.add_argument("--open", action="store_true", help="every graph has open axes")
     args = parser.parse_args()
+    odds = [1] if args.open else []
     targets = [api.resolve_target(None)] if args.gpu else support.FAMILIES
 
     def fails(seed):
         try:
-            (check_hard if args.hard else check)(seed, target := targets[seed % len(targets)])
+            (check_hard if args.hard else check)(
+                seed, target := targets[seed % len(targets)], *odds
+            )
         except (AssertionError, rf.Error) as error:
             print(f"graph {seed} on {target}: {error}", flush=True)
             return True

@@ -1,18 +1,20 @@
 """Seeded random recurrent networks over all options at once, with PyTorch's answers."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch.nn.utils import rnn as packing
 
+import open_axes
 import rockfuse as rf
 import support
 from rockfuse.tiling.recurrence import STRATEGIES
 
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
 TOLERANCES = {"float32": 2e-5, "float16": 5e-3, "bfloat16": 4e-2}
+MAX_STEPS = 11
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Case:
     reset_first: bool = False
     dropout: float = 0.0
     recompute: bool = False
-    symbolic: bool = False  # the leading size of x
+    dims: tuple = ()  # the open sizes, named as the fields
 
     @property
     def in_pytorch(self):
@@ -46,8 +48,23 @@ class Case:
     def batch_sizes(self):
         return [sum(length > step for length in self.lengths) for step in range(max(self.lengths))]
 
+    def calls(self, seed):
+        rng, drawn = random.Random(seed), {dim.name: getattr(self, dim.name) for dim in self.dims}
 
-def draw(seed):
+        def fits(point):
+            return point.get("steps", self.steps) <= MAX_STEPS
+
+        yield self
+        for point in open_axes.calls(rng, self.dims, drawn, fits)[1:]:
+            case = replace(self, **point)
+            if self.lengths and not self.packed:
+                case = replace(
+                    case, lengths=tuple(rng.choices(range(1, case.steps + 1), k=case.batch))
+                )
+            yield case
+
+
+def draw(seed, open_odds=0.3):
     rng = random.Random(seed)
     cell = ["lstm", "gru", "tanh", "lstm", "gru", "relu", "lstm"][seed % 7]
     steps, batch = rng.choice([1, 2, 5, 8]), rng.choice([1, 2, 3, 7, 18, 35])
@@ -60,7 +77,7 @@ def draw(seed):
     if packed:
         lengths = [steps, *sorted(lengths[1:], reverse=True)]
     batch_first, with_state = rng.random() < 0.4 and not packed, rng.random() < 0.5
-    return Case(
+    case = Case(
         cell,
         # A ReLU that rounding flips has another gradient, so it is held to float32.
         "float32" if cell == "relu" else rng.choice(list(TOLERANCES)),
@@ -81,11 +98,17 @@ def draw(seed):
         reset_first=cell == "gru" and rng.random() < 0.4,
         dropout=rng.choice([0, 0.3]) if layers > 1 else 0,
         recompute=rng.random() < 0.3,
-        symbolic=rng.random() < 0.3 and not packed and not (batch_first and with_state),
+    )
+    if rng.random() >= open_odds:
+        return case
+    odds = {"steps": 0.8 * (not packed), "batch": 0.8 * (not packed), "width": 0.2 * (not skip)}
+    names = [name for name in odds if rng.random() < odds[name]]
+    return replace(
+        case, dims=tuple(open_axes.draw_dim(rng, name, getattr(case, name)) for name in names)
     )
 
 
-def weights_of(case, seed=0):
+def weight_shapes(case):
     rows, output, shapes = GATES[case.cell] * case.hidden, case.projection or case.hidden, {}
     for layer in range(case.layers):
         for suffix in ("", "_reverse")[: case.directions]:
@@ -95,16 +118,20 @@ def weights_of(case, seed=0):
             own |= {"bias_ih": (rows,), "bias_hh": (rows,)} if case.bias else {}
             own |= {"weight_hr": (output, case.hidden)} if case.projection else {}
             shapes |= {f"{role}_l{layer}{suffix}": shape for role, shape in own.items()}
+    return shapes
+
+
+def weights_of(case, seed=0):
     return {
         name: (support.random(shape, seed=[seed, number]) * 0.8 / shape[-1] ** 0.5).astype(
             case.dtype
         )
-        for number, (name, shape) in enumerate(shapes.items())
+        for number, (name, shape) in enumerate(weight_shapes(case).items())
     }
 
 
-def inputs_of(case, seed=0):
-    """x, the states and the weights; and a weighting of each result, named "d" and its name."""
+def data_shapes(case):
+    """x and the states; and a weighting of each result, named "d" and its name."""
     front = (case.batch, case.steps) if case.batch_first else (case.steps, case.batch)
     front = (sum(case.lengths),) if case.packed else front
     output, count = case.projection or case.hidden, case.layers * case.directions
@@ -112,24 +139,21 @@ def inputs_of(case, seed=0):
     states |= {"c": (count, case.batch, case.hidden)} if case.cell == "lstm" else {}
     shapes = {"x": (*front, case.width), "dy": (*front, output * case.directions)}
     shapes |= {f"{name}0": shape for name, shape in states.items() if case.with_state}
-    shapes |= {f"d{name}": shape for name, shape in states.items()}
+    return shapes | {f"d{name}": shape for name, shape in states.items()}
+
+
+def inputs_of(case, seed=0):
     arrays = {
         name: support.random(it, case.dtype, [seed, 99, i])
-        for i, (name, it) in enumerate(shapes.items())
+        for i, (name, it) in enumerate(data_shapes(case).items())
     }
     return arrays | weights_of(case, seed)
 
 
 def build(case, arrays, gradients=True):
-    g, t = rf.Graph(), {}
-    size = rf.Dim("size", max=len(arrays["x"]) + 3) if case.symbolic else len(arrays["x"])
-    for name, array in arrays.items():
-        if name in ("x", "dy"):
-            t[name] = g.input(name, (size, *array.shape[1:]), case.dtype)
-        elif name in ("dh", "dc") and case.symbolic and case.batch_first:
-            t[name] = g.input(name, (size, len(array), array.shape[2]), case.dtype).transpose(0, 1)
-        else:
-            t[name] = g.input(name, array.shape, case.dtype)
+    g, opened = rf.Graph(), replace(case, **{dim.name: dim for dim in case.dims})
+    shapes = data_shapes(opened) | weight_shapes(opened)
+    t = {name: g.input(name, shapes[name], case.dtype) for name in arrays}
     options = {
         key: getattr(case, key)
         for key in ("batch_first", "skip_input", "dropout", "recompute", "strategy")
@@ -137,9 +161,7 @@ def build(case, arrays, gradients=True):
     if case.packed:
         options["batch_sizes"] = case.batch_sizes
     elif case.lengths:
-        options["lengths"] = g.input(
-            "lengths", (size if case.batch_first else case.batch,), "int32"
-        )
+        options["lengths"] = g.input("lengths", (opened.batch,), "int32")
     weights = {name: it for name, it in t.items() if "_l" in name}
     if case.cell == "lstm":
         y, states = rf.lstm(
@@ -161,17 +183,19 @@ def build(case, arrays, gradients=True):
         )
         for name, gradient in zip(wanted, found, strict=True):
             g.output(f"grad {name}", gradient)
+    return g, fed(case, arrays)
 
+
+def fed(case, arrays):
+    """The program's inputs. What lies past a length is NaN."""
     inputs = dict(arrays)
-    if case.symbolic and case.batch_first:
-        inputs |= {name: arrays[name].swapaxes(0, 1) for name in ("dh", "dc") if name in arrays}
-    if "lengths" in options:
+    if case.lengths and not case.packed:
         inputs["lengths"] = np.array(case.lengths)
         past = np.arange(case.steps)[:, None] >= inputs["lengths"]
         inputs["x"] = np.where(
             (past.T if case.batch_first else past)[..., None], np.nan, arrays["x"]
         ).astype(case.dtype)
-    return g, inputs
+    return inputs
 
 
 def pytorch(case, arrays):
@@ -212,14 +236,16 @@ def pytorch(case, arrays):
 
 
 def check(case, target, seed=0, gradients=True):
-    arrays = inputs_of(case, seed)
-    graph, inputs = build(case, arrays, gradients)
-    program, expected = rf.compile(graph, target), rf.reference(graph, inputs)
-    if case.in_pytorch:
-        theirs = pytorch(case, arrays)
-        for name, array in expected.items():
-            support.assert_close(array, theirs[name], 1e-10)
-    for name, actual in support.run(program, inputs).items():
-        error = support.relative_error(actual, expected[name])
-        assert error <= TOLERANCES[case.dtype], (name, error, case)
+    graph, _ = build(case, inputs_of(case, seed), gradients)
+    program = rf.compile(graph, target)
+    for call in case.calls(seed):
+        arrays = inputs_of(call, seed)
+        expected = rf.reference(graph, inputs := fed(call, arrays))
+        if case.in_pytorch:
+            theirs = pytorch(call, arrays)
+            for name, array in expected.items():
+                support.assert_close(array, theirs[name], 1e-10)
+        for name, actual in support.run(program, inputs).items():
+            error = support.relative_error(actual, expected[name])
+            assert error <= TOLERANCES[case.dtype], (name, error, call)
     return program

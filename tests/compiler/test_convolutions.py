@@ -11,10 +11,16 @@ from convolutions import Case
 from rockfuse.tiling.configs import GemmConfig
 
 
-def check_drawn(target, number):
+def check_drawn(target, number, **odds):
     seed = zlib.crc32(target.encode()) % 1000 * 4000 + number  # each target sees other cases
-    case = convolutions.draw(seed)
+    case = convolutions.draw(seed, **odds)
     convolutions.check(case, target, seed, **convolutions.draw_options(case, target, seed))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(1000, 1040))
+def test_random_convolution_with_open_sizes_matches_pytorch(target, number):
+    check_drawn(target, number, open_odds=1)
 
 
 @pytest.mark.parametrize("number", range(24))

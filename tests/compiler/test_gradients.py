@@ -31,7 +31,7 @@ def test_equal(one_target):
 def test_gradients_of_any_convolution(seed):
     """Linear in each operand, so the gradient's product with that operand is the result's."""
     case = convolutions.draw(seed)
-    case = replace(case, dtype="float32", constant_weights=False, batch_bound=None)
+    case = replace(case, dtype="float32", constant_weights=False, dims=())
     graph, inputs = convolutions.build(case, convolutions.operands(case))
     network, dy = graph.network(), random(case.shapes[case.result])
     xs = [rf.Tensor(graph, it.node) for it in network.inputs]

@@ -24,6 +24,8 @@ REFUSALS = re.compile(
 # What may be refused besides where sizes are open: a count of results would depend on the call.
 OPEN_REFUSALS = re.compile(
     f"{REFUSALS.pattern}"
+    # PyTorch lets these have the wrong rank where they are empty.
+    r"|batch_norm: .* its shape is \(\w+,\)|gather: .* as many axes|cat: dim . is out of range"
     "|unbind: .* counts the results"
     "|split: how many parts"
     "|chunk: .* gives fewer than"

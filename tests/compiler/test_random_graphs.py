@@ -15,3 +15,10 @@ def test_a_random_graph_matches_the_reference(number, target):
 )
 def test_a_random_graph_holds_on_hard_data(number, target):
     random_graphs.check_hard(number * len(FAMILIES) + [*FAMILIES, target].index(target), target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(100, 130))
+def test_a_random_graph_with_open_axes_matches_at_each_size(number, target):
+    seed = number * len(FAMILIES) + [*FAMILIES, target].index(target)
+    random_graphs.check(seed, target, open_odds=1)

@@ -14,9 +14,9 @@ from rockfuse.simulator.device import Simulator
 from rockfuse.tiling.recurrence import STRATEGIES
 
 
-def check_drawn(target, number):
+def check_drawn(target, number, **odds):
     seed = zlib.crc32(target.encode()) % 1000 * 2100 + number  # each target sees other cases
-    case = recurrences.draw(seed)
+    case = recurrences.draw(seed, **odds)
     program = recurrences.check(case, target, seed)
     assert {it.solver for it in program.kernels} - {""} == {f"rnn_{case.strategy}"}
 
@@ -24,6 +24,12 @@ def check_drawn(target, number):
 @pytest.mark.parametrize("number", range(6))
 def test_random_network_matches_pytorch(target, number):
     check_drawn(target, number)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(100, 121))
+def test_random_network_with_open_sizes_matches_pytorch(target, number):
+    check_drawn(target, number, open_odds=1)
 
 
 @pytest.mark.slow
@@ -194,7 +200,7 @@ def test_a_mistake_is_refused_as_the_graph_is_built(action, message):
 
 
 def test_a_length_past_the_sequence_is_refused_before_any_launch(tmp_path):
-    case, launched = Case(lengths=(5, 4, 1), symbolic=True), []
+    case, launched = Case(lengths=(5, 4, 1), dims=(rf.Dim("steps", 8),)), []
     graph, inputs = recurrences.build(case, recurrences.inputs_of(case), gradients=False)
     rf.compile(graph, "gfx942").save(tmp_path / "net.rfp")
     model = rf.load(tmp_path / "net.rfp", Simulator(only=lambda kernel, _: launched.append(kernel)))

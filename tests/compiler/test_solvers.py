@@ -60,7 +60,7 @@ def test_other_shapes(target, solver, seed):
         padding=((2, 0), (1, 3)),
         layouts=("nhwc", None, None),
         constant_weights=seed == 0,
-        batch_bound=3 if number > 1 else None,
+        dims=(rf.Dim("batch", 3),) if number > 1 else (),
     )
     arrays = convolutions.operands(case)
     graph, inputs = convolutions.build(case, arrays)
