@@ -255,3 +255,21 @@ def test_one_value_a_channel_does_not_reach_the_running_variance():
     graph.output("y", rf.batch_norm(graph.input("x", (H, 2)), *running, training=True))
     with pytest.raises(rf.Error, match=r"batch_norm: .* more than one value a channel.* h = 1"):
         rf.reference(graph, {"x": np.ones((1, 2), "f4")})
+
+
+def test_a_masked_load_leaves_an_empty_tensor_alone(one_target):
+    """Bounds this large rule buffer instructions out."""
+    graph, terms = rf.Graph(), rf.Dim("k", 8, min=0)
+    x = graph.input("x", (terms, rf.Dim("rows", 2**31 - 1), rf.Dim("columns", 2**20)))
+    graph.output("y", rf.linear(x.permute(2, 1, 0), graph.input("w", (8, terms))))
+    inputs = {"x": np.ones((0, 3, 5), "f4"), "w": np.ones((8, 0), "f4")}
+    actual = support.run(rf.compile(graph, one_target), inputs)["y"]
+    np.testing.assert_array_equal(actual, np.zeros((5, 3, 8)))
+
+
+def test_memory_is_planned_where_the_bounds_multiply_past_64_bits(one_target):
+    graph, data = rf.Graph(), support.random((2, 3, 4, 5))
+    x = graph.input("x", [rf.Dim(name, 2**31 - 1) for name in "nchw"])
+    graph.output("y", x - x.mean(1, keepdim=True))
+    actual = support.run(rf.compile(graph, one_target), {"x": data})["y"]
+    support.assert_close(actual, data - data.mean(1, keepdims=True))

@@ -25,6 +25,7 @@ class Buffer:
     pointer: ir.Value
     element: str
     nbytes: int
+    may_be_empty: bool = False
 
 
 def pointer_type(space: int = 0) -> ir.Type:

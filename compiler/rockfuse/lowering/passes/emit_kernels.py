@@ -17,8 +17,8 @@ from rockfuse.lowering.kernels.rnn import kernel as rnn
 from rockfuse.lowering.rewriting import body_of, ops_named, options_of, replace, top_level
 from rockfuse.lowering.targets import target_for
 from rockfuse_dialects import attributes, index
-from rockfuse_dialects.attributes import element_of, nbytes_of
-from rockfuse_dialects.sizes import Size, bound, ceil_div, product
+from rockfuse_dialects.attributes import element_of, nbytes_of, shape_of
+from rockfuse_dialects.sizes import Size, bound, ceil_div, lowest, product
 from rockfuse_runtime.program import GRID_ROW, MAX_WORKGROUPS
 
 # The attribute of a `gpu.module` that says how to launch its kernel.
@@ -48,7 +48,12 @@ def _emit(body: Body, chip: Chip) -> dict[str, object]:
     with ir.InsertionPoint(entry):
         kernel.intrinsics.begin()
         buffers = {
-            it: Buffer(pointer, "i8" if element_of(it) == "i1" else element_of(it), nbytes_of(it))
+            it: Buffer(
+                pointer,
+                "i8" if element_of(it) == "i1" else element_of(it),
+                nbytes_of(it),
+                may_be_empty=any(lowest(size) < 1 for size in shape_of(it)),
+            )
             for it, pointer in zip(arguments, entry.arguments, strict=True)
         }
         if launch.rounds:  # it is the last argument, and the others are not known yet

@@ -16,7 +16,10 @@ from rockfuse_dialects import alternatives, attributes, rock
 from rockfuse_dialects.attributes import exact_bytes, nbytes_of, typical_bytes
 from rockfuse_dialects.sizes import Size, is_open, maximum, minimum, round_up
 from rockfuse_runtime.program import BLOCK_ALIGNMENT
+from rockfuse_runtime.soundness import MAX_ELEMENTS
 
+# Open sizes may each be huge, but no call makes a tensor larger than this.
+_MAX_BYTES = 8 * MAX_ELEMENTS
 # The first and the last step that use a buffer.
 Lifetimes = dict[ir.Value, tuple[int, int]]
 
@@ -90,7 +93,7 @@ def _place(lifetimes: Lifetimes) -> tuple[dict[ir.Value, int], int]:
     firsts, lasts = np.array([lifetimes[it] for it in buffers], np.int64).reshape(-1, 2).T
     starts, ends = np.zeros_like(firsts), np.zeros_like(firsts)
     for count, buffer in enumerate(buffers):
-        size = round_up(typical_bytes(buffer), BLOCK_ALIGNMENT)
+        size = round_up(min(typical_bytes(buffer), _MAX_BYTES), BLOCK_ALIGNMENT)
         rivals = np.flatnonzero((firsts[:count] <= lasts[count]) & (lasts[:count] >= firsts[count]))
         rivals = rivals[np.argsort(starts[rivals])]
         gaps = np.maximum.accumulate(np.append(0, ends[rivals]))

@@ -14,7 +14,7 @@ from rockfuse.lowering.analysis.access import Access
 from rockfuse.lowering.emit import memory
 from rockfuse.lowering.emit.builder import Builder
 from rockfuse.lowering.emit.memory import Buffer
-from rockfuse.lowering.emit.values import Value, concat, fma, where
+from rockfuse.lowering.emit.values import Value, concat, constant, fma, where
 from rockfuse_dialects import index
 from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.index import Index
@@ -30,6 +30,9 @@ class Intrinsics(ABC):
     def load(self, builder: Builder, buffer: Buffer, access: Access, width: int) -> Value:
         """Zeros where a guard fails. Such a lane reads the buffer's start, to save a branch."""
         valid = builder.test(access.guards)
+        if valid is not None and buffer.may_be_empty:  # then it has no start
+            pointer, zeros = address(builder, buffer, access), constant(0, buffer.element, width)
+            return builder.choose(valid, lambda: memory.load(pointer, buffer.element, width), zeros)
         loaded = memory.load(address(builder, buffer, access, valid), buffer.element, width)
         return loaded if valid is None else where(valid, loaded, 0)
 
