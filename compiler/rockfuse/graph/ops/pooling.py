@@ -15,6 +15,7 @@ from rockfuse.graph.limits import check_shape, check_table
 from rockfuse.graph.operation import (
     Ints,
     Sizes,
+    fixed,
     operation,
     per_axis,
     require_at_most,
@@ -43,8 +44,6 @@ from rockfuse_dialects.convolution import Geometry
 from rockfuse_dialects.sizes import (
     Shape,
     Size,
-    bound,
-    bounds,
     ceil_div,
     exact_quotient,
     is_at_most,
@@ -309,12 +308,13 @@ def window_sizes(
     image: Shape, taps: Shape, geometry: Geometry, margins: Sequence[tuple[Size, Size]]
 ) -> Any:
     """`divisors` as a table, where all sizes are fixed."""
-    lengths, windows = [], bounds(geometry.positions(image, taps))
+    number = functools.partial(fixed, what="an axis of a table")
+    lengths, windows = [], list(map(number, geometry.positions(image, taps)))
     check_table(math.prod(windows), "the sizes of the windows")
     for axis, count in enumerate(windows):
         (before, behind), gap = margins[axis], geometry.dilations[axis]
-        starts = np.arange(count) * geometry.strides[axis] - bound(geometry.pads_before[axis])
-        edges = (-bound(before), bound(image[axis] + behind))
-        first, stop = ((-((starts - edge) // gap)).clip(0, bound(taps[axis])) for edge in edges)
+        starts = np.arange(count) * geometry.strides[axis] - number(geometry.pads_before[axis])
+        edges = map(number, (-before, image[axis] + behind))
+        first, stop = ((-((starts - edge) // gap)).clip(0, number(taps[axis])) for edge in edges)
         lengths.append(stop - first)
     return functools.reduce(np.multiply.outer, lengths)
