@@ -1,10 +1,13 @@
 """The ranges and typical values that a file's open sizes get."""
 
+import numpy as np
 import pytest
 
 import rockfuse as rf
 from onnx_checks import check, parse
+from rockfuse import api
 from rockfuse.graph.ports import input_sizes, open_sizes_in, requirement_of
+from rockfuse.onnx import backend
 from support import random
 
 STEPS, PIXELS = 2**16, 2**14
@@ -99,3 +102,20 @@ def test_a_range_holds_for_each_axis_with_that_name():
     assert sizes_of(model, {"x": ("..4", "..4096", 2)}) == expected
     assert sizes_of(model, {"batch": ["..4"], "seq": ["..4096"]}) == expected
     assert sizes_of(model, {"x": (rf.Dim("batch", 4), "..4096", 2)}) == expected
+
+
+def test_the_backend_compiles_again_only_for_a_call_that_needs_it(monkeypatch):
+    graphs, build = [], api.compile
+    monkeypatch.setattr(api, "compile", lambda g, target: graphs.append(g) or build(g, target))
+    prepared = backend.prepare(parse("float[n, m] x", "s = Neg(x) y = Squeeze(s)"), "sim")
+    for x in (random((2, 3)), random((7, 5))):
+        assert np.array_equal(prepared.run([x])[0], -x)
+    assert len(graphs) == 1
+    with pytest.warns(UserWarning, match="program of their own.*n = 1") as caught:
+        for x in (random((1, 3)), random((1, 4))):
+            assert np.array_equal(prepared.run([x])[0], -x[0])
+    assert len(caught) == 1
+
+
+def test_a_shape_may_be_an_array():
+    assert sizes_of(parse("float[n, m] x", "y = Neg(x)"), {"x": np.array([2, 3])}) == {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,21 +13,27 @@ from onnx.backend import base
 from rockfuse import api
 from rockfuse.onnx.importer import import_model
 from rockfuse.onnx.values import NeedsValueError
-from rockfuse_runtime import Error, Model
+from rockfuse_runtime import Error, Model, binding
 from rockfuse_runtime.dtypes import Array
 
 __all__ = ["is_compatible", "prepare", "run_model", "supports_device"]
 
+Shapes = Mapping[str, tuple[int, ...]]
+
 
 class Prepared(base.BackendRep):  # type: ignore[misc]
-    """Compiles at the first run, and again for new shapes, or new values of shape inputs."""
+    """Compiles at the first run, and again for new values of shape inputs.
+
+    A call that the model cannot take with open sizes gets a program for its own shapes.
+    """
 
     def __init__(self, model: onnx.ModelProto, target: str | None, device: str) -> None:
         self._model, self._target, self._device = model, target, device
         constants = {it.name for it in model.graph.initializer}
         self._names = [it.name for it in model.graph.input if it.name not in constants]
         self._fixed: set[str] = set()
-        self._loaded: dict[str, Model] = {}
+        self._loaded: dict[str, Model | Error] = {}
+        self._has_warned = False
 
     def run(self, inputs: Mapping[str, Any] | Sequence[Any] | Array, **_: Any) -> tuple[Array, ...]:
         if not isinstance(inputs, Mapping):
@@ -43,16 +50,39 @@ class Prepared(base.BackendRep):  # type: ignore[misc]
         while True:
             fixed = {name: arrays[name] for name in sorted(self._fixed)}
             shapes = {name: it.shape for name, it in arrays.items() if name not in fixed}
-            key = repr((shapes, [it.tolist() for it in fixed.values()]))
             try:
-                if key not in self._loaded:
-                    program = api.compile(import_model(self._model, shapes, fixed), self._target)
-                    self._loaded[key] = api.load(program, self._device)
-                return self._loaded[key]
+                return self._fitting(shapes, fixed)
             except NeedsValueError as error:
                 if self._fixed.issuperset(error.inputs):
                     raise
                 self._fixed.update(error.inputs)
+
+    def _fitting(self, shapes: Shapes, fixed: Mapping[str, Array]) -> Model:
+        try:
+            model = self._built({}, fixed)
+            program = model.program
+            binding.check_names("input", shapes, program.inputs, all_needed=True)
+            given = [shapes[port.name] for port in program.inputs]
+            binding.sizes_of(program.inputs, given, program.open_sizes, program.requirements)
+        except Error as error:
+            model = self._built(shapes, fixed)
+            if not self._has_warned:
+                warnings.warn(f"these shapes get a program of their own: {error}", stacklevel=4)
+                self._has_warned = True
+        return model
+
+    def _built(self, shapes: Shapes, fixed: Mapping[str, Array]) -> Model:
+        key = repr((shapes, {name: array.tolist() for name, array in fixed.items()}))
+        if key not in self._loaded:
+            try:
+                program = api.compile(import_model(self._model, shapes, fixed), self._target)
+            except Error as error:
+                self._loaded[key] = error
+            else:
+                self._loaded[key] = api.load(program, self._device)
+        if isinstance(found := self._loaded[key], Error):
+            raise found.with_traceback(None)
+        return found
 
 
 def prepare(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -183,9 +183,8 @@ def _axes(info: onnx.ValueInfoProto, given: Sequence[Size | str] | None) -> list
 
 
 def _parsed(name: str, given: Sequence[Size | str]) -> list[Given]:
-    if not isinstance(given, tuple | list) or not all(
-        isinstance(size, str) or is_size(size) for size in given
-    ):
+    is_list = isinstance(given, Iterable) and not isinstance(given, str)
+    if not is_list or not all(isinstance(size, str) or is_size(size) for size in given):
         raise Error(f"the shape of {name!r} takes integers, rf.Dim and ranges, not {given!r:.60}")
     return [
         OpenAxis.parse(size) if isinstance(size, str) else as_size(name, size) for size in given
