@@ -1,6 +1,7 @@
 """The samples of PyTorch's own operator tests, through torch.compile and against eager."""
 
 import random
+from contextlib import suppress
 from functools import cache
 from itertools import islice
 
@@ -48,29 +49,48 @@ def widened(tensor):
     return wide.requires_grad_(tensor.requires_grad)
 
 
+def grown(tensor):
+    """Each axis longer than 1 repeats its first three elements, so that equal sizes stay equal."""
+    values = tensor.detach()
+    for axis, size in enumerate(tensor.shape):
+        if size > 1:
+            values = values.index_select(axis, torch.arange(size + 3, device=tensor.device) % size)
+    return values.requires_grad_(tensor.requires_grad)
+
+
 def fault(op, dtype, place, seed=0, dynamic=False):
-    """What is wrong, or None. What eager or PyTorch's tracing alone gets wrong is not ours."""
+    """What is wrong, or None. What eager or PyTorch's tracing alone gets wrong is not ours.
+
+    With `dynamic`, the compiled function is also called at other sizes, if the op takes them.
+    """
 
     def function(*arguments, **keywords):
         return op.op(*arguments, **keywords)
 
-    try:
+    def with_answers(sample):
+        expected, exact = observe(function, *sample), None
+        if dtype in TOLERANCES:
+            with suppress(Exception):
+                exact = observe(function, *tree_map_only(torch.Tensor, widened, sample))
+        return sample, expected, exact
+
+    calls = []
+    with suppress(Exception):
         sample = draw(op, dtype, place, seed)
-        expected = observe(function, *sample)
-    except Exception:
+        calls.append(with_answers(sample))
+        # A GPU does not raise at an index out of range, and linear algebra needs regular matrices.
+        if dynamic and place == "cpu" and "linalg" not in op.name:
+            calls.append(with_answers(tree_map_only(torch.Tensor, grown, sample)))
+    if not calls:
         return None
-    try:
-        is_narrow = dtype in TOLERANCES
-        exact = is_narrow and observe(function, *tree_map_only(torch.Tensor, widened, sample))
-    except Exception:
-        exact = None
     is_random = any(word in op.name for word in RANDOM) or sample[1].get("dropout_p")
     values = not is_random and not op.has_nondeterministic_output and "empty" not in op.name
 
     def difference(backend):
         try:
-            actual = observe(compiled(function, backend, dynamic=dynamic), *sample)
-            assert_same(actual, expected, TOLERANCES.get(dtype), exact or None, values)
+            ours = compiled(function, backend, dynamic=dynamic)
+            for sample, expected, exact in calls:
+                assert_same(observe(ours, *sample), expected, TOLERANCES.get(dtype), exact, values)
         except Exception as error:
             cause = getattr(error, "inner_exception", error)
             return None if isinstance(cause, rf.Error) else f"{type(cause).__name__}: {cause}"
@@ -80,8 +100,8 @@ def fault(op, dtype, place, seed=0, dynamic=False):
     return found if found and not difference("aot_eager") else None
 
 
-def assert_right(chosen, place):
-    faults = {(op.full_name, dtype): fault(op, dtype, place) for op, dtype in chosen}
+def assert_right(chosen, place, dynamic=False):
+    faults = {(op.full_name, dtype): fault(op, dtype, place, 0, dynamic) for op, dtype in chosen}
     assert {case: found for case, found in faults.items() if found} == {}
 
 
@@ -93,3 +113,9 @@ def test_a_quick_share(place):
 @pytest.mark.parametrize("share", range(SHARES))
 def test_every_op_in_every_type(share, place):
     assert_right(cases()[share::SHARES], place)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("share", range(0, SHARES, 10))
+def test_a_share_with_open_sizes(share, place):
+    assert_right(cases()[share::SHARES], place, dynamic=True)
