@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 import torch
@@ -146,7 +145,7 @@ class Variants:
         self._bounds.say_once(unmet.reason, f"for each size at which this fails: {unmet.reason}")
 
     def _open_graph(self, values: Mapping[Term, int]) -> tuple[Variant, Source]:
-        """Pins the symbols of each op that refuses them: one alone, if that is enough."""
+        """Pins no more symbols than the ops refuse."""
         while True:
             try:
                 return self._graph(values, list(self._pinned))
@@ -156,11 +155,21 @@ class Variants:
                 suspects = [symbol for symbol in loose if symbol in own] or loose
                 if not suspects:
                     raise
-                enough = (s for s in suspects if self._passes(refusal.node, values, s))
-                self._pinned |= dict.fromkeys(list(islice(enough, 1)) or suspects, str(refusal))
+                needed = self._needed_by(refusal.node, values, suspects)
+                self._pinned |= dict.fromkeys(needed or suspects, str(refusal))
 
-    def _passes(self, node: fx.Node, values: Mapping[Term, int], suspect: Term) -> bool:
-        sizes, _ = self._translation(values, [*self._pinned, suspect])
+    def _needed_by(
+        self, node: fx.Node, values: Mapping[Term, int], suspects: list[Term]
+    ) -> list[Term]:
+        needed = suspects
+        for suspect in suspects:
+            others = [symbol for symbol in needed if symbol != suspect]
+            if self._converts(node, values, [*self._pinned, *others]):
+                needed = others
+        return needed
+
+    def _converts(self, node: fx.Node, values: Mapping[Term, int], fixed: Sequence[Term]) -> bool:
+        sizes, _ = self._translation(values, fixed)
         try:
             conversion.convert_alone(node, sizes)
         except Error:

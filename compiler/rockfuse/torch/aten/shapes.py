@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import rockfuse as rf
-from rockfuse.graph.operation import fixed
 from rockfuse.graph.ops.shapes import flatten_front
 from rockfuse.graph.primitives import broadcast_shapes, expand, positions, size_of, splat
 from rockfuse.graph.tensor import Tensor
@@ -17,8 +16,8 @@ Indices = Sequence[Tensor | None]
 
 
 def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
-    size = x.shape[dim]
-    if not start and step == 1 and (end in (None, size) or (isinstance(end, int) and end >= 2**62)):
+    end = None if isinstance(end, int) and end >= 2**62 else end
+    if not start and step == 1 and end in (None, x.shape[dim]):
         return x
     return x[(*[slice(None)] * (dim % x.ndim), slice(start, end, step))]
 
@@ -55,7 +54,7 @@ def _index(x: Tensor, indices: Indices) -> Tensor:
         return x
     flat, inside = given[first], splat(x, True, (), dtypes.BOOL)
     for axis in range(first + 1, first + count):
-        size = fixed(x.shape[axis], "an indexed axis")
+        size = size_of(x, x.shape[axis])
         flat, inside = flat * size + given[axis], inside & (given[axis] >= 0) & (given[axis] < size)
     rows = flatten_front(expand(rf.where(inside, flat, -1), shape), len(shape))
     taken = x.flatten(first, first + count - 1).index_select(first, rows)
@@ -101,10 +100,6 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return rf.cat([it for it in tensors if it.shape != (0,)] or tensors, dim)
 
 
-def _split(x: Tensor, sizes: Sequence[Any], dim: int = 0) -> Sequence[Tensor]:
-    return rf.split(x, [fixed(size, "a part of a split") for size in sizes], dim)
-
-
 OPS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["alias", "clone", "detach", "lift_fresh_copy"], lambda x: x),
     **dict.fromkeys(["view", "_unsafe_view"], rf.reshape),
@@ -121,7 +116,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "slice_scatter": _scatter_into(_slice),
     "select_scatter": _scatter_into(_select),
     "cat": _cat,
-    "split_with_sizes": _split,
+    "split_with_sizes": rf.split,
     "constant_pad_nd": lambda x, amounts, value=0: rf.pad(x, amounts, value=value),
     "index_select": rf.index_select,
     "gather": lambda x, dim, index, sparse_grad=False: rf.gather(x, dim, index),
