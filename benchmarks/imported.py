@@ -15,6 +15,7 @@ from functools import partial
 import torch
 import torchvision
 
+import networks
 import peer
 import rockfuse as rf
 
@@ -24,17 +25,9 @@ LIMIT = 2
 
 
 def seeded(name: str, image: torch.Tensor) -> torch.nn.Module:
-    """Fresh models hide faults: their statistics let signals die, and ConvNeXt's blocks are off."""
     torch.manual_seed(0)
     module = torchvision.models.get_model(name).to(image.device, memory_format=torch.channels_last)
-    for key, parameter in module.named_parameters():
-        if key.endswith(("layer_scale", "bn3.weight")):
-            parameter.fill_(0.1)
-    for norm in module.modules():
-        if isinstance(norm, torch.nn.BatchNorm2d):
-            norm.momentum = 1.0
-    module(image.float())
-    return module.eval().half().float()
+    return networks.calibrated(module, image)
 
 
 def through_onnx(module: torch.nn.Module, image: torch.Tensor, batch: int | rf.Dim) -> rf.Program:

@@ -20,11 +20,9 @@ from pathlib import Path
 import torch
 
 import imported
+import networks
 import peer
 import rockfuse as rf
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import open_models
 
 # Against the same model in f32.
 LIMIT = 2e-2
@@ -56,9 +54,9 @@ VAE_SIDES = (32, 37, 45, 53, 64, 75, 88, 96, 111, 128)
 FRAMES = (50, 73, 100, 149, 211, 300, 417, 555, 768, 1000)
 RESNET_SIDES = (160, 193, 224, 256, 299, 333, 384, 451, 512, 640)
 CASES = {
-    "vae": Case(open_models.VaeDecoder, 4, image_dims(2048, 64), [(n, n) for n in VAE_SIDES]),
+    "vae": Case(networks.VaeDecoder, 4, image_dims(2048, 64), [(n, n) for n in VAE_SIDES]),
     "vocoder": Case(
-        open_models.Vocoder, 80, (rf.Dim("frames", 1 << 16, typical=300),), [(n,) for n in FRAMES]
+        networks.Vocoder, 80, (rf.Dim("frames", 1 << 16, typical=300),), [(n,) for n in FRAMES]
     ),
     "resnet50": Case(resnet50, 3, image_dims(16384, 299), [(n, n) for n in RESNET_SIDES]),
 }

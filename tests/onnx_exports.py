@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-import open_models
+import networks
 
 
 @dataclass(frozen=True)
@@ -106,22 +106,22 @@ def calls(names, *rows):
 
 EXPORTS = {
     "vae": Export(
-        lambda: open_models.VaeDecoder(8, levels=2, blocks=1, groups=2),
+        lambda: networks.VaeDecoder(8, levels=2, blocks=1, groups=2),
         {"latents": ("batch", 4, "height", "width")},
         calls("batch height width", (2, 4, 6), (1, 1, 1), (1, 7, 5), (3, 2, 13)),
     ),
     "unet": Export(
-        lambda: open_models.UNet(4, levels=3, groups=2),
+        lambda: networks.UNet(4, levels=3, groups=2),
         {"image": ("batch", 3, "height", "width")},
         calls("batch height width", (2, 16, 24), (1, 5, 3), (1, 23, 13), (2, 10, 41)),
     ),
     "vocoder": Export(
-        lambda: open_models.Vocoder(16, mels=5, rates=(4, 2), kernels=(3, 7), dilations=(1, 3)),
+        lambda: networks.Vocoder(16, mels=5, rates=(4, 2), kernels=(3, 7), dilations=(1, 3)),
         {"mels": ("batch", 5, "frames")},
         calls("batch frames", (2, 8), (1, 1), (3, 37)),
     ),
     "linear": Export(
-        lambda: open_models.StepwiseLinear(16),
+        lambda: networks.StepwiseLinear(16),
         {"x": ("batch", "steps", 16)},
         calls("batch steps", (2, 8), (1, 1), (5, 131)),
     ),

@@ -11,7 +11,7 @@ from torch import nn
 import onnx_cases
 import rockfuse as rf
 from command import rockfuse
-from networks import Cnn, Speller, UNet, seeded
+from small_networks import Cnn, Speller, UNet, seeded
 from support import assert_close, random, run
 
 RUNNABLE = [it for it in onnx_cases.cases() if not onnx_cases.exclusion(it)]

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from networks import Cnn, UNet, seeded
+from small_networks import Cnn, UNet, seeded
 from support import assert_close, random
 
 pytestmark = pytest.mark.filterwarnings("error:rockfuse leaves", "ignore:no GPU was found")

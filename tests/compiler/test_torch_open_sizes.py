@@ -12,12 +12,12 @@ from torch import nn
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 import rockfuse as rf
-from networks import Cnn, seeded
-from open_models import StepwiseLinear, UNet, VaeDecoder, Vocoder
+from networks import StepwiseLinear, UNet, VaeDecoder, Vocoder
 from rockfuse.build import compilation
 from rockfuse.torch import aten, runner
 from rockfuse.torch.symbols import Translation, evaluator
 from rockfuse_dialects.sizes import resolve
+from small_networks import Cnn, seeded
 from torch_eager import assert_same, assert_same_values, compiled, observe
 
 pytestmark = pytest.mark.filterwarnings(
