@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from rockfuse_dialects.convolution import Geometry
-from rockfuse_dialects.hints import Count
+from rockfuse_dialects.hints import Count, Positive
 from rockfuse_dialects.sizes import Condition, Shape, Size
 from rockfuse_dialects.transforms import Transform
 
@@ -81,6 +81,9 @@ OPS: Declarations = {
         **_PRODUCT,
         **_PRECISION,
         "k_limits": Declared(Counts, "for each g, the k at which the sum stops"),
+        "blocks": Declared(
+            tuple[Positive, Positive, Positive], "the count, rows and terms of b's diagonal blocks"
+        ),
     },
     "rock.reduce": {
         **_SOLVER,

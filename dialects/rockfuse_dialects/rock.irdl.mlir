@@ -128,7 +128,8 @@ irdl.dialect @rock {
   }
 
   // c[g, m, n] = sum over k of a[g, m, k] * b[g, n, k].
-  // An optional `k_limits` gives, for each g, the k at which the sum stops.
+  // An optional `k_limits` gives, for each g, the k at which the sum stops. With `blocks`, b is zero
+  // unless n / rows and k / terms are equal modulo the count, and those zeros are no terms of a sum.
   irdl.operation @gemm {
     %a = irdl.base "!builtin.tensor"
     %b = irdl.base "!builtin.tensor"

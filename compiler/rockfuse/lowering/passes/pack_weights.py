@@ -11,9 +11,12 @@ from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.sizes import is_open, volume
+from rockfuse_dialects.transforms import Broadcast, Embed
 
 # A view that shows a constant more often than this, as a convolution of it does, stays a view.
 _MAX_GROWTH = 8
+# Zeros may grow one further, as they do block-diagonal weights.
+_MAX_PADDED_GROWTH = 64
 
 
 def pack_weights(module: ir.Operation) -> None:
@@ -41,7 +44,8 @@ def _packed(value: ir.Value) -> ir.Value | None:
         return None
     if is_open(*view.sizes):
         return None
-    if volume(view.shape) > _MAX_GROWTH * volume(view.source):
+    repeats = any(isinstance(link, Broadcast | Embed) for link in view.chain)
+    if volume(view.shape) > (_MAX_GROWTH if repeats else _MAX_PADDED_GROWTH) * volume(view.source):
         return None
     name, packing = (attributes.get(base.owner, key) for key in ("name", "packing"))
     shape, element = shape_of(value), element_of(value)

@@ -49,7 +49,8 @@ def split_k(module: ir.Operation) -> None:
 
 
 def may_split(op: ir.OpView, options: Options) -> bool:
-    return options.helper_kernels and not attributes.get(op, "k_limits")
+    counts_k = any(attributes.get(op, name) for name in ("k_limits", "blocks"))
+    return options.helper_kernels and not counts_k
 
 
 def split_of(k: Size, parts: Size, config: GemmConfig) -> Split:

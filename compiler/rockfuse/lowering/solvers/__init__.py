@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from rockfuse.build import solver_names
+from rockfuse.lowering.solvers.block_diagonal import BlockDiagonal
 from rockfuse.lowering.solvers.direct import Direct, Naive
 from rockfuse.lowering.solvers.fft import Fft
 from rockfuse.lowering.solvers.implicit_gemm import ImplicitGemm, ImplicitGemmFma
@@ -14,6 +15,7 @@ _KINDS = (
     ImplicitGemm,
     ImplicitGemmFma,
     Direct,
+    BlockDiagonal,
     Winograd2x3,
     Winograd3x2,
     WinogradMultipass,

@@ -21,6 +21,8 @@ from rockfuse_dialects.sizes import bound, is_open, known_divisor, volume
 # A tile narrower than this takes about as long as one of this width.
 _EFFICIENT_COLUMNS = 64
 _SAMPLES_PER_RUN = 32
+# A group's channels that fill less of a cache line are slower to load, by up to this share.
+_LINE_BYTES, _SHORT_RUN_PENALTY = 128, 0.25
 
 
 class ImplicitGemm(Solver):
@@ -37,10 +39,11 @@ class ImplicitGemm(Solver):
 
     def seconds(self, convolution: Convolution) -> float:
         problem, chip = convolution.as_gemm(self.precision(convolution)), convolution.options.chip
-        return max(
-            config_space(chip).best_seconds(problem, split=True),
-            cost.memory_seconds(convolution.nbytes, chip),
-        )
+        seconds = config_space(chip).best_seconds(problem, split=True)
+        if convolution.groups > 1:
+            run_bytes = min(convolution.widths) * element_bytes(convolution.element)
+            seconds *= 1 + _SHORT_RUN_PENALTY * max(1 - run_bytes / _LINE_BYTES, 0)
+        return max(seconds, cost.memory_seconds(convolution.nbytes, chip))
 
     def forward(self, convolution: Convolution) -> ir.Value:
         """y[g, (n, o), k] = sum over (t, c) of x[g, (n, o), (t, c)] * w[g, k, (t, c)]"""

@@ -19,6 +19,7 @@ from rockfuse.lowering.passes.apply_choices import TUNABLE
 from rockfuse.lowering.passes.apply_solvers import apply_solvers
 from rockfuse.lowering.passes.pack_weights import pack_weights
 from rockfuse.lowering.passes.plan_recurrences import allowed_configs
+from rockfuse.lowering.passes.split_k import may_split
 from rockfuse.lowering.rewriting import main_of, ops_named, options_of
 from rockfuse.lowering.solvers.problem import Convolution
 from rockfuse_dialects import attributes, rock
@@ -81,7 +82,7 @@ def _of_solver(module: ir.Operation, solver: str) -> Iterator[Choice]:
     if not gemms:
         return iter([Choice(solver, {})])
     problem = problem_of(gemms[0])
-    splits = options.helper_kernels and not attributes.get(gemms[0], "k_limits")
+    splits = may_split(gemms[0], options)
     varied = _varied(
         config_space(options.chip).ranked(problem, split=splits, for_tuning=True),
         lambda config: (config.block_m, config.block_n),

@@ -10,6 +10,7 @@ from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.lowering.emit.tensors import Tensors
 from rockfuse.lowering.emit.tiles import GlobalTile
+from rockfuse.lowering.kernels.gemm.blocks import keep_blocks_apart
 from rockfuse.lowering.kernels.gemm.main_loops import multiply_block
 from rockfuse.lowering.kernels.gemm.product import BlockProduct
 from rockfuse.lowering.kernels.gemm.schedule import GemmPlan
@@ -60,9 +61,13 @@ def _emit(
         run_length=max(write.width(at[1 if plan.swapped else 2]) for write in body.writes(at)),
     )
 
+    accumulator = multiply_block(product)
+    if blocks := attributes.get(op, "blocks"):
+        accumulator = keep_blocks_apart(product, accumulator, blocks, swapped=plan.swapped)
+
     # All results come before any store, so that nothing holds back the loads of a residual.
     writes = []
-    for place, sums in multiply_block(product).pieces():
+    for place, sums in accumulator.pieces():
         m, n = first_m + place.at[0], first_n + place.at[1]
         result = (batch, n, m) if plan.swapped else (batch, m, n)
         tensors = Tensors(kernel, buffers, place.thread_tile, {op.result: sums})
