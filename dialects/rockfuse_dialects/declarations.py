@@ -72,6 +72,7 @@ OPS: Declarations = {
         "values": Declared(tuple[float, ...], "the data of a solver's table, which has no name"),
     },
     "rock.transform": {"chain": Declared(Chain, "from the source to the view")},
+    "rock.concat": {"axis": Declared(Count, "along which the second follows the first")},
     "rock.size": {"size": Declared(Size, "its value in each call")},
     "rock.gather": {"fill": Declared(float, "the value of a row that is out of range")},
     "rock.conv": _CONVOLUTION,

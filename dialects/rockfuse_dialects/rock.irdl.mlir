@@ -65,6 +65,18 @@ irdl.dialect @rock {
     irdl.results(value: %tensor)
   }
 
+  // Two tensors joined along `axis`. More take a chain of these, since a variadic IRDL operand has
+  // one type throughout.
+  irdl.operation @concat {
+    %first = irdl.base "!builtin.tensor"
+    %second = irdl.base "!builtin.tensor"
+    %joined = irdl.base "!builtin.tensor"
+    %axis = irdl.base "#builtin.integer"
+    irdl.operands(first: %first, second: %second)
+    irdl.results(joined: %joined)
+    irdl.attributes {"axis" = %axis}
+  }
+
   // 0, 1, 2, ...
   irdl.operation @iota {
     %tensor = irdl.base "!builtin.tensor"

@@ -93,6 +93,12 @@ def copy(value: ir.Value) -> ir.Value:
     return create("rock.copy", [value], shape_of(value), element_of(value))
 
 
+def concat(first: ir.Value, second: ir.Value, axis: int) -> ir.Value:
+    shape = list(shape_of(first))
+    shape[axis] += shape_of(second)[axis]
+    return create("rock.concat", [first, second], tuple(shape), element_of(first), axis=axis)
+
+
 def gemm(a: ir.Value, b: ir.Value, element: str, **settings: Any) -> ir.Value:
     return create("rock.gemm", [a, b], (*shape_of(a)[:2], shape_of(b)[1]), element, **settings)
 

@@ -109,6 +109,16 @@ def _transform(op: ir.OpView) -> None:
     _expect("the view", shape_of(op.result), view.shape)
 
 
+def _concat(op: ir.OpView) -> None:
+    _same_element(*op.operands, op.result)
+    (first, second), axis = map(shape_of, op.operands), attributes.get(op, "axis")
+    if axis >= min(len(first), len(second)):
+        raise ShapeError(f"{first} and {second} must each have an axis {axis}")
+    outer, inner = first[:axis], first[axis + 1 :]
+    _expect("the second operand", second, (*outer, second[axis], *inner))
+    _expect("the result", shape_of(op.result), (*outer, first[axis] + second[axis], *inner))
+
+
 def _convolution(op: ir.OpView) -> None:
     _same_element(*op.operands)
     shapes = [shape_of(value) for value in (*op.operands, op.result)]
@@ -211,6 +221,7 @@ def _alternative(op: ir.OpView) -> None:
 
 _CHECKS: dict[str, Callable[[ir.OpView], None]] = {
     "rock.transform": _transform,
+    "rock.concat": _concat,
     **dict.fromkeys(rock.CONVOLUTIONS, _convolution),
     "rock.gemm": _gemm,
     "rock.reduce": _reduce,

@@ -112,6 +112,8 @@ def _evaluate(
         case "view":
             view = View(nodes[node.operands[0]].shape, settings["chain"])
             return apply_view(operands[0], view, sizes)
+        case "concat":
+            return np.concatenate(operands, settings["axis"])
         case "convert":
             return operands[0].astype(node.dtype) if settings["rounds"] else operands[0]
         case "elementwise":

@@ -79,14 +79,14 @@ class _Folder:
 
     def _fold(self, node: Node) -> Node:
         # No constant is uint8: only an output is converted to it.
-        if node.kind not in ("elementwise", "convert") or node.dtype == UINT8:
+        if node.kind not in ("elementwise", "concat", "convert") or node.dtype == UINT8:
             return node
         if not all(operand in self._known for operand in node.operands):
             return node
         if volume(node.shape) > max(_SMALL, sum(self._known[operand] for operand in node.operands)):
             return node
         values = [self._value(operand) for operand in node.operands]
-        if node.kind == "elementwise":
+        if node.kind != "convert":
             wide = [value.astype(reference.working_type(value.dtype)) for value in values]
             values = [reference.evaluate(self.nodes, node, wide, {})]
         name = f"folded{len(self.weights)}"

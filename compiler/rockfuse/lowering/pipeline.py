@@ -20,6 +20,7 @@ from rockfuse.lowering.passes.mark_reuse import mark_reuse
 from rockfuse.lowering.passes.order_launches import order_launches
 from rockfuse.lowering.passes.outline_kernels import outline_kernels
 from rockfuse.lowering.passes.pack_weights import pack_weights
+from rockfuse.lowering.passes.place_concats import place_concats
 from rockfuse.lowering.passes.plan_memory import plan_memory
 from rockfuse.lowering.passes.plan_recurrences import plan_recurrences
 from rockfuse.lowering.passes.schedule import schedule
@@ -39,7 +40,7 @@ def program_stages(choices: Mapping[Key, Choice]) -> Stages:
         "rock": [],
         "arranged": [choose_layouts, apply_choices],
         "solved": [apply_solvers, plan_recurrences, pack_weights],
-        "split": [split_k, split_reductions],
+        "split": [split_k, split_reductions, place_concats],
         "fused": [
             outline_kernels,
             order_launches,

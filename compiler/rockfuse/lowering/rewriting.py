@@ -89,14 +89,23 @@ def canonicalize(block: ir.Block) -> None:
             if rock.producer(joined) != "rock.transform":
                 continue
             op = joined.owner
-        if rock.name_of(op) == "rock.copy" and rock.is_output(op.result):
-            continue  # each output needs memory of its own
+        if rock.name_of(op) == "rock.copy" and _has_its_own_place(op.result):
+            continue
         settings = tuple((name, op.attributes[name]) for name in op.attributes)
         twin = seen.setdefault(
             (rock.name_of(op), op.result.type, settings, *op.operands), op.result
         )
         if twin != op.result:
             replace(op, twin)
+    drop_unused(block)
+
+
+def _has_its_own_place(copy: ir.Value) -> bool:
+    """Each output needs memory of its own, and so does each part of a concat."""
+    return rock.is_output(copy) or any(rock.name_of(it.owner) == "rock.concat" for it in copy.uses)
+
+
+def drop_unused(block: ir.Block) -> None:
     for op in reversed(list(block)):
         if rock.name_of(op) not in _EFFECTS and not any(map(is_used, op.results)):
             op.erase()

@@ -5,6 +5,7 @@ Those that nobody asked for are dropped with the other unused nodes.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,7 +32,7 @@ from rockfuse.graph.primitives import (
 )
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import product, volume
-from rockfuse_dialects.transforms import Merge, Unmerge, View
+from rockfuse_dialects.transforms import Merge, Slice, Unmerge, View
 from rockfuse_runtime import dtypes
 
 Gradients = Sequence[Tensor | None]
@@ -151,6 +152,13 @@ def _convolution(g: Tensor, y: Tensor, first: Tensor, second: Tensor) -> Gradien
     ]
 
 
+def _concat(g: Tensor, y: Tensor, *parts: Tensor) -> Gradients:
+    axis = y.node.settings["axis"]
+    lengths = [part.shape[axis] for part in parts]
+    starts = itertools.accumulate([0, *lengths])
+    return [view(g, Slice(axis, *span)) for span in zip(starts, lengths, strict=False)]
+
+
 def _gather(g: Tensor, y: Tensor, source: Tensor, rows: Tensor, *inverse: Tensor) -> Gradients:
     if inverse:
         return [move_rows(g, inverse[0], rows), None, None]
@@ -168,6 +176,7 @@ RULES: dict[str, Rule] = {
     "convert": lambda g, y, x: [g],
     "view": lambda g, y, x: [transpose_view(g, View(x.shape, y.node.settings["chain"]))],
     "elementwise": lambda g, y, *xs: _ELEMENTWISE[y.node.settings["function"]](g, y, *xs),
+    "concat": _concat,
     "reduce": _reduce,
     "gather": _gather,
     "scatter": _scatter,

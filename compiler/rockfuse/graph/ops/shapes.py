@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ from rockfuse.graph.primitives import (
     common_shape,
     convert,
     elementwise,
+    emit,
     expand,
     result_type,
     splat,
@@ -40,6 +42,7 @@ from rockfuse_dialects.sizes import (
     Expression,
     Shape,
     Size,
+    bound,
     ceil_div,
     is_at_most,
     maximum,
@@ -47,7 +50,7 @@ from rockfuse_dialects.sizes import (
     product,
     volume,
 )
-from rockfuse_dialects.transforms import Broadcast, Embed, Merge, Pad, Permute, Slice, Unmerge
+from rockfuse_dialects.transforms import Broadcast, Embed, Merge, Permute, Slice, Unmerge
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.errors import unknown
 
@@ -313,16 +316,12 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         agree(part, (*common[:axis], size, *common[axis + 1 :]), complaint)
         for part, size in zip(parts, sizes, strict=True)
     ]
+    parts = [convert(part, dtype) for part in parts if bound(part.shape[axis])] or parts[:1]
     if len(parts) == 1:
         return convert(parts[0], dtype)
-    # Adding -0.0 changes no float, not even the sign of a zero.
-    fill = -0.0 if dtypes.is_float(dtype) else 0
-    ends = list(itertools.accumulate(sizes))
-    placed = [
-        view(convert(part, dtype), Pad(axis, end - size, ends[-1] - end, fill))
-        for part, size, end in zip(parts, sizes, ends, strict=True)
-    ]
-    return functools.reduce(functools.partial(elementwise, "add"), placed)
+    length = functools.reduce(operator.add, (part.shape[axis] for part in parts))
+    shape = (*common[:axis], length, *common[axis + 1 :])
+    return emit("concat", parts, shape, dtype, axis=axis)
 
 
 @operation

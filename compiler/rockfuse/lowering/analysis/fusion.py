@@ -35,6 +35,8 @@ _MAX_REPEATED_OPS = 2
 _MIN_REPEATS = 1.5
 # Spread over this many elements, even a sum of two biases is worth a launch of its own.
 _WIDELY_SPREAD, _MIN_SPREAD_FACTOR = 1 << 26, 64
+# The kernels of a concat's parts compute it, as they store those side by side.
+_ALSO_COMPUTING = ("rock.gather", "rock.concat")
 
 
 @dataclass(eq=False)
@@ -92,7 +94,7 @@ def is_root(op: ir.OpView) -> bool:
 
 
 def computes(op: ir.OpView) -> bool:
-    return is_root(op) or rock.is_elementwise(op) or rock.name_of(op) == "rock.gather"
+    return is_root(op) or rock.is_elementwise(op) or rock.name_of(op) in _ALSO_COMPUTING
 
 
 class _Fusion:
@@ -105,7 +107,7 @@ class _Fusion:
         self._must_store = {
             rock.split_view(operand)[0]
             for op in block
-            if rock.name_of(op) in ("rock.gemm", "rock.rnn", "rock.gather", *rock.SINKS)
+            if rock.name_of(op) in ("rock.gemm", "rock.rnn", *_ALSO_COMPUTING, *rock.SINKS)
             for operand in op.operands
         }
         self._members: dict[ir.Value, _Membership] = {}
@@ -122,6 +124,8 @@ class _Fusion:
     def _place(self, value: ir.Value) -> None:
         op, operands = value.owner, self._operands[value]
         latest = self._latest[value] = max(self._latest.get(base, -1) for base, _ in operands)
+        if rock.name_of(op) == "rock.concat":
+            return
         if rock.name_of(op) == "rock.reduce":
             self._place_reduction(value, latest)
         elif rock.name_of(op) == "rock.rnn":
@@ -221,6 +225,9 @@ class _Fusion:
     def _choose_stores(self, demands: defaultdict[ir.Value, _Demand]) -> None:
         known: dict[ir.Value, _Rematerialization] = {}
         for value in self._values:
+            if rock.producer(value) == "rock.concat":
+                known[value] = _Rematerialization(buffers=frozenset([value]))
+                continue
             again = self._rematerialization(value, known)
             if value in self._must_store or self._is_worth_storing(value, again, demands[value]):
                 if value not in self._members:

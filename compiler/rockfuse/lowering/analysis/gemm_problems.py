@@ -25,13 +25,13 @@ def problems_of(op: ir.OpView, points: Iterable[Point], *, swapped: bool) -> lis
     k_limits, precision = attributes.get(op, "k_limits"), attributes.get(op, "precision")
     result_bytes, operand_bytes = (element_bytes(element_of(value)) for value in (op.result, a))
     along_k = [contiguity(operand).k_contiguous for operand in (a, b)]
-    # A view covers no more memory than it shows, and no more than lies under it.
-    covered = [(shape_of(view), shape_of(rock.split_view(view)[0])) for view in (a, b)]
+    # A view covers no more memory than it shows at any link of its chain.
+    covered = [rock.split_view(view)[1].shapes for view in (a, b)]
 
     def at(point: Point) -> GemmProblem:
         batches, m, k, n = typical_shape(sizes, point)
         k = max(ceil_div(sum(k_limits), batches), 1) if k_limits else k
-        elements = sum(min(typical_volume(shape, point) for shape in pair) for pair in covered)
+        elements = sum(min(typical_volume(shape, point) for shape in own) for own in covered)
         nbytes = elements * operand_bytes
         return GemmProblem(batches, m, n, k, precision, result_bytes, nbytes, *along_k)
 

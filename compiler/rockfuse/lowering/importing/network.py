@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -101,6 +102,8 @@ def _node(node: Node, operands: Sequence[ir.Value]) -> ir.Value:
             return _scatter(operands[0], operands[1], node.shape)
         case "view":
             return rock.transform(operands[0], *settings["chain"])
+        case "concat":
+            return functools.reduce(functools.partial(rock.concat, axis=settings["axis"]), operands)
         case "convert":
             return convert(
                 operands[0], element, settings["rounds"], settings.get("unsigned", False)

@@ -29,6 +29,8 @@ def choose_layouts(module: ir.Operation) -> None:
                 )
             elif name == "rock.reduce":
                 order, result = _reorder_reduction(op)
+            elif name == "rock.concat":
+                order, result = _reorder_concat(op)
             elif rock.is_elementwise(op) and name != "rock.copy":
                 order, result = _reorder_elementwise(op)
             else:
@@ -37,12 +39,36 @@ def choose_layouts(module: ir.Operation) -> None:
     canonicalize(main)
 
 
-def _reorder_elementwise(op: ir.OpView) -> tuple[Permute, ir.Value]:
+def _natural_order(op: ir.OpView) -> Permute:
     if any(rock.name_of(use.owner) in rock.CONVOLUTIONS for use in op.result.uses):
-        order = _channels_last(op.result)
-    else:
-        strides = rock.split_view(max(op.operands, key=_stored_elements))[1].strides
-        order = Permute(_by_stride(range(len(strides)), strides))
+        return _channels_last(op.result)
+    strides = rock.split_view(max(op.operands, key=_stored_elements))[1].strides
+    return Permute(_by_stride(range(len(strides)), strides))
+
+
+def _reorder_concat(op: ir.OpView) -> tuple[Permute, ir.Value]:
+    """One that is only an output lies as that does, so that its parts can be written there."""
+    order = _order_as_output(op.result) or _natural_order(op)
+    first, second = (rock.transform(operand, order) for operand in op.operands)
+    return order, rock.concat(first, second, order.order.index(attributes.get(op, "axis")))
+
+
+def _order_as_output(value: ir.Value) -> Permute | None:
+    while len(users := [use.owner for use in value.uses]) == 1 and len(users[0].results) == 1:
+        if rock.name_of(users[0]) == "rock.copy" and rock.is_output(users[0].result):
+            match rock.split_view(value)[1].chain:
+                case ():
+                    return Permute(tuple(range(len(shape_of(value)))))
+                case (Permute() as order,):
+                    return order
+        if rock.name_of(users[0]) != "rock.transform":
+            break
+        value = users[0].result
+    return None
+
+
+def _reorder_elementwise(op: ir.OpView) -> tuple[Permute, ir.Value]:
+    order = _natural_order(op)
     shape = order.upper_shape(shape_of(op.result))
     operands = [rock.transform(operand, order) for operand in op.operands]
     return order, rock.like(op, operands, tensor_type(shape, element_of(op.result)))

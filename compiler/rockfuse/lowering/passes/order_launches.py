@@ -1,4 +1,4 @@
-"""Puts each launch after those that it reads from, and updates parameters in place.
+"""Moves launches behind the readers of a parameter that they update, so as to update it in place.
 
 A kernel writes straight to a parameter if every other reader of the old value can run before it.
 Otherwise it writes to the workspace, and a copy follows at the end.
@@ -22,19 +22,18 @@ def order_launches(module: ir.Operation) -> None:
     main, functions = main_of(module), ir.SymbolTable(module)
     calls = ops_named(main, "func.call")
     bodies = [Body.of(functions[attributes.get(call, "callee")]) for call in calls]
-    writers: dict[ir.Value, int] = {}
+    # Only a concat's buffer has several writers. A reader waits for those that stand ahead of it.
+    writers: defaultdict[ir.Value, list[int]] = defaultdict(list)
     readers: defaultdict[ir.Value, list[int]] = defaultdict(list)
+    order = networkx.DiGraph()
+    order.add_nodes_from(range(len(calls)))
     for number, (call, body) in enumerate(zip(calls, bodies, strict=True)):
         for place, buffer in enumerate(call.operands):
             if place < len(call.operands) - len(body.stores):
                 readers[buffer].append(number)
+                order.add_edges_from((writer, number) for writer in writers[buffer])
             else:
-                writers[buffer] = number
-    order = networkx.DiGraph()
-    order.add_nodes_from(range(len(calls)))
-    order.add_edges_from(
-        (writer, it) for buffer, writer in writers.items() for it in readers[buffer]
-    )
+                writers[buffer].append(number)
 
     delayed = []
     for update in ops_named(main, "rock.update"):
@@ -42,7 +41,7 @@ def order_launches(module: ir.Operation) -> None:
         update.erase()
         if not nbytes_of(parameter):
             continue
-        writer = writers[value]
+        (writer,) = writers[value]
         others = [reader for reader in readers[parameter] if reader != writer]
         blocked = any(networkx.has_path(order, writer, reader) for reader in others)
         if blocked or not _allow_overwriting(bodies[writer], calls[writer], value, parameter):

@@ -1,6 +1,7 @@
 """Moves each fused group into a function of its own. `main` is left with buffers and calls.
 
-The calls stand where their groups began, which `order_launches` turns into an order that can run.
+The calls stand where their groups began, unless that is ahead of one that they read from. The parts
+of a concat have no buffers of their own: kernels read and write them as slices of the whole.
 """
 
 from __future__ import annotations
@@ -9,10 +10,12 @@ import hashlib
 import re
 from dataclasses import dataclass
 
+import networkx
 from mlir import ir
 from mlir.dialects import func
 
-from rockfuse.lowering.analysis import fusion
+from rockfuse.lowering.analysis import concats, fusion
+from rockfuse.lowering.analysis.concats import Homes
 from rockfuse.lowering.analysis.fusion import Group
 from rockfuse.lowering.rewriting import label_of, main_of, ops_named, top_level
 from rockfuse_dialects import attributes, rock
@@ -34,18 +37,20 @@ def outline_kernels(module: ir.Operation) -> None:
     positions = {it: number for number, op in enumerate(tensor_ops) for it in op.results}
     groups = fusion.fuse(main)
     writers = {value: group for group in groups for value in group.stores}
-    contents = {group: _contents(group, writers, positions) for group in groups}
+    homes = concats.homes(main)
+    stored = {*writers, *homes}
+    contents = {group: _contents(group, stored, positions) for group in groups}
 
     buffers: dict[ir.Value, ir.Value] = {}
     names: dict[str, str] = {}
     (end,) = ops_named(main, "func.return")
     with ir.InsertionPoint(end):
-        for value in writers:
+        for value in dict.fromkeys(homes[it].whole for it in writers):
             buffers[value] = rock.create("rock.alloc", [], shape_of(value), element_of(value))
-        for group in sorted(groups, key=lambda group: positions[group.first]):
+        for group in _in_order(contents, ops_named(main, "rock.concat"), positions):
             if any(volume(shape_of(value)) for value in group.stores):
-                arguments = [buffers.get(it, it) for it in (*contents[group].reads, *group.stores)]
-                func.CallOp([], _outline(module, group, contents[group], names), arguments)
+                name, arguments = _outline(module, group, contents[group], homes, names)
+                func.CallOp([], name, [buffers.get(it, it) for it in arguments])
     for sink in ops_named(main, *rock.SINKS):
         sink.operands[0] = buffers[sink.operands[0]]
         sink.move_before(end)
@@ -53,14 +58,24 @@ def outline_kernels(module: ir.Operation) -> None:
         op.erase()
 
 
-def _contents(
-    group: Group, writers: dict[ir.Value, Group], positions: dict[ir.Value, int]
-) -> _Contents:
+def _in_order(
+    contents: dict[Group, _Contents], joins: list[ir.OpView], positions: dict[ir.Value, int]
+) -> list[Group]:
+    flow = networkx.DiGraph((part, op.result) for op in joins for part in op.operands)
+    for group, own in contents.items():
+        flow.add_edges_from((value, group) for value in own.reads)
+        flow.add_edges_from((group, value) for value in group.stores)
+    ranks = {group: positions[group.first] for group in contents}
+    nodes = networkx.lexicographical_topological_sort(flow, lambda node: ranks.get(node, -1))
+    return [node for node in nodes if node in ranks]
+
+
+def _contents(group: Group, stored: set[ir.Value], positions: dict[ir.Value, int]) -> _Contents:
     """All that lies between the group's stores and the memory that it reads."""
     computed, pending = set(group.stores), list(group.stores)
     while pending:
         for operand in pending.pop().owner.operands:
-            if operand in positions and operand not in writers and operand not in computed:
+            if operand in positions and operand not in stored and operand not in computed:
                 computed.add(operand)
                 pending.append(operand)
     ops = [op for _, op in sorted({positions[it]: it.owner for it in computed}.items())]
@@ -68,22 +83,31 @@ def _contents(
     return _Contents(ops, list(reads))
 
 
-def _outline(module: ir.Operation, group: Group, contents: _Contents, names: dict[str, str]) -> str:
-    """The name of a function for the group. Groups that compute alike share one."""
-    signature = [value.type for value in (*contents.reads, *group.stores)]
+def _outline(
+    module: ir.Operation, group: Group, contents: _Contents, homes: Homes, names: dict[str, str]
+) -> tuple[str, list[ir.Value]]:
+    """A function for the group, and what to pass it. Groups that compute alike share one."""
+    sources = list(dict.fromkeys(homes[value].whole for value in contents.reads))
+    arguments = [*sources, *(homes[value].whole for value in group.stores)]
+    signature = [value.type for value in arguments]
     with ir.InsertionPoint(top_level(module)):
         function = func.FuncOp("kernel", (signature, []), visibility="private")
     entry = function.add_entry_block()
-    local = dict(zip(contents.reads, entry.arguments, strict=False))
+    wholes = dict(zip(sources, entry.arguments, strict=False))
     with ir.InsertionPoint(entry):
+        local = {
+            it: rock.transform(wholes[homes[it].whole], *homes[it].slices) for it in contents.reads
+        }
         for op in contents.ops:
             twin = rock.clone(op, [local[it] for it in op.operands])
             local.update(zip(op.results, twin.results, strict=True))
-        destinations = list(entry.arguments)[len(contents.reads) :]
+        destinations = list(entry.arguments)[len(sources) :]
         for (value, frame), destination in zip(group.stores.items(), destinations, strict=True):
             space = frame.inverse()
             assert space is not None
-            rock.store(local[value], destination, space.chain)
+            home = homes[value]
+            padded = rock.transform(local[value], *home.pads)
+            rock.store(padded, destination, (*home.slices, *space.chain))
         func.ReturnOp([])
 
     working = (op for op in contents.ops if fusion.computes(op))
@@ -96,4 +120,4 @@ def _outline(module: ir.Operation, group: Group, contents: _Contents, names: dic
         stem = re.sub(r"\W|^(?=\d)", "_", "_".join(labels[:_NAME_LABELS]), flags=re.ASCII)[:80]
         names[text] = f"{stem}_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
         attributes.put(function, sym_name=names[text])
-    return names[text]
+    return names[text], arguments
