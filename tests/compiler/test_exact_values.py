@@ -11,8 +11,8 @@ from rockfuse_runtime import dtypes
 from support import TORCH
 
 
-def check_exactly(function, *arrays, target):
-    graph, inputs = support.graph_of(function, *arrays)
+def check_exactly(function, *arrays, target, layout=None):
+    graph, inputs = support.graph_of(function, *arrays, layout=layout)
     expected = support.as_list(function(TORCH, *map(torch.tensor, arrays)))
     actual, reference = support.run(rf.compile(graph, target), inputs), rf.reference(graph, inputs)
     for name, wanted in zip(actual, expected, strict=True):
@@ -122,3 +122,12 @@ def test_a_padded_max_pool_trains_in_as_many_kernels_as_an_unpadded_one():
         return len(rf.compile(graph, "gfx942").launches)
 
     assert kernels(1) == kernels(0)
+
+
+def test_rows_that_are_gathered_under_a_padded_window(one_target):
+    def function(api, x):
+        picked = api.interpolate(x, (1, 2), mode="nearest-exact")
+        return api.max_pool2d(api.pad(picked, (2, 1), value=0.5), 3, stride=1, padding=1)
+
+    x = np.random.default_rng(0).standard_normal((4, 16, 5, 2)).astype(np.float32)
+    check_exactly(function, x, target=one_target, layout="wchn")

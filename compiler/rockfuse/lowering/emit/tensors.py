@@ -120,7 +120,9 @@ class Tensors:
     def _gather(self, op: ir.OpView, coordinates: Coordinates, guards: Guards) -> Value:
         """Reads the thread tile one row of the source at a time."""
         (source, rows), (batch, number, column) = op.operands, coordinates
-        indices, count = self._through_views(rows, (batch, number), guards, []), shape_of(source)[1]
+        # One index serves a whole row, so a guard that fails for a part of it must not mask that.
+        own = index.undecided((batch, number)) + access.inside((batch, number), shape_of(rows))
+        indices, count = self._through_views(rows, (batch, number), own, []), shape_of(source)[1]
         picking = batch.variables | number.variables
         row_tile = ThreadTile(
             tuple(1 if it.variables & picking else it.high + 1 for it in self.thread_tile.offsets)
