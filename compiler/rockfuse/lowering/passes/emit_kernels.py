@@ -16,7 +16,7 @@ from rockfuse.lowering.kernels.reduce import kernel as reduce
 from rockfuse.lowering.kernels.rnn import kernel as rnn
 from rockfuse.lowering.rewriting import body_of, ops_named, options_of, replace, top_level
 from rockfuse.lowering.targets import target_for
-from rockfuse_dialects import attributes, index
+from rockfuse_dialects import attributes, index, rock
 from rockfuse_dialects.attributes import element_of, nbytes_of, shape_of
 from rockfuse_dialects.sizes import Size, bound, ceil_div, lowest, product
 from rockfuse_runtime.program import GRID_ROW, MAX_WORKGROUPS
@@ -25,6 +25,10 @@ from rockfuse_runtime.program import GRID_ROW, MAX_WORKGROUPS
 LAUNCH = "rock.launch"
 # wgmma's swizzle repeats every 1024 bytes of the address.
 _LDS_ALIGNMENT = 1024
+_ARITHMETIC = tuple(
+    """arith. vector. gpu.thread_id gpu.block_id llvm.getelementptr llvm.bitcast llvm.mlir.
+    llvm.ptrtoint nvvm.shfl.sync""".split()
+)
 _LAUNCHES = {"gemm": gemm.launch, "rnn": rnn.launch, "reduce": reduce.launch}
 
 
@@ -46,7 +50,6 @@ def _emit(body: Body, chip: Chip) -> dict[str, object]:
     entry = device_function.add_entry_block()
     kernel = KernelBuilder(entry, chip, launch.threads)
     with ir.InsertionPoint(entry):
-        kernel.intrinsics.begin()
         buffers = {
             it: Buffer(
                 pointer,
@@ -61,6 +64,8 @@ def _emit(body: Body, chip: Chip) -> dict[str, object]:
             kernel.round = kernel.as_index(Value.of(stand_in.result), launch.rounds + 1)
         with kernel.when(_identify(kernel, product(launch.grid))):
             launch.emit(kernel, buffers)
+            with _ahead_of_memory(ir.InsertionPoint.current):
+                kernel.intrinsics.await_earlier_kernel()
         gpu.ReturnOp([])
     if launch.rounds:
         replace(stand_in, entry.add_argument(type_of("i32"), ir.Location.current))
@@ -80,6 +85,12 @@ def _emit(body: Body, chip: Chip) -> dict[str, object]:
         "solver": next(filter(None, solvers), ""),
         "config": launch.shown,
     }
+
+
+def _ahead_of_memory(end: ir.InsertionPoint) -> ir.InsertionPoint:
+    """Behind the arithmetic that the block starts with."""
+    others = (op for op in end.block if not rock.name_of(op).startswith(_ARITHMETIC))
+    return next(map(ir.InsertionPoint, others), end)
 
 
 def _declare(body: Body, chip: Chip, threads: int) -> gpu.GPUFuncOp:

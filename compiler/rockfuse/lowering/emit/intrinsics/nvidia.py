@@ -45,7 +45,7 @@ class NvidiaIntrinsics(Intrinsics):
         constraints = ["b", "l", *constraint * count]
         llvm.InlineAsmOp(None, operands, text, ",".join(constraints), has_side_effects=True)
 
-    def begin(self) -> None:
+    def await_earlier_kernel(self) -> None:
         """A kernel is started as the one ahead of it ends, and waits here for that one's results.
 
         The exit is never taken. It keeps ptxas from moving a read-only load ahead of the wait.

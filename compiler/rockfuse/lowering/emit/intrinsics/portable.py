@@ -40,8 +40,8 @@ class Intrinsics(ABC):
         with builder.when(builder.test(access.guards)):
             memory.store(value, address(builder, buffer, access))
 
-    def begin(self) -> None:  # noqa: B027
-        """What comes first in every kernel."""
+    def await_earlier_kernel(self) -> None:  # noqa: B027
+        """Comes ahead of a kernel's first access, for a chip that starts kernels early."""
 
     def prefetch(self, builder: Builder, buffer: Buffer, access: Access) -> None:  # noqa: B027
         """Asks for memory to be brought into the cache, if the chip can do that without a load."""
