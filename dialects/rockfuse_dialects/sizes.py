@@ -114,6 +114,15 @@ def stretched(*sizes: Size) -> Point:
     return {symbol.name: min(symbol.max, _STRETCH * symbol.typical) for symbol in symbols_in(sizes)}
 
 
+def shrunk(*sizes: Size) -> Point:
+    """A call with about a quarter of the typical work."""
+    symbols = symbols_in(sizes)
+    return {
+        symbol.name: max(round(symbol.typical * 4 ** (-1 / len(symbols))), symbol.min)
+        for symbol in symbols
+    }
+
+
 def narrowest(results: Size, terms: Size) -> Point:
     """A call in which a reduction has few results, and many terms for each."""
     return {symbol.name: symbol.min for symbol in symbols_in([results])} | {**stretched(terms)}

@@ -12,7 +12,7 @@ from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.access import Access
 from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.index import Index
-from rockfuse_dialects.sizes import Shape, ceil_div, known_divisor, typical_shape
+from rockfuse_dialects.sizes import Shape, ceil_div, known_divisor, shrunk, typical_shape
 
 # How much of each axis one thread takes.
 Extents = tuple[int, ...]
@@ -76,7 +76,8 @@ class LoopNest:
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
-        return typical_shape(self.shape)
+        """Open ones count as modest: a small call needs many threads, and a large one gets them."""
+        return typical_shape(self.shape, shrunk(*self.shape))
 
     @cached_property
     def loop_footprints(self) -> list[Footprint]:

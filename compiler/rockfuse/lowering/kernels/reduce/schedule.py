@@ -15,7 +15,7 @@ from rockfuse.lowering.kernels.reduce.config import THREADS, ReduceConfig
 from rockfuse.lowering.kernels.reduce.nest import BUSY_THREADS, LoopNest
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.index import Index
-from rockfuse_dialects.sizes import Shape, ceil_div, is_open, narrowest, product, typical
+from rockfuse_dialects.sizes import Shape, ceil_div, is_open, narrowest, product, shrunk, typical
 from rockfuse_dialects.transforms import Coordinates, Transform, View, regroup
 
 # A window's loop is unrolled, so each term must take only a few plain ops.
@@ -51,7 +51,8 @@ def _config(body: Body, chip: Chip, spill_retries: int) -> ReduceConfig:
         tile, lanes_reduce = thread_tiles.grown(nest), _lanes_should_reduce(nest)
     counts = list(map(ceil_div, shape, tile))
     owners, steps = product(counts[:rank]), product(counts[rank:])
-    reducers = _reducers(typical(owners), typical(steps), lanes_reduce, chip)
+    modest = shrunk(*shape)
+    reducers = _reducers(typical(owners, modest), typical(steps, modest), lanes_reduce, chip)
     if is_open(owners, steps):
         # A call with few, long sums wants more. It gets them as far as a typical one has the room.
         narrow = narrowest(owners, steps)
