@@ -23,8 +23,13 @@ _MIN_MEAN_GAIN, _MIN_PEAK_GAIN = 0.05, 0.3
 _MIN_BAND_GAIN = 0.03
 # Candidates are the best few configs at every so many of the sizes.
 _ANCHOR_SPACING, _BEST_FEW = 6, 4
-# Sizes that are this many times from the typical one count for less.
-_FAR, _FAR_WEIGHT = 12, 0.2
+# The typical size gets a variant that is this near the best.
+_NEAR_BEST = 0.01
+# A size this many doublings from the typical one counts half. One far below it, or far above
+# it, counts so little.
+_LIKELY_OCTAVES, _LEAST_WEIGHTS = 3, (0.05, 0.4)
+# An open kernel takes longer to work out where its tile lies.
+_OPEN_OVERHEAD = 1.5
 # Stands for the slowdown at a size that no variant serves yet.
 _HOPELESS = 1e6
 
@@ -63,9 +68,12 @@ def bands(
     anchors = [typical, *problems[::-_ANCHOR_SPACING]]
     slowdowns = _slowdowns(problems, _candidates(anchors, space, split_gain), space, split_gain)
     usual = problems.index(typical)
-    first = min(slowdowns, key=lambda variant: slowdowns[variant][usual])
-    ratios = (results_of(problem) / results_of(typical) for problem in problems)
-    chosen = _cover(first, slowdowns, [1 if 1 / _FAR < r < _FAR else _FAR_WEIGHT for r in ratios])
+    firsts = [variant for variant, row in slowdowns.items() if row[usual] <= 1 + _NEAR_BEST]
+    octaves = (math.log2(results_of(problem) / results_of(typical)) for problem in problems)
+    # A typical size that is the largest says nothing of the others.
+    reach = math.inf if usual == len(problems) - 1 else _LIKELY_OCTAVES
+    weights = [max(1 / (1 + (n / reach) ** 4), _LEAST_WEIGHTS[n > 0]) for n in octaves]
+    chosen = _cover(firsts, slowdowns, weights)
 
     found: list[Band] = []
     for number in reversed(range(len(problems))):
@@ -101,6 +109,8 @@ def _slowdowns(
     split_gain: float,
 ) -> dict[Variant, list[float]]:
     """For each size, a variant's time over that of a program compiled for the size."""
+    weights = cost.weights_for(space.chip, problems[0].precision)
+    weights = replace(weights, tile_overhead=weights.tile_overhead * _OPEN_OVERHEAD)
 
     def seconds(problem: GemmProblem, variant: Variant) -> float:
         config = variant.config
@@ -110,7 +120,7 @@ def _slowdowns(
             if parts < 2:
                 return math.inf
             config = replace(config, split_k=parts)
-        return space.seconds(problem, config) + cost.LAUNCH_SECONDS
+        return space.seconds(problem, config, weights) + cost.LAUNCH_SECONDS
 
     table: dict[Variant, list[float]] = {variant: [] for variant in variants}
     for problem in problems:
@@ -123,27 +133,33 @@ def _slowdowns(
     return table
 
 
+def _regret(slowdown: float) -> float:
+    """The cost model cannot tell small losses from none, so a large one counts for more."""
+    loss = math.log(min(slowdown, _HOPELESS))
+    return loss * (0.5 + 3 * loss)
+
+
 def _cover(
-    first: Variant, slowdowns: dict[Variant, list[float]], weights: Sequence[float]
+    firsts: Sequence[Variant], slowdowns: dict[Variant, list[float]], weights: Sequence[float]
 ) -> list[Variant]:
-    """Adds the variant that helps most, and lets those added before give way to better ones."""
+    """One of `firsts`, and those that help most. Earlier ones may give way to better ones."""
 
     def served(chosen: Sequence[Variant]) -> list[float]:
         return [min(times) for times in zip(*(slowdowns[one] for one in chosen), strict=True)]
 
     def mean(chosen: Sequence[Variant]) -> float:
         pairs = zip(weights, served(chosen), strict=True)
-        logs = (weight * math.log(min(slowdown, _HOPELESS)) for weight, slowdown in pairs)
-        return sum(logs) / sum(weights)
+        return sum(weight * _regret(slowdown) for weight, slowdown in pairs) / sum(weights)
 
     def completed(others: Sequence[Variant]) -> list[Variant]:
         return min(([*others, variant] for variant in slowdowns), key=mean)
 
-    chosen = [first]
+    chosen = min(([variant] for variant in firsts), key=mean)
     while len(chosen) < _MAX_VARIANTS:
         more = completed(chosen)
         for _ in chosen[1:]:
-            more = completed([first, *more[2:]])
+            more = completed([more[0], *more[2:]])
+        more = min(([variant, *more[1:]] for variant in firsts), key=mean)
         gains = zip(weights, served(chosen), served(more), strict=True)
         peak = max(weight * math.log(old / new) for weight, old, new in gains if new < math.inf)
         if mean(chosen) - mean(more) < _MIN_MEAN_GAIN and peak < _MIN_PEAK_GAIN:
