@@ -114,12 +114,15 @@ class Device(ABC):
         with self._spare_lock:
             self._spare[_size_class(nbytes), stream].append(address)
 
-    def trim(self) -> None:
-        """Gives released memory back to the driver."""
+    def trim(self, least_bytes: int = 0) -> None:
+        """Gives released memory back to the driver, if there is so much of it."""
         self.clean_up()
         with self._spare_lock:
+            nbytes = sum(size * len(it) for (size, _), it in self._spare.items())
+            if nbytes < least_bytes:
+                return
             spare, self._spare = self._spare, defaultdict(list)
-            self.allocated_bytes -= sum(size * len(it) for (size, _), it in spare.items())
+            self.allocated_bytes -= nbytes
         for addresses in spare.values():
             for address in addresses:
                 self.free(address)

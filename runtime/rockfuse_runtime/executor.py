@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 
 from rockfuse_runtime import settings, soundness, timing
@@ -39,19 +39,20 @@ class _Replay:
 
 @dataclass(frozen=True)
 class _Call:
-    """`buffers` go by space and name. `blocks` has the offset and the bytes of each."""
+    """`buffers` has addresses and bytes, by space and name. `blocks` has offsets and bytes."""
 
     sizes: Sizes
-    buffers: dict[tuple[str, str], DeviceArray]
+    buffers: dict[tuple[str, str], tuple[int, int]]
     arenas: dict[str, int]
     blocks: list[tuple[int, int]]
     captured: bool
+    # The grid and the scalars of each kernel that has come up.
+    shapes: dict[int, tuple[tuple[int, int], list[int]]] = field(default_factory=dict)
 
     def span(self, argument: Argument) -> tuple[int, int]:
         """Its address and its bytes."""
         if argument.space not in self.arenas:
-            buffer = self.buffers[argument.space, argument.name]
-            return buffer.address, buffer.nbytes
+            return self.buffers[argument.space, argument.name]
         fixed = (argument.offset, argument.nbytes)
         offset, nbytes = fixed if argument.block is None else self.blocks[argument.block]
         return self.arenas[argument.space] + offset, nbytes
@@ -168,6 +169,9 @@ class Executor:
             **{("constant", name): upload(array) for name, array in constants.items()},
             **{("parameter", name): array for name, array in self.parameters.items()},
         }
+        self._resident_spans = {
+            place: (array.address, array.nbytes) for place, array in self._resident.items()
+        }
         device.synchronize(stream)
 
     def _move_to(self, stream: Stream) -> None:
@@ -223,20 +227,23 @@ class Executor:
             "workspace": self.workspace.take(nbytes, stream, captured=captured),
             "signals": self.signals.counters.address,
         }
-        buffers = self._resident | dict(zip(places, arrays, strict=True))
+        spans = ((array.address, array.nbytes) for array in arrays)
+        buffers = self._resident_spans | dict(zip(places, spans, strict=True))
         return _Call(sizes, buffers, arenas, blocks, captured)
 
     def _dispatches(self, step: Launch, call: _Call) -> list[Dispatch]:
         dispatches, sizes = [], call.sizes
         for launch in self._choose(step, sizes, captured=call.captured):
             kernel = self.program.kernels[launch.kernel]
-            if sizes:
+            if launch.kernel not in call.shapes:
                 soundness.check_launch(kernel, sizes)
-            if not all(grid := kernel.grid(sizes)):
+                scalars = [scalar.resolve(sizes) for scalar in kernel.scalars]
+                call.shapes[launch.kernel] = kernel.grid(sizes), scalars
+            grid, scalars = call.shapes[launch.kernel]
+            if not all(grid):
                 continue
             spans = list(map(call.span, launch.arguments))
             fixed = (kernel, self._kernels.function(launch.kernel), grid, spans)
-            scalars = [scalar.resolve(sizes) for scalar in kernel.scalars]
             rounds = range(value_of(kernel.rounds, sizes) + 1)
             dispatches += [Dispatch(*fixed, scalars + [n] * bool(kernel.rounds)) for n in rounds]
         return dispatches

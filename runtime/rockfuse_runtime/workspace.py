@@ -10,6 +10,8 @@ from rockfuse_runtime.device import Device, Stream
 
 # It grows by at least this share, so that a size which creeps up does not allocate at each call.
 _GROWTH = 1 / 8
+# Freeing takes milliseconds, so outgrown arenas wait until they hold this share of the device.
+_IDLE_SHARE = 1 / 64
 
 
 class Workspace:
@@ -37,6 +39,6 @@ class Workspace:
         outgrown, self._array, self.nbytes = self.nbytes, None, 0
         self.generation += 1
         if outgrown and not captured:
-            self.device.trim()
+            self.device.trim(int(self.device.memory_bytes * _IDLE_SHARE))
         wanted = max(nbytes, int(outgrown * (1 + _GROWTH)))
         self._array, self.nbytes = self.device.empty((wanted,), dtypes.INT8, stream=stream), wanted
