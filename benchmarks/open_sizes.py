@@ -132,7 +132,7 @@ def measure(name: str, folder: Path, args: argparse.Namespace) -> None:
             f"  {sizes[0]:4} {ours * 1e6:12.0f} {theirs * 1e6:10.0f} {theirs / ours:6.2f} "
             f"{(first - min(later)) * 1e3:15.1f} {memory / static.workspace_bytes:10.2f}"
         )
-        if inductor:
+        if inductor is not None:
             against_peer.append(
                 peer.seconds(partial(inductor, peer.channels_last(x)), repeats=2) / ours
             )

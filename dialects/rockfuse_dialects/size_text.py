@@ -48,7 +48,7 @@ def parse(text: str) -> Size:
 
 
 # As text, equal sizes are equal bytes, and flat ones.
-copyreg.pickle(Expression, lambda size: (parse, (declared(size),)))
+copyreg.pickle(Expression, lambda size: (parse, (declared(size),)))  # type: ignore[arg-type, return-value]
 
 
 def _with_range(symbol: Symbol) -> str:
