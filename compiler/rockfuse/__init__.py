@@ -89,7 +89,7 @@ from rockfuse.graph.ops.distances import (
     renorm,
 )
 from rockfuse.graph.ops.dropout import dropout, dropout2d
-from rockfuse.graph.ops.indexing import embedding, gather, index_put, index_select, one_hot
+from rockfuse.graph.ops.indexing import embedding, gather, index_select, one_hot
 from rockfuse.graph.ops.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -154,6 +154,7 @@ from rockfuse.graph.ops.reductions import (
 )
 from rockfuse.graph.ops.resampling import interpolate
 from rockfuse.graph.ops.scans import cumprod, cumsum
+from rockfuse.graph.ops.scattering import index_put, scatter, scatter_add
 from rockfuse.graph.ops.shapes import (
     broadcast_to,
     cat,
@@ -366,6 +367,8 @@ __all__ = [
     "rnn_tanh_cell",
     "round",
     "rsqrt",
+    "scatter",
+    "scatter_add",
     "sigmoid",
     "sign",
     "silu",

@@ -56,6 +56,11 @@ _TUNABLE = _SOLVER | {
 _PRECISION = {"precision": Declared(str, "which of the chip's instructions multiplies")}
 _PRODUCT = _TUNABLE | {"gradient": Declared(bool, "its epilogue is no reason to avoid split-K")}
 _CONVOLUTION = _PRODUCT | {"geometry": Declared(Geometry, "strides, dilations, pads and groups")}
+_COMBINING = {"kind": Declared(Literal["sum", "prod", "max", "min"], "how terms combine")}
+_RADIX_PASS = {
+    "shift": Declared(Count, "the lowest bit of the digit"),
+    "tile": Declared(Size, "how many words a workgroup takes, a multiple of the radix"),
+}
 
 OPS: Declarations = {
     "rock.input": _PORT | _UNSIGNED,
@@ -75,6 +80,10 @@ OPS: Declarations = {
     "rock.concat": {"axis": Declared(Count, "along which the second follows the first")},
     "rock.size": {"size": Declared(Size, "its value in each call")},
     "rock.gather": {"fill": Declared(float, "the value of a row that is out of range")},
+    "rock.scatter": _COMBINING,
+    "rock.segment_reduce": _COMBINING,
+    "rock.histogram": _RADIX_PASS,
+    "rock.distribute": _RADIX_PASS,
     "rock.conv": _CONVOLUTION,
     "rock.conv_bwd_data": _CONVOLUTION,
     "rock.conv_bwd_weight": _CONVOLUTION,

@@ -102,6 +102,62 @@ irdl.dialect @rock {
     irdl.attributes {"fill" = %fill}
   }
 
+  // value[b, v, d] combines all values[b, n, d] whose rows[b, n] is v, and is the neutral element
+  // where there is none. One that reaches a kernel uses atomics, and has a 32-bit result or wider.
+  irdl.operation @scatter {
+    %values = irdl.base "!builtin.tensor"
+    %rows = irdl.base "!builtin.tensor"
+    %value = irdl.base "!builtin.tensor"
+    %kind = irdl.base "#builtin.string"
+    irdl.operands(values: %values, rows: %rows)
+    irdl.results(value: %value)
+    irdl.attributes {"kind" = %kind}
+  }
+
+  // value[b, v, d] combines source[b, n, d] for n from starts[b, v] up to stops[b, v], in that
+  // order. With an `order`, it takes row order[b, n] of the source in the place of row n.
+  irdl.operation @segment_reduce {
+    %source = irdl.base "!builtin.tensor"
+    %edges = irdl.base "!builtin.tensor"
+    %order = irdl.base "!builtin.tensor"
+    %value = irdl.base "!builtin.tensor"
+    %kind = irdl.base "#builtin.string"
+    irdl.operands(source: %source, starts: %edges, stops: %edges, order: optional %order)
+    irdl.results(value: %value)
+    irdl.attributes {"kind" = %kind}
+  }
+
+  // value[b, v] counts the elements of ascending[b, :] that are less than wanted[b, v].
+  irdl.operation @search {
+    %ascending = irdl.base "!builtin.tensor"
+    %wanted = irdl.base "!builtin.tensor"
+    %value = irdl.base "!builtin.tensor"
+    irdl.operands(ascending: %ascending, wanted: %wanted)
+    irdl.results(value: %value)
+  }
+
+  // counts[b, t, digit] counts the words in tile t of row b whose 8 bits from `shift` on are that digit.
+  irdl.operation @histogram {
+    %words = irdl.base "!builtin.tensor"
+    %counts = irdl.base "!builtin.tensor"
+    %shift = irdl.base "#builtin.integer"
+    %tile = irdl.any
+    irdl.operands(words: %words)
+    irdl.results(counts: %counts)
+    irdl.attributes {"shift" = %shift, "tile" = %tile}
+  }
+
+  // Each row of words, stably sorted by the digit of which `counts` is the histogram.
+  irdl.operation @distribute {
+    %words = irdl.base "!builtin.tensor"
+    %counts = irdl.base "!builtin.tensor"
+    %shift = irdl.base "#builtin.integer"
+    %tile = irdl.any
+    irdl.operands(words: %words, counts: %counts)
+    irdl.results(sorted: %words)
+    irdl.attributes {"shift" = %shift, "tile" = %tile}
+  }
+
   // The one elementwise function that upstream lacks.
   irdl.operation @erfinv {
     %any = irdl.any

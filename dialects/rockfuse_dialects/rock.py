@@ -28,6 +28,12 @@ CONVOLUTIONS = {
 # The ops whose results lie in memory from the start, and those that need their operand there.
 SOURCES = ("rock.input", "rock.parameter", "rock.constant", "rock.alloc")
 SINKS = ("rock.output", "rock.update")
+# The ops that read rows which other tensors pick, and those that write where their data says.
+LOOKUPS = ("rock.gather", "rock.segment_reduce", "rock.search")
+SCATTERS = ("rock.scatter", "rock.histogram", "rock.distribute")
+# A digit of the radix sort.
+DIGIT_BITS = 8
+RADIX = 1 << DIGIT_BITS
 # The kinds of `rock.reduce` that one pass gives together. The mean is pivot + offset.
 MOMENTS = ("count", "pivot", "offset", "squared_distance")
 

@@ -13,7 +13,7 @@ from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.declarations import Declarations, Declared
 from rockfuse_dialects.elements import ELEMENTS, is_float
 from rockfuse_dialects.rnn import Rnn
-from rockfuse_dialects.sizes import Shape, ShapeError, bound
+from rockfuse_dialects.sizes import Shape, ShapeError, bound, known_divisor
 from rockfuse_dialects.transforms import View
 
 
@@ -165,6 +165,42 @@ def _gather(op: ir.OpView) -> None:
     _expect("the result", shape_of(op.result), (*rows, source[2]))
 
 
+def _scatter(op: ir.OpView) -> None:
+    values, rows = map(shape_of, op.operands)
+    if len(values) != 3 or element_of(op.operands[1]) not in ("i32", "i64"):
+        raise ShapeError(f"values {values} must have 3 axes, and rows be of i32 or i64")
+    _expect("the shape of the rows", rows, values[:2])
+    _expect("the result", shape_of(op.result), (values[0], shape_of(op.result)[1], values[2]))
+
+
+def _segment_reduce(op: ir.OpView) -> None:
+    source, edges, _, *order = map(shape_of, op.operands)
+    if len(source) != 3 or {element_of(it) for it in op.operands[1:]} != {"i32"}:
+        raise ShapeError(f"source {source} must have 3 axes, and the other operands be of i32")
+    for shape in (edges, *order):
+        _expect("the shape of an operand", shape, (source[0], shape[1]))
+    _expect("the result", shape_of(op.result), (*edges, source[2]))
+
+
+def _search(op: ir.OpView) -> None:
+    _same_element(*op.operands)
+    ascending, wanted = map(shape_of, op.operands)
+    if len(ascending) != 2 or element_of(op.result) != "i32":
+        raise ShapeError(f"the rows {ascending} must have 2 axes, and the result be of i32")
+    _expect("the shape of what is wanted", wanted, (ascending[0], wanted[1]))
+    _expect("the result", shape_of(op.result), wanted)
+
+
+def _radix_pass(op: ir.OpView) -> None:
+    words, counts = (*op.operands, op.result)[:2]
+    if len(shape_of(words)) != 2 or (element_of(words), element_of(counts)) != ("i64", "i32"):
+        raise TypeError("the words must be a matrix of i64, and the counts of i32")
+    if known_divisor(tile := attributes.get(op, "tile")) % rock.RADIX or bound(tile) < 1:
+        raise ShapeError(f"the tile of {tile} words is no multiple of {rock.RADIX}")
+    expected = (shape_of(words)[0], shape_of(counts)[1], rock.RADIX)
+    _expect("the shape of the counts", shape_of(counts), expected)
+
+
 def _rnn(op: ir.OpView) -> None:
     rnn, directions = Rnn.of(op), len(attributes.get(op, "reverse"))
     if not rnn.sequences or not rnn.products or len(rnn.products) != len(rnn.weights):
@@ -227,6 +263,11 @@ _CHECKS: dict[str, Callable[[ir.OpView], None]] = {
     "rock.reduce": _reduce,
     "rock.rnn": _rnn,
     "rock.gather": _gather,
+    "rock.scatter": _scatter,
+    "rock.segment_reduce": _segment_reduce,
+    "rock.search": _search,
+    "rock.histogram": _radix_pass,
+    "rock.distribute": _radix_pass,
     "rock.iota": _iota,
     "rock.size": _size,
     "rock.update": _update,

@@ -478,3 +478,36 @@ func.func @main(%x: tensor<8xf32>) {
       : (tensor<8xf32>) -> tensor<8xf32>
   return
 }
+
+// -----
+
+// expected-error: rock.scatter: the shape of the rows is (1, 5), but should be (1, 4)
+func.func @main(%values: tensor<1x4x8xf32>, %rows: tensor<1x5xi32>) {
+  %0 = "rock.scatter"(%values, %rows) {kind = "sum"} : (tensor<1x4x8xf32>, tensor<1x5xi32>) -> tensor<1x9x8xf32>
+  return
+}
+
+// -----
+
+// expected-error: rock.segment_reduce: the result is (1, 9, 8), but should be (1, 5, 8)
+func.func @main(%source: tensor<1x4x8xf32>, %edges: tensor<1x5xi32>) {
+  %0 = "rock.segment_reduce"(%source, %edges, %edges) {kind = "sum"}
+    : (tensor<1x4x8xf32>, tensor<1x5xi32>, tensor<1x5xi32>) -> tensor<1x9x8xf32>
+  return
+}
+
+// -----
+
+// expected-error: rock.search: the rows (1, 4) must have 2 axes, and the result be of i32
+func.func @main(%rows: tensor<1x4xi64>) {
+  %0 = "rock.search"(%rows, %rows) : (tensor<1x4xi64>, tensor<1x4xi64>) -> tensor<1x4xi64>
+  return
+}
+
+// -----
+
+// expected-error: rock.histogram: the tile of 100 words is no multiple of 256
+func.func @main(%words: tensor<1x400xi64>) {
+  %0 = "rock.histogram"(%words) {shift = 0, tile = 100} : (tensor<1x400xi64>) -> tensor<1x4x256xi32>
+  return
+}

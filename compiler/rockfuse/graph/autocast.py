@@ -26,7 +26,8 @@ _OPS = {
         cosine_embedding_loss hinge_embedding_loss margin_ranking_loss triplet_margin_loss
         soft_margin_loss multi_margin_loss multilabel_margin_loss
         binary_cross_entropy_with_logits""",
-    "widest": "addcdiv addcmul atan2 bilinear cross dot tensordot index_put cat stack equal",
+    "widest": """
+        addcdiv addcmul atan2 bilinear cross dot tensordot index_put scatter_add cat stack equal""",
     "refused": "binary_cross_entropy",
 }
 POLICY = {name: rule for rule, names in _OPS.items() for name in names.split()}

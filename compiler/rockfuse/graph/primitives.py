@@ -41,6 +41,8 @@ Operand = Tensor | float | Expression
 P = ParamSpec("P")
 
 _LOW_WORD = 0xFFFFFFFF
+# A scatter with so few terms or results needs no sort. One that does packs both into 63 bits.
+FEW_ROWS, MAX_SORTED_TERMS, MAX_SORTED_ROWS = 32, 2**31 - 1, 2**32 - 1
 
 
 def emit(
@@ -269,9 +271,28 @@ def move_rows(source: Tensor, rows: Tensor, inverse: Tensor) -> Tensor:
     return emit("gather", [source, rows, inverse], shape, source.dtype, fill=0.0)
 
 
-def scatter_rows(values: Tensor, rows: Tensor, count: Size) -> Tensor:
-    """Adds (B, N, D) up at rows (B, N) of (B, count, D), in order. Skips a row out of range."""
-    return emit("scatter", [values, rows], (rows.shape[0], count, values.shape[2]), values.dtype)
+def scatter_rows(values: Tensor, rows: Tensor, count: Size, combine: str = "sum") -> Tensor:
+    """Combines (B, N, D) at rows (B, N) of (B, count, D). Skips a row out of range.
+
+    A result without any term is the neutral element.
+    """
+    if values.dtype == dtypes.BOOL:
+        as_extreme = "max" if combine in ("sum", "max") else "min"
+        extreme = scatter_rows(convert(values, dtypes.INT32), rows, count, as_extreme)
+        return extreme > 0
+    if min(bound(rows.shape[1]), bound(count)) > FEW_ROWS:
+        complaint = "a scatter takes under 2**31 indices, into under 2**32 places"
+        require_at_most(rows, rows.shape[1], MAX_SORTED_TERMS, complaint)
+        require_at_most(rows, count, MAX_SORTED_ROWS, complaint)
+    shape = (rows.shape[0], count, values.shape[2])
+    return emit("scatter", [values, rows], shape, values.dtype, kind=combine)
+
+
+def last_writers(rows: Tensor, count: Size) -> Tensor:
+    """(B, count): the last position in rows (B, N) that names each row, or a negative number."""
+    numbers = expand(iota(rows, rows.shape[1]), rows.shape)[..., None]
+    shape = (rows.shape[0], count, 1)
+    return emit("scatter", [numbers, rows], shape, numbers.dtype, kind="max")[..., 0]
 
 
 def product_type(first: Tensor, second: Tensor) -> DType:

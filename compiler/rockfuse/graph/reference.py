@@ -19,6 +19,7 @@ from rockfuse_runtime import Error, binding, dtypes
 from rockfuse_runtime.dtypes import Array, DType
 
 _COMBINE: dict[str, Any] = {"sum": np.sum, "prod": np.prod, "max": np.max, "min": np.min}
+_UFUNCS: dict[str, Any] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def reference(
@@ -106,8 +107,9 @@ def _evaluate(
             return taken
         case "scatter":
             values, rows = operands
-            inside, totals = (rows >= 0) & (rows < shape[1]), np.zeros(shape, values.dtype)
-            np.add.at(totals, (np.nonzero(inside)[0], rows[inside]), values[inside])
+            inside, kind = (rows >= 0) & (rows < shape[1]), settings["kind"]
+            totals = np.full(shape, pointwise.neutral(kind, node.dtype), values.dtype)
+            _UFUNCS[kind].at(totals, (np.nonzero(inside)[0], rows[inside]), values[inside])
             return totals
         case "view":
             view = View(nodes[node.operands[0]].shape, settings["chain"])

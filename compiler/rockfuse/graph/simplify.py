@@ -73,6 +73,8 @@ class _Folder:
         number: float = 0
         if node.kind == "reduce":
             number = pointwise.neutral(node.settings["combine"], node.dtype)
+        elif node.kind == "scatter":
+            number = pointwise.neutral(node.settings["kind"], node.dtype)
         elif node.kind == "view":
             number = next((it.fill for it in node.settings["chain"] if isinstance(it, Pad)), 0)
         return Node("splat", (), node.shape, node.dtype, {"number": number})

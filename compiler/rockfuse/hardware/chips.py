@@ -57,6 +57,8 @@ class Chip:
     lds_per_workgroup: int = 64 * KIB
     lds_per_unit: int = 64 * KIB
     flushes_f16_subnormals: bool = False
+    # Whether one instruction adds an f32 to global memory.
+    has_float_atomics: bool = False
 
     @property
     def simulated(self) -> bool:
@@ -166,6 +168,7 @@ _CDNA1 = replace(
     _GCN5,
     matrix_instructions=_MFMA_CDNA1,
     separate_accumulators=True,
+    has_float_atomics=True,
     has_dot_products=True,
 )
 _CDNA2 = replace(
@@ -194,6 +197,7 @@ _RDNA3 = replace(
     _RDNA2,
     matrix_instructions=_WMMA_RDNA3,
     gigahertz=2.4,
+    has_float_atomics=True,
 )
 _RDNA3_WIDE = replace(_RDNA3, registers_per_simd_lane=1536, register_granule=24)
 _RDNA4 = replace(
@@ -273,6 +277,7 @@ _ROWS = [
         max_waves_per_simd=16,
         largest_memory_gb=144,
         has_dot_products=False,
+        has_float_atomics=True,
         lds_per_workgroup=227 * KIB,
         lds_per_unit=227 * KIB,
     ),

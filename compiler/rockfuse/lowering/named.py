@@ -107,6 +107,10 @@ class Named:
             chain += [] if name in self.names else [Merge(axis, 0), Broadcast(axis, size)]
         return Named(self.base, ordered.view.then(*chain), tuple(sizes))
 
+    def repeat(self, name: str, size: Size) -> Named:
+        """Of an axis of size 1."""
+        return self.then(name, lambda axis: [Broadcast(axis, size)])
+
     def copied(self) -> Named:
         """The same, as a tensor of its own that is row-major in the present order of the axes."""
         return Named.of(rock.copy(self.value), self.names)

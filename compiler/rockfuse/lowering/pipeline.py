@@ -9,12 +9,14 @@ from mlir import ir
 from rockfuse.build.workers.protocol import Choice, Key
 from rockfuse.lowering.passes import apply_choices as tuned
 from rockfuse.lowering.passes.add_alt_kernels import add_alt_kernels
+from rockfuse.lowering.passes.add_fill_kernels import add_fill_kernels
 from rockfuse.lowering.passes.add_size_alternatives import add_size_alternatives
 from rockfuse.lowering.passes.add_step_kernels import add_step_kernels
 from rockfuse.lowering.passes.apply_solvers import apply_solvers
 from rockfuse.lowering.passes.choose_layouts import choose_layouts
 from rockfuse.lowering.passes.emit_kernels import emit_kernels
 from rockfuse.lowering.passes.expand_math import expand_math
+from rockfuse.lowering.passes.expand_scatters import expand_scatters
 from rockfuse.lowering.passes.lower_to_llvm import lower_to_llvm
 from rockfuse.lowering.passes.mark_reuse import mark_reuse
 from rockfuse.lowering.passes.order_launches import order_launches
@@ -39,11 +41,12 @@ def program_stages(choices: Mapping[Key, Choice]) -> Stages:
     return {
         "rock": [],
         "arranged": [choose_layouts, apply_choices],
-        "solved": [apply_solvers, plan_recurrences, pack_weights],
+        "solved": [apply_solvers, expand_scatters, plan_recurrences, pack_weights],
         "split": [split_k, split_reductions, place_concats],
         "fused": [
             outline_kernels,
             order_launches,
+            add_fill_kernels,
             mark_reuse,
             add_size_alternatives,
             add_step_kernels,

@@ -33,7 +33,7 @@ from rockfuse.graph.primitives import (
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import product, volume
 from rockfuse_dialects.transforms import Merge, Slice, Unmerge, View
-from rockfuse_runtime import dtypes
+from rockfuse_runtime import Error, dtypes
 
 Gradients = Sequence[Tensor | None]
 Rule = Callable[..., Gradients]
@@ -166,6 +166,8 @@ def _gather(g: Tensor, y: Tensor, source: Tensor, rows: Tensor, *inverse: Tensor
 
 
 def _scatter(g: Tensor, y: Tensor, values: Tensor, rows: Tensor) -> Gradients:
+    if y.node.settings["kind"] != "sum":
+        raise Error("a scatter that multiplies has no gradient, as in PyTorch")
     return [gather_rows(g, rows, fill=0), None]
 
 

@@ -1,11 +1,11 @@
-"""Ops that take their positions from a tensor.
+"""Ops that read at positions which come from a tensor.
 
-A kernel cannot raise, so an index out of range reads as NaN (0 in integers) and writes nothing.
+A kernel cannot raise, so an index out of range reads as NaN (0 in integers).
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 from rockfuse.graph.operation import (
     as_size,
@@ -18,30 +18,33 @@ from rockfuse.graph.operation import (
     tensor,
 )
 from rockfuse.graph.ops.arithmetic import detach, where
-from rockfuse.graph.ops.scans import cumsum
 from rockfuse.graph.ops.shapes import checked_position, flatten_front, unflatten_front
 from rockfuse.graph.primitives import (
-    Operand,
-    agree,
-    broadcast_shapes,
     convert,
     expand,
     gather_rows,
     iota,
-    reduce,
     scatter_rows,
     splat,
     view,
 )
 from rockfuse.graph.tensor import Tensor
+from rockfuse_dialects.index import variable
 from rockfuse_dialects.sizes import (
     Size,
-    is_open,
     minimum,
-    product,
     volume,
 )
-from rockfuse_dialects.transforms import Merge, Slice, Unmerge
+from rockfuse_dialects.transforms import (
+    Merge,
+    Pad,
+    Permute,
+    Slice,
+    Transform,
+    Unmerge,
+    View,
+    regroup,
+)
 from rockfuse_runtime import Error, dtypes
 
 
@@ -121,59 +124,63 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
         return splat(input, 0, index.shape, input.dtype)
     if integers("index", index).ndim != input.ndim:
         raise Error(f"index {index.shape} must have as many axes as the input {input.shape}")
-    for other in set(range(input.ndim)) - {axis}:
-        complaint = f"index {index.shape} is longer than the input {input.shape} in dim {other}"
-        require_at_most(input, index.shape[other], input.shape[other], complaint)
+    lines = Lines.of(index, axis, input)
     crops = (Slice(other, 0, size) for other, size in enumerate(index.shape) if other != axis)
-    order = [*range(axis), *range(axis + 1, input.ndim), axis]
-    source, rows = view(input, *crops).permute(order), index.permute(order)
-    flat = [flatten_front(it, input.ndim - 1) for it in (source, rows)]
-    taken = unflatten_front(gather_rows(flat[0][..., None], flat[1])[..., 0], rows.shape[:-1])
-    return taken.permute([order.index(it) for it in range(input.ndim)])
+    return lines.unflatten(gather_rows(lines.flatten(view(input, *crops)), lines.rows))
 
 
-@operation
-def index_put(
-    input: Tensor, indices: Sequence[Tensor], values: Operand, accumulate: bool = False
-) -> Tensor:
-    """`indices` are integer tensors for the leading axes, or one mask. The last of equals wins."""
-    indices = [indices] if isinstance(indices, Tensor) else list(indices)
-    values = values if isinstance(values, Tensor) else splat(input, values, (), input.dtype)
-    if values.dtype != input.dtype:
-        raise Error(f"the input is {input.dtype}, but the values are {values.dtype}")
-    if len(indices) == 1 and indices[0].dtype == dtypes.BOOL:
-        return _put_masked(input, indices[0], values, accumulate)
-    front, rest = input.shape[: len(indices)], input.shape[len(indices) :]
-    if not 0 < len(indices) <= input.ndim:
-        raise Error(f"{len(indices)} indices need as many axes in {input.shape}")
-    flat: Tensor | int = 0
-    inside = splat(input, True, (), dtypes.BOOL)
-    for index, size in zip(indices, front, strict=True):
-        wide = convert(integers("each index", index), dtypes.INT64)
-        flat = where(wide < 0, wide + size, wide) + flat * size
-        inside = (wide >= -size) & (wide < size) & inside
-    shape = broadcast_shapes(*(index.shape for index in indices))
-    rows = flatten_front(where(inside, flat, -1), len(shape))
-    values = flatten_front(expand(values, shape + rest), len(shape))
-    if accumulate:
-        flat_values = view(values, Merge(1, len(rest)))[None]
-        return input + scatter_rows(flat_values, rows[None], product(front))[0].reshape(input.shape)
-    writers = where(iota(input, product(front))[:, None] == rows, iota(input, rows.shape[0]), -1)
-    last = view(reduce(writers, "max", [1]), Unmerge(0, front))
-    return where(_against(last >= 0, input), take_rows(values, last), input)
+@dataclass(frozen=True)
+class Lines:
+    """Tensors as (B, N, D), for an index along an axis, which is N.
+
+    D is the axes along which the index only repeats, so that whole rows move. B is the rest.
+    """
+
+    index: Tensor
+    axis: int
+    batch: list[int]
+    repeated: list[int]
+
+    @staticmethod
+    def of(index: Tensor, axis: int, indexed: Tensor) -> Lines:
+        others = [other for other in range(index.ndim) if other != axis]
+        for other in others:
+            complaint = (
+                f"index {index.shape} is longer than the input {indexed.shape} in dim {other}"
+            )
+            require_at_most(index, index.shape[other], indexed.shape[other], complaint)
+        repeated = [other for other in others if _repeats_along(index, other)]
+        return Lines(index, axis, [it for it in others if it not in repeated], repeated)
+
+    @property
+    def rows(self) -> Tensor:
+        """The index, as (B, N)."""
+        once = view(self.index, *(link for axis in self.repeated for link in self._first(axis)))
+        return self.flatten(once)[..., 0]
+
+    def flatten(self, x: Tensor) -> Tensor:
+        return view(x, *regroup([self.batch, [self.axis], self.repeated]))
+
+    def unflatten(self, x: Tensor) -> Tensor:
+        batch, repeated = (
+            tuple(self.index.shape[axis] for axis in axes) for axes in (self.batch, self.repeated)
+        )
+        order = Permute((*self.batch, self.axis, *self.repeated))
+        return view(x, Unmerge(2, repeated), Unmerge(0, batch), order.undo())
+
+    def _first(self, axis: int) -> list[Transform]:
+        """An open axis may be empty, and then any number will do."""
+        kept = minimum(self.index.shape[axis], 1)
+        return [Slice(axis, 0, kept), Pad(axis, 0, 1 - kept)]
 
 
-def _put_masked(x: Tensor, mask: Tensor, values: Tensor, accumulate: bool) -> Tensor:
-    complaint = f"the mask {mask.shape} must match the leading axes of {x.shape}"
-    mask = agree(mask, x.shape[: mask.ndim], complaint)
-    rest = x.shape[mask.ndim :]
-    if values.ndim > len(rest) and values.shape[0] != 1:
-        order = view(cumsum(mask.flatten(), 0) - 1, Unmerge(0, mask.shape))
-        if is_open(count := values.shape[0]):  # in a call that gives one value, all take it
-            order = order * minimum(count - 1, 1)
-        values = take_rows(expand(values, values.shape[:1] + rest), order)
-    return where(_against(mask, x), x + values if accumulate else values, x)
-
-
-def _against(mask: Tensor, x: Tensor) -> Tensor:
-    return view(mask, *[Merge(mask.ndim, 0)] * (x.ndim - mask.ndim))
+def _repeats_along(x: Tensor, axis: int) -> bool:
+    """Whether views alone show that it is the same all along the axis."""
+    base = x
+    chain: tuple[Transform, ...] = ()
+    while base.node.kind == "view":
+        base, chain = Tensor(x.graph, base.node.operands[0]), base.node.settings["chain"] + chain
+    at = tuple(variable(f"axis{number}", size) for number, size in enumerate(x.shape))
+    below, paddings = View(base.shape, chain).locate(at)
+    used = (*below, *(guard for padding in paddings for guard in padding.guards))
+    return all(at[axis].variables.isdisjoint(it.variables) for it in used)

@@ -141,7 +141,8 @@ def needed(guards: Guards, coordinates: Coordinates, shape: Shape) -> Guards:
     """Those that keep a read inside its tensor. Without the others, rows share one bias load."""
     own = inside(coordinates, shape)
     enough = set(own) <= set(guards) and all(at.low >= 0 for at in coordinates)
-    return own if enough else guards
+    of_sizes = (guard for guard in guards if not guard.variables)  # as that an axis is not empty
+    return tuple(dict.fromkeys((*own, *of_sizes))) if enough else guards
 
 
 def locate(view: View, coordinates: Coordinates, guards: Guards) -> tuple[Coordinates, Guards]:
@@ -177,12 +178,14 @@ def loads(value: ir.Value, coordinates: Coordinates, only: ir.Value | None = Non
             if only is None or base == only:
                 offset = linearize(coordinates, shape_of(base))
                 found.append(Access(offset, guards, element_of(base)))
-        elif rock.producer(base) == "rock.gather":
-            source, rows = base.owner.operands
+        elif rock.producer(base) == "rock.search":
+            pending += [(base.owner.operands[1], coordinates, guards)]
+        elif rock.producer(base) in rock.LOOKUPS:
+            source, *rows = base.owner.operands[:3]
             # Any row will do here, so long as it is seen to change with the row's index.
             row = Index([(Remainder(coordinates[1] * -1, bound(shape_of(source)[1]) + 1), 1)])
             pending += [(source, (coordinates[0], row, coordinates[2]), guards)]
-            pending += [(rows, coordinates[:2], guards)]
+            pending += [(picking, coordinates[:2], guards) for picking in rows]
         elif rock.is_elementwise(base.owner):
             pending += [(operand, coordinates, guards) for operand in base.owner.operands]
     return found

@@ -39,7 +39,14 @@ class Body:
     @property
     def kind(self) -> str:
         """Which of the kernels emits it. Elementwise work is a reduction of no axes."""
+        if rock.producer(self.stores[0].operands[0]) in rock.SCATTERS:
+            return "scatter"
         return "rnn" if self.rnn is not None else "reduce" if self.gemm is None else "gemm"
+
+    @property
+    def scatter(self) -> ir.OpView:
+        """The root of a kernel whose data decides where it writes."""
+        return self.stores[0].operands[0].owner
 
     @property
     def multiplier(self) -> ir.OpView | None:

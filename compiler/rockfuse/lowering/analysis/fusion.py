@@ -90,11 +90,12 @@ def fuse(block: ir.Block) -> list[Group]:
 
 
 def is_root(op: ir.OpView) -> bool:
-    return rock.name_of(op) in ("rock.gemm", "rock.reduce", "rock.rnn")
+    return rock.name_of(op) in (*rock.SCATTERS, "rock.gemm", "rock.reduce", "rock.rnn")
 
 
 def computes(op: ir.OpView) -> bool:
-    return is_root(op) or rock.is_elementwise(op) or rock.name_of(op) in _ALSO_COMPUTING
+    reads_apart = rock.name_of(op) in (*_ALSO_COMPUTING, *rock.LOOKUPS)
+    return is_root(op) or rock.is_elementwise(op) or reads_apart
 
 
 class _Fusion:
@@ -177,6 +178,8 @@ class _Fusion:
         """In the latest group, if all that comes from there is read at one and the same place."""
         if latest < 0 or self.groups[latest].ops >= _MAX_GROUP_OPS:
             return None
+        if rock.producer(self.groups[latest].first) in rock.SCATTERS:
+            return None  # no thread holds a result
         found = set()
         for base, view in operands:
             if self._latest.get(base) != latest:

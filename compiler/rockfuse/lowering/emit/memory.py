@@ -8,7 +8,7 @@ from mlir import ir
 from mlir.dialects import llvm
 
 from rockfuse.lowering.emit.values import Value, type_of
-from rockfuse_dialects.elements import element_bytes
+from rockfuse_dialects.elements import element_bytes, is_float
 
 # LLVM's address spaces, on which both vendors agree.
 GLOBAL, LDS = 1, 3
@@ -47,3 +47,17 @@ def load(pointer: ir.Value, element: str, width: int) -> Value:
 
 def store(value: Value, pointer: ir.Value) -> None:
     llvm.store(value.raw, pointer, alignment=value.width * element_bytes(value.element))
+
+
+def load_coherent(pointer: ir.Value, element: str, scope: str) -> Value:
+    """Sees the atomics of the other threads in the scope, and orders nothing else."""
+    settings = {"ordering": llvm.AtomicOrdering.monotonic, "syncscope": scope}
+    raw = llvm.load(type_of(element), pointer, alignment=element_bytes(element), **settings)
+    return Value(raw, element)
+
+
+def atomic(operation: str, pointer: ir.Value, value: Value, scope: str | None = None) -> ir.OpView:
+    """An "add", "or", "max" or "min", which orders no other access."""
+    name = {"or": "_or"}.get(operation, "f" * is_float(value.element) + operation)
+    relaxed = llvm.AtomicOrdering.monotonic
+    return llvm.AtomicRMWOp(llvm.AtomicBinOp[name], pointer, value.raw, relaxed, syncscope=scope)

@@ -13,8 +13,10 @@ from collections.abc import Mapping, Sequence
 
 from mlir import ir
 
+from rockfuse.graph.pointwise import neutral
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.access import Access, Guards, ThreadTile
+from rockfuse.lowering.emit import lookups
 from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.lowering.emit.memory import Buffer
 from rockfuse.lowering.emit.values import Value, apply, concat, constant, where
@@ -24,6 +26,7 @@ from rockfuse_dialects.elements import is_float
 from rockfuse_dialects.index import Index, Variable
 from rockfuse_dialects.sizes import maximum
 from rockfuse_dialects.transforms import Coordinates, Padding, linearize
+from rockfuse_runtime.dtypes import BY_MLIR_NAME
 
 _LEAST_PREFETCHED_BYTES = 1 << 20
 _CONTRACTIBLE = ("arith.addf", "arith.subf", "arith.mulf")
@@ -108,8 +111,8 @@ class Tensors:
             return self._numbers(coordinates[0], element_of(value))
         if rock.name_of(op) == "rock.size":
             return self._numbers(index.constant(attributes.get(op, "size")), "i64")
-        if rock.name_of(op) == "rock.gather":
-            return self._gather(op, coordinates, guards)
+        if rock.name_of(op) in rock.LOOKUPS:
+            return self._look_up(op, coordinates, guards)
         operands = [self._through_views(it, coordinates, guards, []) for it in op.operands]
         return evaluate(op, operands)
 
@@ -117,12 +120,37 @@ class Tensors:
         points = (self.thread_tile.at(point) for point in self.thread_tile.points())
         return concat([self.kernel.emit(number.substitute(it)).astype(element) for it in points])
 
-    def _gather(self, op: ir.OpView, coordinates: Coordinates, guards: Guards) -> Value:
-        """Reads the thread tile one row of the source at a time."""
-        (source, rows), (batch, number, column) = op.operands, coordinates
+    def _look_up(self, op: ir.OpView, coordinates: Coordinates, guards: Guards) -> Value:
+        (source, *others), at = op.operands, coordinates[:2]
         # One index serves a whole row, so a guard that fails for a part of it must not mask that.
-        own = index.undecided((batch, number)) + access.inside((batch, number), shape_of(rows))
-        indices, count = self._through_views(rows, (batch, number), own, []), shape_of(source)[1]
+        own = index.undecided(at) + access.inside(at, shape_of(others[0]))
+        picks = [self._through_views(it, at, own, []) for it in others[:2]]
+
+        def take(rows: Value) -> Value:
+            for order in others[2:]:
+                rows = self._take(order, rows, at, own, 0)
+            return self._take(source, rows, coordinates, guards, attributes.get(op, "fill", 0))
+
+        if rock.name_of(op) == "rock.gather":
+            return take(picks[0])
+        if rock.name_of(op) == "rock.search":
+            return lookups.search(self.kernel, take, shape_of(source)[1], picks[0])
+        kind, element = attributes.get(op, "kind"), element_of(op.result)
+        nothing = neutral(kind, BY_MLIR_NAME[element_of(source)])
+        start = constant(nothing, element, self.thread_tile.size)
+        return lookups.reduce_segments(self.kernel, take, picks[0], picks[1], kind, start)
+
+    def _take(
+        self,
+        source: ir.Value,
+        indices: Value,
+        coordinates: Coordinates,
+        guards: Guards,
+        fill: float,
+    ) -> Value:
+        """Reads the thread tile one row of the source at a time. `indices` replace axis 1."""
+        batch, number, *column = coordinates
+        count = shape_of(source)[1]
         picking = batch.variables | number.variables
         row_tile = ThreadTile(
             tuple(1 if it.variables & picking else it.high + 1 for it in self.thread_tile.offsets)
@@ -137,14 +165,14 @@ class Tensors:
             wider = max(row.element, limit.element)
             inside = row.astype(wider).less_unsigned(limit.astype(wider))
             narrow = where(inside, row, 0).astype(limit.element)
-            at = (batch, self.kernel.as_index(narrow, count, per_lane=True), column)
+            at = (batch, self.kernel.as_index(narrow, count, per_lane=True), *column)
             values = Tensors(self.kernel, self.buffers, row_tile)._through_views(
                 source,
                 tuple(it.substitute(dict(fixed)) for it in at),
                 tuple(it.substitute(dict(fixed)) for it in guards) + has_rows,
                 [],
             )
-            parts.append(where(inside, values, attributes.get(op, "fill")))
+            parts.append(where(inside, values, fill))
         order = [position for positions in members.values() for position in positions]
         return concat(parts)[sorted(range(len(order)), key=order.__getitem__)]
 

@@ -13,10 +13,9 @@ from rockfuse.graph.nodes import Network, Node, Terminal
 from rockfuse.graph.recurrence.primitive import Recurrence
 from rockfuse.lowering.importing import activations
 from rockfuse.lowering.importing.elementwise import convert, elementwise
-from rockfuse.lowering.named import Named
 from rockfuse.lowering.rewriting import CONDITIONS, MAIN
 from rockfuse_dialects import attributes, rock
-from rockfuse_dialects.attributes import element_of, shape_of, tensor_type
+from rockfuse_dialects.attributes import element_of, tensor_type
 from rockfuse_dialects.rnn import Rnn
 from rockfuse_dialects.sizes import Shape, round_up, volume
 from rockfuse_dialects.transforms import Merge, Pad, Permute, Slice, Transform, Unmerge, View
@@ -99,7 +98,7 @@ def _node(node: Node, operands: Sequence[ir.Value]) -> ir.Value:
         case "iota" | "size" | "gather" | "product":
             return rock.create(f"rock.{node.kind}", operands[:2], node.shape, element, **settings)
         case "scatter":
-            return _scatter(operands[0], operands[1], node.shape)
+            return rock.create("rock.scatter", operands, node.shape, element, **settings)
         case "view":
             return rock.transform(operands[0], *settings["chain"])
         case "concat":
@@ -148,16 +147,3 @@ def _rnn(
                 values[position] = _node(node, inner)
         gpu.YieldOp([values[terminal.node] for terminal in cell.outputs])
     return rnn
-
-
-def _scatter(values: ir.Value, rows: ir.Value, shape: Shape) -> ir.Value:
-    """Each result looks through all rows for its own, so sums repeat exactly, with no atomics."""
-    sizes = dict(zip("bvdn", (*shape, shape_of(rows)[1]), strict=True))
-    numbers = rock.create("rock.iota", [], shape[1:2], element_of(rows))
-    wanted, own, terms = (
-        Named.of(value, names).spread(sizes).value
-        for value, names in ((rows, "bn"), (numbers, "v"), (values, "bnd"))
-    )
-    nothing = rock.splat(0, shape_of(terms), element_of(terms))
-    chosen = elementwise("where", elementwise("eq", wanted, own), terms, nothing)
-    return rock.reduce(chosen, "sum", 1, element_of(values), sparse=True)

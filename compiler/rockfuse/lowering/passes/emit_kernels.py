@@ -14,6 +14,7 @@ from rockfuse.lowering.emit.values import Value, type_of
 from rockfuse.lowering.kernels.gemm import kernel as gemm
 from rockfuse.lowering.kernels.reduce import kernel as reduce
 from rockfuse.lowering.kernels.rnn import kernel as rnn
+from rockfuse.lowering.kernels.scatter import kernel as scatter
 from rockfuse.lowering.rewriting import body_of, ops_named, options_of, replace, top_level
 from rockfuse.lowering.targets import target_for
 from rockfuse_dialects import attributes, index, rock
@@ -29,7 +30,12 @@ _ARITHMETIC = tuple(
     """arith. vector. gpu.thread_id gpu.block_id llvm.getelementptr llvm.bitcast llvm.mlir.
     llvm.ptrtoint nvvm.shfl.sync""".split()
 )
-_LAUNCHES = {"gemm": gemm.launch, "rnn": rnn.launch, "reduce": reduce.launch}
+_LAUNCHES = {
+    "gemm": gemm.launch,
+    "rnn": rnn.launch,
+    "reduce": reduce.launch,
+    "scatter": scatter.launch,
+}
 
 
 def emit_kernels(module: ir.Operation) -> None:

@@ -8,12 +8,18 @@ from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.kernels.gemm import schedule as gemm
 from rockfuse.lowering.kernels.reduce import schedule as reduce
 from rockfuse.lowering.kernels.rnn import schedule as rnn
+from rockfuse.lowering.kernels.scatter import kernel as scatter
 from rockfuse.lowering.rewriting import ops_named, options_of, top_level
 from rockfuse_dialects import attributes
 
 # Set on a kernel's module after an attempt has spilled. Each retry asks for fewer registers.
 SPILL_RETRIES = "rock.spill_retries"
-_SCHEDULERS = {"gemm": gemm.schedule, "rnn": rnn.schedule, "reduce": reduce.schedule}
+_SCHEDULERS = {
+    "gemm": gemm.schedule,
+    "rnn": rnn.schedule,
+    "reduce": reduce.schedule,
+    "scatter": scatter.schedule,
+}
 
 
 def schedule(module: ir.Operation) -> None:

@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import rockfuse as rf
+from rockfuse.graph.ops.scattering import scatter_along
 from rockfuse.graph.ops.shapes import flatten_front
-from rockfuse.graph.primitives import broadcast_shapes, expand, positions, size_of, splat
+from rockfuse.graph.pointwise import neutral
+from rockfuse.graph.primitives import (
+    broadcast_shapes,
+    convert,
+    expand,
+    is_real,
+    size_of,
+    splat,
+)
 from rockfuse.graph.tensor import Tensor
 from rockfuse.torch.aten.windows import gradient
 from rockfuse_runtime import Error, dtypes
 
 Indices = Sequence[Tensor | None]
+
+_REDUCTIONS = {"sum": "sum", "mean": "sum", "prod": "prod", "amax": "max", "amin": "min"}
 
 
 def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
@@ -41,8 +53,11 @@ def _scatter_into(part_of: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _index(x: Tensor, indices: Indices) -> Tensor:
     given = {axis: it for axis, it in enumerate(indices) if it is not None}
     first, count = min(given), len(given)
-    if max(given) - first >= count or any(it.dtype == dtypes.BOOL for it in given.values()):
-        raise Error("with a mask, or with indices that are not adjacent")
+    if any(it.dtype == dtypes.BOOL for it in given.values()):
+        raise Error("with a mask")
+    if max(given) - first >= count:  # the axes of indices that are not adjacent go first
+        others = (axis for axis in range(x.ndim) if axis not in given)
+        return _index(x.permute(*given, *others), list(given.values()))
     given = {
         axis: rf.where(it < 0, it + size_of(x, x.shape[axis]), it) for axis, it in given.items()
     }
@@ -61,38 +76,25 @@ def _index(x: Tensor, indices: Indices) -> Tensor:
     return taken.reshape(*x.shape[:first], *shape, *x.shape[first + count :])
 
 
-def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Tensor:
-    if all(it is not None for it in indices):
-        return rf.index_put(x, [it for it in indices if it is not None], values, accumulate)
-    if not accumulate:
-        raise Error("on inner axes")
-    return x + gradient(_index, expand(values, _index(x, indices).shape), x, indices)
-
-
-def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
-    if not x.ndim:
-        return rf.where(index == 0, source, x)
-    single = tuple(1 if axis == dim % x.ndim else size for axis, size in enumerate(x.shape))
-    if index.shape != single or getattr(source, "shape", single) != single:
-        raise Error("with more than one index along its axis")
-    return rf.where(positions(x, dim, index.dtype) == index, source, x)
-
-
-def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    if source.shape != index.shape:
-        raise Error("with more values than indices")
-    return x + gradient(rf.gather, source, x, dim, index)
+def _scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
+) -> Tensor:
+    combine = _REDUCTIONS[reduce]
+    start = x if include_self else scatter_along(x, dim, index, neutral(combine, x.dtype), None)
+    totals = scatter_along(start, dim, index, source, combine)
+    if reduce != "mean":
+        return totals
+    own = splat(x, int(include_self), x.shape, dtypes.INT32)
+    counts = scatter_along(own, dim, index, 1, "sum").clamp(min=1)
+    return convert(totals / counts if is_real(x) else totals // counts, x.dtype)
 
 
 def _embedding_backward(
     dy: Tensor, indices: Tensor, entries: int, padding_idx: int, by_frequency: bool
 ) -> Tensor:
-    if by_frequency:
-        raise Error("with scale_grad_by_freq")
     table, skipped = splat(dy, 0, (entries, dy.shape[-1]), dy.dtype), max(padding_idx, -1)
-    return gradient(
-        lambda it: rf.embedding(indices, it, None if skipped < 0 else skipped), dy, table
-    )
+    embed = partial(rf.embedding, indices, scale_grad_by_freq=by_frequency)
+    return gradient(embed, dy, table, None if skipped < 0 else skipped)
 
 
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -104,7 +106,7 @@ OPS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["alias", "clone", "detach", "lift_fresh_copy"], lambda x: x),
     **dict.fromkeys(["view", "_unsafe_view"], rf.reshape),
     **dict.fromkeys(["index", "_unsafe_index"], _index),
-    **dict.fromkeys(["index_put", "_unsafe_index_put"], _index_put),
+    **dict.fromkeys(["index_put", "_unsafe_index_put"], rf.index_put),
     "permute": rf.permute,
     "expand": rf.broadcast_to,
     "squeeze": lambda x, dim=None: x if dim == [] else rf.squeeze(x, dim),
@@ -120,8 +122,9 @@ OPS: dict[str, Callable[..., Any]] = {
     "constant_pad_nd": lambda x, amounts, value=0: rf.pad(x, amounts, value=value),
     "index_select": rf.index_select,
     "gather": lambda x, dim, index, sparse_grad=False: rf.gather(x, dim, index),
-    "scatter": _scatter,
-    "scatter_add": _scatter_add,
+    "scatter": rf.scatter,
+    "scatter_add": rf.scatter_add,
+    "scatter_reduce": _scatter_reduce,
     "embedding": lambda weight, indices, *_: rf.embedding(indices, weight),
     "embedding_dense_backward": _embedding_backward,
 }

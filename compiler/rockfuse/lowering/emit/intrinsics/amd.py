@@ -49,6 +49,13 @@ class AmdIntrinsics(Intrinsics):
         rocdl.RawPtrBufferStoreOp(words.raw, *self._addressing(builder, buffer, access, anchor))
         return None
 
+    def atomic(self, operation: str, pointer: ir.Value, value: Value) -> ir.OpView:
+        """Without these promises about the workspace, LLVM emits a compare-and-swap loop."""
+        op = super().atomic(operation, pointer, value)
+        for promise in ("no_fine_grained_memory", "no_remote_memory", "ignore_denormal_mode"):
+            op.attributes[f"rocdl.{promise}"] = ir.UnitAttr.get()
+        return op
+
     def _addressing(
         self, builder: Builder, buffer: Buffer, access: Access, anchor: Index
     ) -> list[ir.Value]:

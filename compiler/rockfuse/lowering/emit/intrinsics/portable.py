@@ -40,6 +40,10 @@ class Intrinsics(ABC):
         with builder.when(builder.test(access.guards)):
             memory.store(value, address(builder, buffer, access))
 
+    def atomic(self, operation: str, pointer: ir.Value, value: Value) -> ir.OpView:
+        """On the workspace, among all workgroups."""
+        return memory.atomic(operation, pointer, value, self.device_scope)
+
     def await_earlier_kernel(self) -> None:  # noqa: B027
         """Comes ahead of a kernel's first access, for a chip that starts kernels early."""
 
