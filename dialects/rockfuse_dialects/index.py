@@ -98,7 +98,20 @@ class Xor(_Node):
         self.key = f"({left.key})^({right.key})"
 
 
-Atom = Variable | Quotient | Remainder | Lookup | Xor
+class Clamp(_Node):
+    """The nearest value in `0..last`: what reflected and replicated edges are made of."""
+
+    __slots__ = ("last", "operand")
+
+    def __init__(self, operand: Index, last: Size) -> None:
+        self.operand, self.last, self.variables = operand, last, operand.variables
+        self.low = max(min(operand.low, lowest(last)), 0)
+        self.high = max(min(operand.high, highest(last)), 0)
+        self.is_open = operand.is_open or sizes.is_open(last)
+        self.key = f"clamp({operand.key}, {key_of(last)})"
+
+
+Atom = Variable | Quotient | Remainder | Lookup | Xor | Clamp
 
 
 class Index(_Node):
@@ -171,7 +184,7 @@ class Index(_Node):
             return operand.evaluate(values, point)
 
         return number(self.constant) + sum(
-            number(weight) * _apply(atom, read, visit, lambda divisor: max(number(divisor), 1))
+            number(weight) * _apply(atom, read, visit, number)
             for atom, weight in self.terms.items()
         )
 
@@ -226,6 +239,16 @@ def lookup(table: Sequence[int], index: Index) -> Index:
     return _single(Lookup(index, tuple(entry // factor for entry in entries))) * factor
 
 
+def clamp(index: Index, last: Size) -> Index:
+    """`max(min(index, last), 0)`"""
+    if not index.terms:
+        return constant(sizes.maximum(sizes.minimum(index.constant, last), 0))
+    least, most = ends(index)
+    if lowest(least) >= 0 and lowest(last - most) >= 0:
+        return index
+    return _single(Clamp(index, last))
+
+
 @lru_cache(_CACHE_SIZE)
 def ends(index: Index) -> tuple[Size, Size]:
     """The least and the greatest value, in terms of the call's sizes."""
@@ -252,6 +275,8 @@ def _atom_ends(atom: Atom) -> tuple[Size, Size]:
             return least // atom.divisor, most // atom.divisor
         case Remainder():
             return 0, atom.divisor - 1
+        case Clamp(is_open=True):
+            return 0, sizes.maximum(atom.last, 0)
     return atom.low, atom.high
 
 
@@ -270,9 +295,13 @@ def _apply(
     atom: Atom,
     read: Callable[[Variable], Any],
     visit: Callable[[Index], Any],
-    divisor_for: Callable[[Size], Size] = lambda divisor: divisor,
+    number: Callable[[Size], int] | None = None,
 ) -> Any:
     """The atom's operation on visited operands, which are numbers or indices."""
+
+    def divisor_for(divisor: Size) -> Size:
+        return max(number(divisor), 1) if number else divisor
+
     match atom:
         case Variable():
             return read(atom)
@@ -285,6 +314,9 @@ def _apply(
             return lookup(atom.table, at) if isinstance(at, Index) else atom.table[at]
         case Xor():
             return visit(atom.left) ^ visit(atom.right)
+        case Clamp():
+            at = visit(atom.operand)
+            return max(min(at, number(atom.last)), 0) if number else clamp(at, atom.last)
 
 
 @lru_cache(_CACHE_SIZE)

@@ -110,6 +110,36 @@ class Pad(Transform):
 
 
 @dataclass(frozen=True)
+class Extend(Transform):
+    """Pads an axis with its own elements: a `slope` of 0 repeats each end, and -1 reflects."""
+
+    axis: int
+    before: Size
+    after: Size
+    slope: int
+
+    def upper_shape(self, lower: Shape) -> Shape:
+        if self.slope not in (0, -1):
+            raise ShapeError(f"the slope must be 0 or -1, not {self.slope}")
+        if any(condition.never_holds for condition in self.conditions(lower)):
+            raise ShapeError(f"cannot extend {lower[self.axis]} by {self.before, self.after}")
+        return _splice(lower, self.axis, 1, self.before + lower[self.axis] + self.after)
+
+    def conditions(self, lower: Shape) -> list[Condition]:
+        found = []
+        for side in (self.before, self.after):
+            needed = side + 1 if self.slope else minimum(side, 1)
+            found.append(Condition(0, "<=", side, "padding cannot be negative"))
+            found.append(Condition(needed, "<=", lower[self.axis], "the padding is too large"))
+        return found
+
+    def lower_coordinates(self, upper: Coordinates, lower: Shape) -> Coordinates:
+        position = upper[self.axis] - self.before
+        nearest = index.clamp(position, lower[self.axis] - 1)
+        return _splice(upper, self.axis, 1, nearest + (position - nearest) * self.slope)
+
+
+@dataclass(frozen=True)
 class Slice(Transform):
     axis: int
     start: Size
@@ -289,6 +319,11 @@ class View:
     @property
     def shape(self) -> Shape:
         return self.shapes[-1]
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether it only reshapes, so that a copy of it lies in memory as its source does."""
+        return all(isinstance(link, Merge | Unmerge) for link in self.chain)
 
     def links(self) -> list[tuple[Transform, Shape]]:
         """Each transform with the shape below it."""

@@ -25,6 +25,7 @@ from rockfuse.lowering.passes.pack_weights import pack_weights
 from rockfuse.lowering.passes.place_concats import place_concats
 from rockfuse.lowering.passes.plan_memory import plan_memory
 from rockfuse.lowering.passes.plan_recurrences import plan_recurrences
+from rockfuse.lowering.passes.reuse_outputs import reuse_outputs
 from rockfuse.lowering.passes.schedule import schedule
 from rockfuse.lowering.passes.split_k import split_k
 from rockfuse.lowering.passes.split_reductions import split_reductions
@@ -42,7 +43,7 @@ def program_stages(choices: Mapping[Key, Choice]) -> Stages:
         "rock": [],
         "arranged": [choose_layouts, apply_choices],
         "solved": [apply_solvers, expand_scatters, plan_recurrences, pack_weights],
-        "split": [split_k, split_reductions, place_concats],
+        "split": [split_k, split_reductions, reuse_outputs, place_concats],
         "fused": [
             outline_kernels,
             order_launches,

@@ -9,6 +9,7 @@ from mlir import ir
 
 from rockfuse.build.options import Options
 from rockfuse_dialects import attributes, rock
+from rockfuse_dialects.transforms import View
 
 MAIN = "main"
 OPTIONS = "rock.options"
@@ -64,6 +65,18 @@ def before(op: ir.OpView) -> Iterator[None]:
 def replace(op: ir.OpView, value: ir.Value) -> None:
     op.result.replace_all_uses_with(value)
     op.erase()
+
+
+def move_to_copy(base: ir.Value, view: View) -> ir.Value:
+    """A copy of a view that only reshapes, which all that read `base` now read instead."""
+    uses, undo = [(use.owner, use.operand_number) for use in base.uses], view.inverse()
+    assert undo is not None
+    with ir.InsertionPoint.after(base.owner):
+        copy = rock.copy(rock.transform(base, *view.chain))
+        moved = rock.transform(copy, *undo.chain)
+    for user, number in uses:
+        user.operands[number] = moved
+    return copy
 
 
 def is_used(value: ir.Value) -> bool:

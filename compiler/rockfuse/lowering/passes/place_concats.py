@@ -19,13 +19,21 @@ from mlir import ir
 from rockfuse.hardware.chips import Chip
 from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse.lowering.analysis.fusion import is_root
-from rockfuse.lowering.rewriting import before, drop_unused, main_of, ops_named, options_of, replace
+from rockfuse.lowering.rewriting import (
+    before,
+    drop_unused,
+    main_of,
+    move_to_copy,
+    ops_named,
+    options_of,
+    replace,
+)
 from rockfuse.tiling import cost
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of, typical_bytes
 from rockfuse_dialects.elements import element_bytes, is_float
 from rockfuse_dialects.sizes import known_divisor, product, typical_volume
-from rockfuse_dialects.transforms import Merge, Pad, Permute, Slice, Unmerge, View
+from rockfuse_dialects.transforms import Pad, Permute, Slice, View
 
 # A reader that picks evaluates every part under a mask. Each further one is taken to cost this
 # share of a copy of the whole.
@@ -44,11 +52,6 @@ class _Part:
     @property
     def nbytes(self) -> int:
         return typical_volume(self.view.shape) * element_bytes(element_of(self.base))
-
-    @property
-    def keeps_order(self) -> bool:
-        """Whether it lies in memory as its base would."""
-        return all(isinstance(link, Merge | Unmerge) for link in self.view.chain)
 
 
 @dataclass(frozen=True)
@@ -138,27 +141,17 @@ class _Forest:
 
     def _leaf(self, part: _Part, axis: int) -> _Tree:
         """A copy of the part. Other readers of the part read that, if it can stand for it."""
-        base = part.base
-        if self._may_move(part):
-            uses = [(use.owner, use.operand_number) for use in base.uses]
-            with ir.InsertionPoint.after(base.owner):
-                copy, undo = rock.copy(part.value), part.view.inverse()
-                assert undo is not None
-                moved = rock.transform(copy, *undo.chain)
-            for user, number in uses:
-                user.operands[number] = moved
-        else:
-            copy = rock.copy(part.value)
+        copy = move_to_copy(part.base, part.view) if self._may_move(part) else rock.copy(part.value)
         self._places[copy] = (tree := _Tree(copy, axis, [_Part(*rock.split_view(copy))])), 0
-        if base in self._in_epilogues:
+        if part.base in self._in_epilogues:
             self._in_epilogues.add(copy)
         return tree
 
     def _may_move(self, part: _Part) -> bool:
-        computed = rock.producer(part.base) and (
-            is_root(part.base.owner) or rock.is_elementwise(part.base.owner)
-        )
-        return bool(computed) and part.keeps_order and part.base not in self._places
+        base = part.base
+        if not rock.producer(base) or base in self._places or rock.is_output(base):
+            return False
+        return part.view.keeps_order and (is_root(base.owner) or rock.is_elementwise(base.owner))
 
     def _placing_seconds(self, part: _Part) -> float:
         is_computed_anyway = part.base in self._in_epilogues and _follows(part.view)
