@@ -12,6 +12,10 @@ EXTENTS = {"a": 5, "b": 8, "c": 3}
 VARIABLES = {name: index.variable(name, extent) for name, extent in EXTENTS.items()}
 
 
+def clamp(value, last):
+    return index.clamp(value, last) if isinstance(value, index.Index) else max(min(value, last), 0)
+
+
 def draw(rng, depth):
     """An expression as a function, to be applied both to indices and to plain integers."""
     if not depth:
@@ -25,6 +29,7 @@ def draw(rng, depth):
             lambda v: (left(v) + k) // n,
             lambda v: (left(v) + k) % n,
             lambda v: left(v) // n * n + left(v) % n,
+            lambda v: clamp(left(v) + k, n),
             lambda v: left(v) % 8 ^ right(v) % 4,
         ]
     )
@@ -73,6 +78,7 @@ def draw_open(rng, depth):
             lambda v, size: left(v, size) - right(v, size) * size(n) + size(k),
             lambda v, size: (left(v, size) + size(k)) // size(n),
             lambda v, size: (left(v, size) + size(k)) % size(n),
+            lambda v, size: clamp(left(v, size) + size(k), size(n) - 1),
             lambda v, size: left(v, size) // size(n) * size(n) + left(v, size) % size(n),
         ]
     )

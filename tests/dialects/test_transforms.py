@@ -19,6 +19,7 @@ def draw_link(rng, shape):
         [
             t.Permute(tuple(rng.sample(range(len(shape)), len(shape)))),
             t.Pad(axis, rng.randrange(3), rng.randrange(3), -rng.randrange(3)),
+            t.Extend(axis, start, rng.randrange(size), -rng.randrange(2)),
             t.Slice(axis, start, rng.randint(1, size - start)),
             t.Embed(axis, (start // 2 + 1, size - start), (2, 1)),
             t.Embed(axis, (size,), (-1,), size - 1),
@@ -60,6 +61,8 @@ def test_a_chain_and_its_inverse_cancel():
     [
         (t.Permute((0, 0)), "no order"),
         (t.Pad(1, -1, 0), "negative"),
+        (t.Extend(1, 4, 0, -1), "cannot extend"),
+        (t.Extend(1, 1, 1, 2), "slope"),
         (t.Slice(1, 3, 2), "do not fit"),
         (t.Slice(0, 7, 2), "do not fit"),
         (t.Embed(1, (2, 2), (2, 2)), "0 to 4 do not fit"),

@@ -39,6 +39,10 @@ def _apply(array: Array, transform: t.Transform, upper: Shape, sizes: Mapping[st
             padded = np.full(shape, fill, array.dtype)
             padded[_along(axis, resolve(before, sizes), array.shape[axis])] = array
             return padded
+        case t.Extend(axis, before, after, slope):
+            amounts = [(0, 0)] * array.ndim
+            amounts[axis] = (resolve(before, sizes), resolve(after, sizes))
+            return np.pad(array, amounts, "reflect" if slope else "edge")
         case t.Embed(axis, _, steps, offset):
             if not math.prod(shape):
                 return np.empty(shape, array.dtype)

@@ -8,6 +8,7 @@ from rockfuse_dialects.sizes import Size, ceil_div, is_at_most, maximum
 from rockfuse_dialects.transforms import (
     Broadcast,
     Embed,
+    Extend,
     Merge,
     Pad,
     Permute,
@@ -23,13 +24,15 @@ def transpose_view(g: Tensor, seen: View) -> Tensor:
     """Undoes the chain from its end. Axes to sum over gather behind the others."""
     broadcast = False
     for (link, lower), upper in reversed(list(zip(seen.links(), seen.shapes[1:], strict=True))):
-        if broadcast and isinstance(link, Slice | Embed):  # sum before zeros are added
+        if broadcast and isinstance(link, Slice | Embed | Extend):  # sum before zeros are added
             g, broadcast = _sum_behind(g, len(upper)), False
         match link:
             case Permute():
                 g = view(g, Permute((*link.undo().order, *range(len(lower), g.ndim))))
             case Pad():
                 g = view(g, Slice(link.axis, link.before, lower[link.axis]))
+            case Extend():
+                g = _fold_edges(g, link, lower[link.axis])
             case Broadcast():
                 g, broadcast = view(g, *_set_aside(link.axis, g.ndim)), True
             case Embed():
@@ -54,6 +57,27 @@ def _spaced(axis: int, count: Size, step: Size) -> list[Transform]:
     """Puts `step - 1` zeros after each element but the last."""
     zeros = [Merge(axis + 1, 0), Pad(axis + 1, 0, step - 1), Merge(axis, 2)]
     return [*zeros, Slice(axis, 0, maximum((count - 1) * step + 1, 0))]
+
+
+def _fold_edges(g: Tensor, link: Extend, length: Size) -> Tensor:
+    """Adds each margin to the elements that it showed."""
+    axis, total = link.axis, view(g, Slice(link.axis, link.before, length))
+    for start, count, is_ahead in (
+        (0, link.before, True),
+        (link.before + length, link.after, False),
+    ):
+        if not count:
+            continue
+        if link.slope:
+            margin = view(g, Embed(axis, (count,), (-1,), start + count - 1))
+        else:
+            margin = view(g, Slice(axis, start, count))
+            margin = margin if count == 1 else view(reduce(margin, "sum", [axis]), Merge(axis, 0))
+        size, inset = margin.shape[axis], -link.slope
+        total += view(
+            margin, *fit(axis, size, inset if is_ahead else length - inset - size, length)
+        )
+    return total
 
 
 def _fold(g: Tensor, link: Embed, length: Size) -> Tensor:

@@ -50,7 +50,7 @@ from rockfuse_dialects.sizes import (
     product,
     volume,
 )
-from rockfuse_dialects.transforms import Broadcast, Embed, Merge, Permute, Slice, Unmerge
+from rockfuse_dialects.transforms import Broadcast, Embed, Extend, Merge, Permute, Slice, Unmerge
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.errors import unknown
 
@@ -375,14 +375,12 @@ def _padded(x: Tensor, pad: Sequence[Size], mode: str, value: float | Expression
 def _extend(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
     """Pads with the tensor's own elements."""
     size = x.shape[axis]
-    start, resume, step = {
-        "reflect": (before, size - 2, -1),
-        "replicate": (0, size - 1, 0),
-        "circular": (size - before, 0, 1),
-    }[mode]
     complaint = f"{mode} padding of {before, after} is too large for an axis of size {size}"
     for amount in (before, after):
-        needed = amount + (mode == "reflect") if step else minimum(amount, 1)
+        needed = minimum(amount, 1) if mode == "replicate" else amount + (mode == "reflect")
         require_at_most(x, needed, size, complaint)
-    edges = [Embed(axis, (before,), (step,), start), Embed(axis, (after,), (step,), resume)]
-    return cat([view(x, edges[0]), x, view(x, edges[1])], axis)
+    if mode != "circular":
+        return view(x, Extend(axis, before, after, -1 if mode == "reflect" else 0))
+    return cat(
+        [view(x, Slice(axis, size - before, before)), x, view(x, Slice(axis, 0, after))], axis
+    )

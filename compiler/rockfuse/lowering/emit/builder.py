@@ -15,11 +15,11 @@ from mlir import ir
 from mlir.dialects import scf
 
 from rockfuse.lowering.emit.scalars import Scalars, integer_type
-from rockfuse.lowering.emit.values import Value, constant, where
+from rockfuse.lowering.emit.values import Value, apply, constant, where
 from rockfuse_dialects import index
 from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.expressions import constant_part
-from rockfuse_dialects.index import Atom, Index, Lookup, Quotient, Remainder, Variable, Xor
+from rockfuse_dialects.index import Atom, Clamp, Index, Lookup, Quotient, Remainder, Variable, Xor
 from rockfuse_dialects.sizes import Size, at_typical, highest, is_open, lowest, maximum
 
 
@@ -235,6 +235,10 @@ class Builder:
                 return value - quotient * self.scalars.size(divisor, element)
             case Xor():
                 return self.emit(atom.left, "i32") ^ self.emit(atom.right, "i32")
+            case Clamp(operand=operand):
+                element = max(self._type_of(operand), self._type_of(index.constant(atom.last)))
+                value, last = self.emit(operand, element), self.scalars.size(atom.last, element)
+                return apply("arith.maxsi", apply("arith.minsi", value, last), value.like(0))
             case Lookup():
                 return self._look_up(atom)
         raise AssertionError(f"{atom} has no value here")

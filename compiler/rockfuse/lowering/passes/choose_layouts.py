@@ -10,11 +10,15 @@ from collections.abc import Sequence
 
 from mlir import ir
 
+from rockfuse.lowering.analysis import access
 from rockfuse.lowering.rewriting import before, canonicalize, main_of, replace
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of, tensor_type
-from rockfuse_dialects.sizes import typical_volume
-from rockfuse_dialects.transforms import Permute
+from rockfuse_dialects.sizes import typical, typical_volume
+from rockfuse_dialects.transforms import Permute, View
+
+# How far to look along an axis for the next pixel.
+_MAX_REPEATS = 32
 
 
 def choose_layouts(module: ir.Operation) -> None:
@@ -42,7 +46,7 @@ def choose_layouts(module: ir.Operation) -> None:
 def _natural_order(op: ir.OpView) -> Permute:
     if any(rock.name_of(use.owner) in rock.CONVOLUTIONS for use in op.result.uses):
         return _channels_last(op.result)
-    strides = rock.split_view(max(op.operands, key=_stored_elements))[1].strides
+    strides = _slopes(rock.split_view(max(op.operands, key=_stored_elements))[1])
     return Permute(_by_stride(range(len(strides)), strides))
 
 
@@ -75,7 +79,7 @@ def _reorder_elementwise(op: ir.OpView) -> tuple[Permute, ir.Value]:
 
 
 def _reorder_reduction(op: ir.OpView) -> tuple[Permute, ir.Value]:
-    strides = rock.split_view(op.operands[0])[1].strides
+    strides = _slopes(rock.split_view(op.operands[0])[1])
     split = len(strides) - attributes.get(op, "axes")
     kept, reduced = (
         _by_stride(axes, strides) for axes in (range(split), range(split, len(strides)))
@@ -94,6 +98,20 @@ def _stored_elements(value: ir.Value) -> int:
     if rock.producer(base) in ("arith.constant", "rock.iota", "rock.size"):
         return 0
     return min(typical_volume(shape_of(base)), typical_volume(shape_of(value)))
+
+
+def _slopes(view: View) -> list[int]:
+    """The strides. Where a first step stays on a repeated pixel, the first that does not."""
+    at = access.axes(view.shape)
+    read, slopes = view.offset(at), list(view.strides)
+    for axis, own in enumerate(at):
+        if not slopes[axis] and not own.variables.isdisjoint(read.variables):
+            steps = range(2, min(typical(view.shape[axis]), _MAX_REPEATS + 1))
+            moves = (
+                read.evaluate(dict.fromkeys(own.variables, n)) - read.evaluate({}) for n in steps
+            )
+            slopes[axis] = abs(next(filter(None, moves), 0))
+    return slopes
 
 
 def _by_stride(axes: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:

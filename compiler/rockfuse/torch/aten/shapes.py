@@ -128,3 +128,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "embedding": lambda weight, indices, *_: rf.embedding(indices, weight),
     "embedding_dense_backward": _embedding_backward,
 }
+for _kind, _mode in (("reflection", "reflect"), ("replication", "replicate")):
+    for _rank in (1, 2, 3):
+        OPS[f"{_kind}_pad{_rank}d"] = _pad = partial(rf.pad, mode=_mode)
+        OPS[f"{_kind}_pad{_rank}d_backward"] = partial(gradient, _pad)

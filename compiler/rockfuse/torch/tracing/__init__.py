@@ -19,8 +19,7 @@ _ALSO_DECOMPOSED = """_log_softmax_backward_data _native_batch_norm_legit
     _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward cudnn_batch_norm
     cudnn_batch_norm_backward miopen_batch_norm miopen_batch_norm_backward native_batch_norm
     native_batch_norm_backward native_group_norm native_group_norm_backward native_layer_norm
-    native_layer_norm_backward max_pool2d_backward reflection_pad1d reflection_pad2d
-    reflection_pad3d replication_pad1d replication_pad2d replication_pad3d linalg_vector_norm"""
+    native_layer_norm_backward max_pool2d_backward linalg_vector_norm"""
 
 
 @cache
