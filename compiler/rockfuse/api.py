@@ -38,7 +38,7 @@ def compile(
     options = Options(
         resolve_target(target), bool(allow_tf32), bool(deterministic), str(solver or "")
     )
-    source = compilation.Source.of(graph)
+    source = compilation.Source.of(graph, solver)
     return build(source, options, "auto" if tune else None)
 
 

@@ -32,10 +32,10 @@ class Source:
     weights: Mapping[str, Array]
 
     @staticmethod
-    def of(graph: Graph) -> Source:
+    def of(graph: Graph, solver: str | None = None) -> Source:
         if not isinstance(graph, Graph):
             raise Error(f"expected an rf.Graph, but got a {type(graph).__name__}")
-        return Source(*simplify(graph.network(), graph.weights))
+        return Source(*simplify(graph.network(), graph.weights, keeps_convolutions=bool(solver)))
 
 
 def build(source: Source, options: Options, choices: Choices | None = None) -> Program:

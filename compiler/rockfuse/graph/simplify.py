@@ -1,19 +1,24 @@
 """What needs the weights' values, or no kernel at all, is done before the lowering sees it.
 
 A batch norm's statistics fold to one scale and one shift here. Empty tensors disappear, and so do
-repeated and unused nodes.
+repeated and unused nodes. Convolutions of upsampled images take their cheaper form, whose filters
+then fold too.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from rockfuse.graph import pointwise, reference
+from rockfuse.graph import pointwise, reference, upsampled
+from rockfuse.graph.graph import Graph
 from rockfuse.graph.nodes import Network, Node, Terminal, ancestors
 from rockfuse.graph.numpy_views import apply_view
+from rockfuse.graph.operation import labelled
+from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import bounds, is_open, volume
 from rockfuse_dialects.transforms import Pad, View
 from rockfuse_runtime.dtypes import UINT8, Array
@@ -22,7 +27,31 @@ from rockfuse_runtime.dtypes import UINT8, Array
 _SMALL = 4096
 
 
-def simplify(network: Network, weights: Mapping[str, Array]) -> tuple[Network, dict[str, Array]]:
+def simplify(
+    network: Network, weights: Mapping[str, Array], *, keeps_convolutions: bool = False
+) -> tuple[Network, dict[str, Array]]:
+    """A user who forces a solver means it for the convolutions as they are written."""
+    folded = _folded(network, weights)
+    if keeps_convolutions or not (rewritten := _rewritten(folded[0], upsampled.rewritten)):
+        return folded
+    return _folded(rewritten, folded[1])
+
+
+def _rewritten(network: Network, rule: Callable[[Tensor], Tensor | None]) -> Network | None:
+    """With each node replaced by what the rule builds for it. None if the rule builds nothing."""
+    graph, changed = Graph(), False
+    moved: dict[int, int] = {}
+    for position, node in enumerate(network.nodes):
+        graph.nodes.append(replace(node, operands=tuple(map(moved.__getitem__, node.operands))))
+        tensor = Tensor(graph, len(graph.nodes) - 1)
+        with labelled(node.label):
+            cheaper = rule(tensor)
+        changed |= cheaper is not None
+        moved[position] = (tensor if cheaper is None else cheaper).position
+    return _renumber(network, graph.nodes, moved) if changed else None
+
+
+def _folded(network: Network, weights: Mapping[str, Array]) -> tuple[Network, dict[str, Array]]:
     folder = _Folder(weights)
     moved: dict[int, int] = {}
     for position in ancestors(network.nodes, _roots(network)):
@@ -91,7 +120,8 @@ class _Folder:
         if node.kind != "convert":
             wide = [value.astype(reference.working_type(value.dtype)) for value in values]
             values = [reference.evaluate(self.nodes, node, wide, {})]
-        name = f"folded{len(self.weights)}"
+        names = (f"folded{number}" for number in itertools.count(len(self.weights)))
+        name = next(name for name in names if name not in self.weights)
         with np.errstate(all="ignore"):
             self.weights[name] = values[0].astype(node.dtype)
         return Node("constant", (), node.shape, node.dtype, {"name": name})

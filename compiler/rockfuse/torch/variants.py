@@ -213,7 +213,7 @@ class Variants:
         for number, (term, span) in enumerate(ranges.items()):
             if span.low != span.high and untold(shown, [_name(number)]):
                 graph.input(_name(number), (sizes.size(term) + span.shift, 0))
-        source = Source.of(graph)
+        source = Source.of(graph, self._settings.solver)
         assert isinstance(source.code, Network)
         return Variant(
             {self._symbols.index(symbol): values[symbol] for symbol in fixed},

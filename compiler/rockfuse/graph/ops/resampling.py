@@ -45,7 +45,7 @@ from rockfuse_dialects.sizes import (
     lowest,
     maximum,
 )
-from rockfuse_dialects.transforms import Broadcast, Merge, Unmerge
+from rockfuse_dialects.transforms import Broadcast, Merge, Transform, Unmerge
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.errors import unknown
 
@@ -130,7 +130,16 @@ def resize(
             y = _resize_nearest(y, axis, count, scale, mode, small_kernel)
         else:
             y = _resize_smoothly(y, axis, count, scale, mode, align_corners, antialias)
-    return convert(y, x.dtype)
+    return convert(_as_one_view(x, y), x.dtype)
+
+
+def _as_one_view(x: Tensor, y: Tensor) -> Tensor:
+    """If `y` only repeats the pixels of `x`. The gradient is then one sum, and not one an axis."""
+    chain: tuple[Transform, ...] = ()
+    position = y.position
+    while position != x.position and (node := y.graph.nodes[position]).kind == "view":
+        position, chain = node.operands[0], (*node.settings["chain"], *chain)
+    return view(x, *chain) if position == x.position else y
 
 
 def _step(x: Tensor, length: Size, count: Size, scale: float | None) -> Places:
