@@ -20,7 +20,7 @@ from rockfuse.torch import aten, conversion, fakes
 Places = dict[fx.Node, torch.device]
 
 # Their result has a copy of the first operand's whole storage, which tracing does not always show.
-_CLONE_STORAGE = {"copy", "select_scatter", "slice_scatter"}
+_CLONE_STORAGE = {"as_strided_scatter", "copy", "select_scatter", "slice_scatter"}
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ def _uniform(like: Tensor, *_: Any) -> Tensor:
 
 OPS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["empty", "empty_strided", "empty_permuted"], lambda like, *_: like),
+    "new_empty_strided": lambda like, *_: like,
     **dict.fromkeys(["full", "full_like", "fill"], lambda like, _, value: _full(like, value)),
     **dict.fromkeys(["rand", "rand_like"], _uniform),
     "scalar_tensor": _full,
