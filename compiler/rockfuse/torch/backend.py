@@ -12,7 +12,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 
-from rockfuse.torch import conversion, fakes, scalars, sharing, tracing
+from rockfuse.torch import conversion, fakes, saving, scalars, sharing, tracing
 from rockfuse.torch.aten import resampling
 from rockfuse.torch.aten.windows import PLACES_OF_MAXIMA
 from rockfuse.torch.bounds import Bounds
@@ -64,7 +64,10 @@ def _partition(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
             node.update_arg(len(node.args) - 1, None)
     joint.graph.eliminate_dead_code()
     _warn(joint)
-    return min_cut_rematerialization_partition(joint, *arguments, **keywords)
+    saving.recompute_views(joint.graph)
+    forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
+    saving.save_channels_last(forward, backward, keywords["num_fwd_outputs"])
+    return forward, backward
 
 
 def _warn(module: fx.GraphModule) -> None:
