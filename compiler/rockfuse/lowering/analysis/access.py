@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -17,6 +18,7 @@ from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse_dialects import index, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import element_bytes
+from rockfuse_dialects.expressions import constant_part
 from rockfuse_dialects.index import Index, Remainder, Variable
 from rockfuse_dialects.sizes import Shape, Size, bound, known_divisor
 from rockfuse_dialects.transforms import Coordinates, View, linearize
@@ -117,6 +119,48 @@ def runs(access: Access, thread_tile: ThreadTile) -> tuple[list[Access], int, li
         within = point[variables.index(along)] % width if along else 0
         places.append(numbers[first] * width + within)
     return list(distinct), width, places
+
+
+def loaded_runs(
+    access: Access, thread_tile: ThreadTile, multiple: int
+) -> tuple[list[tuple[Access, int]], list[int]]:
+    """As `runs`, each with its own width: narrow ones within an aligned vector become one load.
+
+    That may read elements which nobody asked for, but none outside a buffer whose length is a
+    `multiple` of the vector's.
+    """
+    found, width, places = runs(access, thread_tile)
+    widest = math.gcd(ACCESS_BYTES // element_bytes(access.element), multiple)
+    if width >= widest or len(found) == 1:
+        return [(run, width) for run in found], places
+    vectors: defaultdict[tuple[Access, int], dict[int, int]] = defaultdict(dict)
+    for number, run in enumerate(found):
+        shift = constant_part(run.offset.constant)
+        base = Access(run.offset - shift, run.guards, run.element)
+        vectors[base, shift // _alignment(base.offset, widest)][number] = shift
+    loads, firsts, total = [], {}, 0
+    for (base, _), shifts in vectors.items():
+        for size, members in _covering(shifts, width):
+            start = min(members.values()) // size * size
+            loads.append((Access(base.offset + start, base.guards, base.element), size))
+            firsts |= {number: total + shift - start for number, shift in members.items()}
+            total += size
+    return loads, [firsts[place // width] + place % width for place in places]
+
+
+@lru_cache(4096)
+def _alignment(offset: Index, most: int) -> int:
+    while most > 1 and offset % most != index.ZERO:
+        most //= 2
+    return most
+
+
+def _covering(shifts: dict[int, int], width: int) -> list[tuple[int, dict[int, int]]]:
+    """The least aligned vector that holds all runs, unless they are a quarter of it or less."""
+    size = max(1 << (min(shifts.values()) ^ max(shifts.values())).bit_length(), width)
+    if 4 * width * len(shifts) > size:
+        return [(size, shifts)]
+    return [(width, {number: shift}) for number, shift in shifts.items()]
 
 
 def stored_runs(access: Access, thread_tile: ThreadTile) -> Iterator[tuple[Access, list[int]]]:

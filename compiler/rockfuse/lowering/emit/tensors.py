@@ -24,7 +24,7 @@ from rockfuse_dialects import attributes, index, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import is_float
 from rockfuse_dialects.index import Index, Variable
-from rockfuse_dialects.sizes import maximum
+from rockfuse_dialects.sizes import Size, known_divisor, maximum, product
 from rockfuse_dialects.transforms import Coordinates, Padding, linearize
 from rockfuse_runtime.dtypes import BY_MLIR_NAME
 
@@ -100,8 +100,8 @@ class Tensors:
     def _evaluate(self, value: ir.Value, coordinates: Coordinates, guards: Guards) -> Value:
         if value in self.buffers:
             buffer = self.buffers[value]
-            offset = linearize(coordinates, shape_of(value))
-            loaded = self._load(buffer, Access(offset, guards, buffer.element))
+            offset, length = linearize(coordinates, shape_of(value)), product(shape_of(value))
+            loaded = self._load(buffer, Access(offset, guards, buffer.element), length)
             return loaded.differs(0) if element_of(value) == "i1" else loaded
         op = value.owner
         if rock.name_of(op) == "arith.constant":
@@ -176,13 +176,13 @@ class Tensors:
         order = [position for positions in members.values() for position in positions]
         return concat(parts)[sorted(range(len(order)), key=order.__getitem__)]
 
-    def _load(self, buffer: Buffer, whole: Access) -> Value:
-        runs, width, places = access.runs(whole, self.thread_tile)
+    def _load(self, buffer: Buffer, whole: Access, length: Size) -> Value:
+        runs, places = access.loaded_runs(whole, self.thread_tile, known_divisor(length))
         parts = [
             constant(0, buffer.element, width)
             if any(guard.high < 0 for guard in run.guards)
             else self.kernel.load(buffer, run, width)
-            for run in runs
+            for run, width in runs
         ]
         return concat(parts)[places]
 
@@ -195,7 +195,7 @@ class Tensors:
 class Prefetcher(Tensors):
     """Reading only brings the memory into the cache, and gives values that mean nothing."""
 
-    def _load(self, buffer: Buffer, whole: Access) -> Value:
+    def _load(self, buffer: Buffer, whole: Access, length: Size) -> Value:
         # A small buffer is there already, and all threads asking for one line would queue up.
         if buffer.nbytes >= _LEAST_PREFETCHED_BYTES:
             self.kernel.intrinsics.prefetch(

@@ -10,7 +10,7 @@ from rockfuse.hardware.chips import Chip
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.access import Access
 from rockfuse.lowering.analysis.body import Body
-from rockfuse.lowering.kernels.reduce import thread_tiles, window_tiles
+from rockfuse.lowering.kernels.reduce import row_tiles, thread_tiles, window_tiles
 from rockfuse.lowering.kernels.reduce.config import THREADS, ReduceConfig
 from rockfuse.lowering.kernels.reduce.nest import BUSY_THREADS, LoopNest
 from rockfuse_dialects import attributes, rock
@@ -45,7 +45,7 @@ def _config(body: Body, chip: Chip, spill_retries: int) -> ReduceConfig:
         shape, rank, in_loop, in_epilogue, len(body.reductions), chip, spill_retries, merges
     )
 
-    if _has_light_terms(body) and (tile := window_tiles.best(nest)):
+    if tile := row_tiles.best(nest) or (_has_light_terms(body) and window_tiles.best(nest)):
         lanes_reduce = False
     else:
         tile, lanes_reduce = thread_tiles.grown(nest), _lanes_should_reduce(nest)
