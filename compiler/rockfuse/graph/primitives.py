@@ -41,6 +41,8 @@ Operand = Tensor | float | Expression
 P = ParamSpec("P")
 
 _LOW_WORD = 0xFFFFFFFF
+# Those of a float32 that no 16-bit float uses.
+_SPARE_BITS = 0xFFF
 # A scatter with so few terms or results needs no sort. One that does packs both into 63 bits.
 FEW_ROWS, MAX_SORTED_TERMS, MAX_SORTED_ROWS = 32, 2**31 - 1, 2**32 - 1
 
@@ -213,6 +215,11 @@ def reduce(x: Tensor, kind: str, axes: Sequence[int], *, pooling: Geometry | Non
     return emit("reduce", [moved], moved.shape[: len(kept)], x.dtype, **settings)
 
 
+def bin_sums(x: Tensor, counts: Shape) -> Tensor:
+    """Cuts each of the last axes into so many equal bins, and sums the pixels each overlaps."""
+    return emit("bin_sums", [x], (*x.shape[: -len(counts)], *counts), x.dtype, rank=len(counts))
+
+
 def size_of(beside: Tensor, size: Size) -> Tensor | int:
     """A size as a value: an int64 scalar if it is open, which costs no launch."""
     return size if isinstance(size, int) else _open_size(beside, size)
@@ -255,6 +262,9 @@ def first_maximum(x: Tensor, axes: int, preferred: Tensor | None = None) -> Tens
         return count - reduce(elementwise("where", rank == peak, priority, 0), "max", reduced)
     # One pass over value and position together. Comparing with a maximum found earlier would
     # fail where a kernel computes x again, and rounds it differently.
+    if x.dtype.itemsize == 2 and count <= _SPARE_BITS:
+        keys = (rank & ~_SPARE_BITS) | convert(priority, dtypes.INT32)
+        return count - convert(reduce(keys, "max", reduced) & _SPARE_BITS, dtypes.INT64)
     keys = elementwise("shift_left", convert(rank, dtypes.INT64), 32) | priority
     return count - (reduce(keys, "max", reduced) & _LOW_WORD)
 

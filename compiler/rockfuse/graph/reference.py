@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from rockfuse.graph.nodes import Network, Node, ancestors
 from rockfuse.graph.numpy_convolutions import convolve
 from rockfuse.graph.numpy_views import apply_view, concrete
 from rockfuse.graph.ports import input_sizes, open_sizes_in, port_of, requirement_of
+from rockfuse_dialects.sizes import ceil_div
 from rockfuse_dialects.transforms import View
 from rockfuse_runtime import Error, binding, dtypes
 from rockfuse_runtime.dtypes import Array, DType
@@ -111,6 +113,10 @@ def _evaluate(
             totals = np.full(shape, pointwise.neutral(kind, node.dtype), values.dtype)
             _UFUNCS[kind].at(totals, (np.nonzero(inside)[0], rows[inside]), values[inside])
             return totals
+        case "bin_sums":
+            return functools.reduce(
+                _bin_sums, list(enumerate(shape))[-settings["rank"] :], operands[0]
+            )
         case "view":
             view = View(nodes[node.operands[0]].shape, settings["chain"])
             return apply_view(operands[0], view, sizes)
@@ -134,6 +140,13 @@ def _evaluate(
     before, after = concrete(geometry.pads_before, sizes), concrete(geometry.pads_after, sizes)
     geometry = replace(geometry, pads_before=before, pads_after=after)
     return convolve(node.kind, geometry, shape, first, second)
+
+
+def _bin_sums(x: Array, axis_and_count: tuple[int, int]) -> Array:
+    axis, count = axis_and_count
+    size, rows = x.shape[axis], np.moveaxis(x, axis, 0)
+    spans = ((i * size // count, ceil_div((i + 1) * size, count)) for i in range(count))
+    return np.stack([rows[start:stop].sum(0) for start, stop in spans], axis)
 
 
 def _moment(kind: str, x: Array, axes: tuple[int, ...]) -> Any:

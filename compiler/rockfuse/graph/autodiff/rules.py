@@ -18,6 +18,7 @@ from rockfuse.graph.ops.pooling import winning_taps
 from rockfuse.graph.ops.products import gemm
 from rockfuse.graph.ops.transcendental import cos, cosh, exp, log, rsqrt, sin, sinh
 from rockfuse.graph.primitives import (
+    bin_sums,
     convert,
     emit,
     expand,
@@ -180,6 +181,8 @@ RULES: dict[str, Rule] = {
     "elementwise": lambda g, y, *xs: _ELEMENTWISE[y.node.settings["function"]](g, y, *xs),
     "concat": _concat,
     "reduce": _reduce,
+    # A pixel overlaps the bins that overlap it.
+    "bin_sums": lambda g, y, x: [bin_sums(g, x.shape[-y.node.settings["rank"] :])],
     "gather": _gather,
     "scatter": _scatter,
     "gemm": _gemm,

@@ -21,11 +21,10 @@ from rockfuse.graph.operation import (
     require_at_most,
     sizes_per_axis,
 )
-from rockfuse.graph.ops.arithmetic import div, where
-from rockfuse.graph.ops.indexing import index_select
+from rockfuse.graph.ops.arithmetic import div
 from rockfuse.graph.ops.reductions import mean
-from rockfuse.graph.ops.shapes import cat, narrow
 from rockfuse.graph.primitives import (
+    bin_sums,
     convert,
     elementwise,
     expand,
@@ -44,18 +43,20 @@ from rockfuse_dialects.convolution import Geometry
 from rockfuse_dialects.sizes import (
     Shape,
     Size,
-    ceil_div,
+    bound,
+    bounds,
     exact_quotient,
     is_at_most,
     is_open,
     minimum,
     product,
+    volume,
 )
 from rockfuse_dialects.transforms import Embed, Merge, Pad, Unmerge
 from rockfuse_runtime import Error, dtypes
+from rockfuse_runtime.dtypes import DType
 
-# Up to so many bins are slices, which fuse. More are gathered, so that the graph stays small.
-_FEW_BINS = 16
+_MAX_TABLED_BINS = 1 << 20
 
 
 def _named(function: Any, name: str) -> Any:
@@ -103,9 +104,7 @@ def _avg_pool(rank: int) -> Any:
         if input.dtype == dtypes.INT64:
             whole = convert(divisor, input.dtype) if isinstance(divisor, Tensor) else divisor
             return div(totals, whole, rounding_mode="trunc")
-        dtype = float_type(input)
-        # Rounding to 16 bits hides the reciprocal's error, and the gradient divides at every tap.
-        return convert(totals * (1 / divisor) if dtype.itemsize == 2 else totals / divisor, dtype)
+        return _average(totals, divisor, float_type(input))
 
     return _named(avg_pool, f"avg_pool{rank}d")
 
@@ -135,36 +134,38 @@ def adaptive_average(x: Tensor, counts: Sequence[Size]) -> Tensor:
     taps = [exact_quotient(size, count) for size, count in zip(image, counts, strict=True)]
     if rank <= 3 and None not in taps and not is_open(*image, *counts):
         return (avg_pool1d, avg_pool2d, avg_pool3d)[rank - 1](x, taps)
-    y, first = widen(x), x.ndim - rank
-    even = {
-        axis: (count, width)
-        for axis, (count, width) in enumerate(zip(counts, taps, strict=True), first)
-        if width
-    }
-    if even:
-        bins = view(y, *(Unmerge(axis, even[axis]) for axis in reversed(even)))
-        y = mean(bins, [axis + number for number, axis in enumerate(even, 1)])
-    for axis, count in enumerate(counts, first):
-        y = y if axis in even else _bin_means(y, axis, count)
-    return convert(y, float_type(x))
+    even = [(count, width) for count, width in zip(counts, taps, strict=True) if width]
+    if len(even) == rank:
+        first = x.ndim - rank
+        bins = view(widen(x), *(Unmerge(first + 2 * axis, it) for axis, it in enumerate(even)))
+        return convert(mean(bins, list(range(first + 1, bins.ndim, 2))), float_type(x))
+    for size, count in zip(image, counts, strict=True):
+        complaint = f"{count} bins over {size} elements are past the range of 64-bit positions"
+        require_at_most(x, size * count, 2**62, complaint)
+    sums = bin_sums(widen(x), tuple(counts))
+    return _average(sums, _bin_areas(sums, image), float_type(x))
 
 
-def _bin_means(x: Tensor, axis: int, count: Size) -> Tensor:
-    size = x.shape[axis]
-    if isinstance(count, int) and count <= _FEW_BINS:
-        spans = [(i * size // count, ceil_div((i + 1) * size, count)) for i in range(count)]
-        bins = [narrow(x, axis, start, stop - start) for start, stop in spans]
-        return cat([mean(part, axis, keepdim=True) for part in bins], axis)
-    complaint = f"{count} bins over {size} elements are past the range of 64-bit positions"
-    require_at_most(x, size * count, 2**63 - 1, complaint)
-    numbers = iota(x, count, dtypes.INT64)[:, None]
-    starts = elementwise("quotient", numbers * size, count)
-    stops = elementwise("quotient", numbers * size + (size + count - 1), count)
-    places = starts + iota(x, ceil_div(size, count) + 1, dtypes.INT64)
-    taken = view(index_select(x, axis, places.flatten()), Unmerge(axis, places.shape))
-    trailing = [Merge(2, 0)] * (x.ndim - axis - 1)
-    sums = where(view(places < stops, *trailing), taken, 0).sum(axis + 1)
-    return sums / view(stops - starts, *trailing)[:, 0]
+def _bin_areas(sums: Tensor, image: Shape) -> Tensor:
+    """A table. At open sizes, each result works its own out, which takes no kernel."""
+    counts = sums.shape[-len(image) :]
+    if not is_open(*image, *counts) and volume(counts) <= _MAX_TABLED_BINS:
+        pairs = zip(bounds(image), bounds(counts), strict=True)
+        lengths = ((np.arange(n) * size % n + size + n - 1) // n for size, n in pairs)
+        return sums.graph.constant(functools.reduce(np.multiply.outer, lengths), "float32")
+    area = splat(sums, 1, sums.shape, dtypes.FLOAT32)
+    for axis, size in enumerate(image, sums.ndim - len(image)):
+        count = sums.shape[axis]
+        dtype = dtypes.INT32 if bound((size + 1) * (count + 1)) < 2**31 else dtypes.INT64
+        start = expand(positions(sums, axis, dtype), sums.shape) * size
+        stop = elementwise("quotient", start + (size + count - 1), count)
+        area *= widen(stop - elementwise("quotient", start, count))
+    return area
+
+
+def _average(totals: Tensor, divisor: Any, dtype: DType) -> Tensor:
+    """Rounding to 16 bits hides the reciprocal's error, and the gradient divides at every tap."""
+    return convert(totals * (1 / divisor) if dtype.itemsize == 2 else totals / divisor, dtype)
 
 
 def _image(x: Tensor, rank: int) -> Shape:

@@ -12,6 +12,7 @@ from mlir.dialects import func, gpu
 from rockfuse.graph.nodes import Network, Node, Terminal
 from rockfuse.graph.recurrence.primitive import Recurrence
 from rockfuse.lowering.importing import activations
+from rockfuse.lowering.importing.bins import bin_sums
 from rockfuse.lowering.importing.elementwise import convert, elementwise
 from rockfuse.lowering.rewriting import CONDITIONS, MAIN
 from rockfuse_dialects import attributes, rock
@@ -99,6 +100,8 @@ def _node(node: Node, operands: Sequence[ir.Value]) -> ir.Value:
             return rock.create(f"rock.{node.kind}", operands[:2], node.shape, element, **settings)
         case "scatter":
             return rock.create("rock.scatter", operands, node.shape, element, **settings)
+        case "bin_sums":
+            return bin_sums(operands[0], node.shape, settings["rank"])
         case "view":
             return rock.transform(operands[0], *settings["chain"])
         case "concat":
