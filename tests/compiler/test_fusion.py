@@ -66,6 +66,16 @@ def test_a_prologue_keeps_padding_at_zero(target):
     check(function, random((1, 4, 6, 6)), random((8, 4, 3, 3), seed=1), target=target)
 
 
+def test_small_operands_of_different_shapes_are_prepared_in_one_launch(one_target):
+    def function(ops, x, *weights):
+        for w in weights:
+            x = ops.matmul(x, w.tanh())
+        return x
+
+    arrays = map(random, [(3, 8), (8, 5), (5, 12), (12, 12)])
+    assert len(check(function, *arrays, target=one_target).launches) == 1 + 3
+
+
 def test_workspace_is_reused_by_lifetime(one_target):
     g, w = rf.Graph(), random((64, 64)) / 8
     x = g.input("x", (256, 64))

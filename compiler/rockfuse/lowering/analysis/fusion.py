@@ -17,8 +17,8 @@ from mlir import ir
 
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import shape_of, typical_bytes
-from rockfuse_dialects.sizes import typical_volume, volume
-from rockfuse_dialects.transforms import View
+from rockfuse_dialects.sizes import is_open, typical_volume, volume
+from rockfuse_dialects.transforms import Slice, Unmerge, View
 
 # These bound a kernel's code and registers, and keep the analysis linear in the size of the graph.
 _MAX_GROUP_OPS = 160
@@ -26,6 +26,9 @@ _MAX_INLINED_OPS = 96
 _MAX_INLINED_BUFFERS = 12
 _MAX_REDUCTIONS = 4
 _MAX_COPIES = 8
+# Small values that need only inputs, as packed weights do, share a launch whatever their shapes.
+# A thread evaluates each under a mask, so they go by classes of up to so many elements.
+_SMALL_CLASSES, _MAX_SMALL_VALUES = (1 << 12, 1 << 18), 16
 _MAX_COUNTED_READERS = 4
 # Storing a value also takes memory, so it must move this many times fewer bytes.
 _STORING_MARGIN = 1.05
@@ -86,7 +89,27 @@ class _Demand:
 
 
 def fuse(block: ir.Block) -> list[Group]:
-    return [group for group in _Fusion(block).groups if group.stores]
+    groups = [group for group in _Fusion(block).groups if group.stores]
+    for group in groups:
+        if not is_root(group.first.owner):
+            _overlay_spaces(group)
+    return groups
+
+
+def _overlay_spaces(group: Group) -> None:
+    """Values of several shapes each take the start of one flat space."""
+    spaces = {frame.source for frame in group.stores.values()}
+    if len(spaces) > 1:
+        flat = View((max(map(volume, spaces)),))
+        for value, frame in group.stores.items():
+            start = (Slice(0, 0, volume(frame.source)), Unmerge(0, frame.source))
+            group.stores[value] = flat.then(*start, *frame.chain)
+
+
+def small_class(value: ir.Value) -> int | None:
+    shape = shape_of(value)
+    fitting = (most for most in _SMALL_CLASSES if 0 < volume(shape) <= most)
+    return None if is_open(*shape) else next(fitting, None)
 
 
 def is_root(op: ir.OpView) -> bool:
@@ -140,7 +163,7 @@ class _Fusion:
         elif value in self._must_store or rock.name_of(op) == "rock.copy":
             # So do copies of one shape, such as the updates of an optimizer.
             self._must_store.add(value)
-            self._start_among_siblings(value, (shape_of(value), latest), _MAX_COPIES)
+            self._start_among_copies(value, latest, is_preparation=latest < 0)
         if value in self._members:
             self._members[value].group.ops += 1
 
@@ -171,6 +194,14 @@ class _Fusion:
         sibling = self._siblings.get(key)
         self._start(value, sibling if sibling and sibling.ops < limit else None)
         self._siblings[key] = self._members[value].group
+
+    def _start_among_copies(self, value: ir.Value, ready: object, *, is_preparation: bool) -> None:
+        shape, small = shape_of(value), small_class(value)
+        # A parameter is updated in place only by a store without a mask.
+        if is_preparation and small and not rock.is_output(value):
+            self._start_among_siblings(value, (small, ready), _MAX_SMALL_VALUES)
+        else:
+            self._start_among_siblings(value, (shape, ready), _MAX_COPIES)
 
     def _as_epilogue(
         self, operands: list[tuple[ir.Value, View]], latest: int
@@ -256,10 +287,10 @@ class _Fusion:
         return again.impossible or demand.readers * source_bytes > _STORING_MARGIN * storing
 
     def _start_late(self, value: ir.Value, again: _Rematerialization) -> None:
-        """Values of one shape that need only inputs, such as batch norms' scales, go together."""
+        """Values that need only inputs, such as batch norms' scales, go together."""
         of_inputs = all(rock.producer(buffer) in rock.SOURCES for buffer in again.buffers)
         if of_inputs and not again.impossible:
-            self._start_among_siblings(value, (shape_of(value), "of inputs"), _MAX_COPIES)
+            self._start_among_copies(value, "of inputs", is_preparation=True)
             self._members[value].group.ops += 1
         else:
             self._start(value)

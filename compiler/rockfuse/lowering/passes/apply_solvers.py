@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from mlir import ir
 
 from rockfuse.lowering import solvers
@@ -20,8 +22,9 @@ from rockfuse_dialects.attributes import element_of
 
 def apply_solvers(module: ir.Operation) -> None:
     main, options = main_of(module), options_of(module)
-    for op in ops_named(main, *rock.CONVOLUTIONS):
-        convolution = Convolution.of(op, options)
+    ops = ops_named(main, *rock.CONVOLUTIONS)
+    for op in ops:
+        convolution = dataclasses.replace(Convolution.of(op, options), in_program=len(ops))
         allowed = solvers.ranked(convolution)
         solver = next((it for it in allowed if it.name == attributes.get(op, "solver")), allowed[0])
         with before(op):

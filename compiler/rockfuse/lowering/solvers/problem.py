@@ -44,6 +44,8 @@ class Convolution:
     # What the op hands on to the GEMMs that are made of it.
     inherited: dict[str, Any]
     options: Options
+    # How many convolutions the program has.
+    in_program: int = 1
 
     @staticmethod
     def of(op: ir.OpView, options: Options) -> Convolution:

@@ -5,16 +5,20 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from rockfuse.lowering.analysis.fusion import small_class
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.named import Named, spatial
 from rockfuse.lowering.solvers.problem import Convolution
 from rockfuse.tiling import cost
+from rockfuse_dialects import rock
 from rockfuse_dialects.attributes import typical_bytes
 from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.sizes import round_up
 
 # What narrow loads add to a GEMM's time, as a share of it. f32 has more arithmetic to hide behind.
 _NARROW_PENALTY = {1: 2.0, 2: 1.5, 4: 0.4}
+# Copies of small weights share launches, as a rule among this many.
+_MAX_SHARERS = 8
 
 
 def worth_copying(conv: Convolution, operand: Named) -> bool:
@@ -23,7 +27,9 @@ def worth_copying(conv: Convolution, operand: Named) -> bool:
     chip, size = conv.options.chip, element_bytes(conv.element)
     problem = conv.as_gemm(conv.options.precision(conv.element))
     saved = config_space(chip).best_seconds(problem, split=True) * _NARROW_PENALTY[size]
-    spent = 2 * cost.LAUNCH_SECONDS + cost.memory_seconds(2 * typical_bytes(operand.base), chip)
+    shares = rock.producer(operand.base) in rock.SOURCES and small_class(operand.base)
+    spent = 2 * cost.LAUNCH_SECONDS / (min(conv.in_program, _MAX_SHARERS) if shares else 1)
+    spent += cost.memory_seconds(2 * typical_bytes(operand.base), chip)
     return conv.options.helper_kernels and saved > spent
 
 
