@@ -63,6 +63,38 @@ def test_other_convolutions_of_upsampled_images_stay_right(one_target, function)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mode", "amounts", "factor", "rewritten"),
+    [
+        ("reflect", (1, 1, 1, 1), 2, 2),
+        ("reflect", (2, 1, 2, 0), (1, 3), 2),
+        ("reflect", (2, 2, 2, 2), 2, 0),
+        ("replicate", (3, 0, 1, 2), 2, 2),
+        ("constant", (1, 0, 2, 1), 2, 2),
+    ],
+)
+def test_padding_between_upsampling_and_convolution(one_target, mode, amounts, factor, rewritten):
+    def function(ops, x, w):
+        return padded(mode, amounts)(ops, ops.interpolate(x, scale_factor=factor), w)
+
+    arrays = random((1, 4, 19, 20)), random((4, 4, 3, 3), seed=1)
+    strides = strides_of_convolutions(graph_of(with_gradients(function), *arrays)[0])
+    assert sum(max(own) > 1 for own in strides) == rewritten
+    check(with_gradients(function), *arrays, target=one_target, layout="nhwc")
+
+
+@pytest.mark.slow
+def test_autocast_converts_the_small_image(one_target):
+    g, x, w = rf.Graph(), random((1, 8, 16, 16)), random((8, 8, 3, 3), seed=1)
+    function = UPSAMPLINGS["3x3 after 2x"][0]
+    with rf.autocast("float16"):
+        g.output("y", function(rf, g.input("x", x.shape), g.constant(w)))
+    assert strides_of_convolutions(g) == [(2, 2)]
+    actual = support.run(rf.compile(g, one_target), {"x": x})["y"]
+    assert_close(actual, function(TORCH, to_torch(x), to_torch(w)), 2e-3)
+
+
+@pytest.mark.slow
 def test_a_forced_solver_gets_the_convolutions_as_written(one_target):
     function, *shapes = UPSAMPLINGS["3x3 after 2x"]
     graph, _ = graph_of(with_gradients(function), *map(random, shapes))

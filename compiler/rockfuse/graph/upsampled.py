@@ -12,7 +12,7 @@ import functools
 import itertools
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rockfuse.graph.ops.convolution import direction
 from rockfuse.graph.ops.shapes import flip
@@ -20,7 +20,15 @@ from rockfuse.graph.primitives import convert, is_real, view, widen
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects import index
 from rockfuse_dialects.convolution import Geometry
-from rockfuse_dialects.sizes import Shape, bounds, exact_quotient, is_open, typical_volume
+from rockfuse_dialects.sizes import (
+    Shape,
+    bounds,
+    ceil_div,
+    exact_quotient,
+    is_open,
+    lowest,
+    typical_volume,
+)
 from rockfuse_dialects.transforms import (
     Broadcast,
     Coordinates,
@@ -63,8 +71,10 @@ class _Transposed:
     original: Tensor
 
     @staticmethod
-    def of(original: Tensor, factors: list[int], w: Shape, y: Shape) -> _Transposed | None:
-        g, taps = original.node.settings["geometry"], bounds(w[2:])
+    def of(
+        original: Tensor, g: Geometry, factors: list[int], w: Shape, y: Shape
+    ) -> _Transposed | None:
+        taps = bounds(w[2:])
         if not dtypes.is_float(original.dtype) or is_open(*g.pads_before, *g.pads_after):
             return None
         before, after = (
@@ -74,7 +84,7 @@ class _Transposed:
         summed = math.prod(count + factor - 1 for count, factor in zip(taps, factors, strict=True))
         pays = summed < math.prod(taps) * math.prod(factors)
         pays &= typical_volume((y[0], *y[2:])) >= _MIN_PIXELS
-        if not pays or max(*g.strides, *g.dilations) > 1 or min(*before, *after) < 0:
+        if not pays or max(*g.strides, *g.dilations) > 1 or min(bounds(before + after)) < 0:
             return None
         return _Transposed(Geometry(tuple(factors), g.dilations, before, after, g.groups), original)
 
@@ -107,8 +117,8 @@ class _Transposed:
 
 def _forward(y: Tensor) -> Tensor | None:
     x, w = _operands(y)
-    small, factors = _before_repeats(x)
-    if not (transposed := _Transposed.of(y, factors, w.shape, y.shape)):
+    small, geometry, factors = _small_image(x, y.node.settings["geometry"])
+    if not (transposed := _Transposed.of(y, geometry, factors, w.shape, y.shape)):
         return None
     filters = transposed.summed_filters(w)
     return transposed.run("conv_bwd_data", small, filters, y.shape, wide=y.dtype != w.dtype)
@@ -116,8 +126,8 @@ def _forward(y: Tensor) -> Tensor | None:
 
 def _backward_weight(dw: Tensor) -> Tensor | None:
     dy, x = _operands(dw)
-    small, factors = _before_repeats(x)
-    if not (transposed := _Transposed.of(dw, factors, dw.shape, dy.shape)):
+    small, geometry, factors = _small_image(x, dw.node.settings["geometry"])
+    if not (transposed := _Transposed.of(dw, geometry, factors, dw.shape, dy.shape)):
         return None
     taps = (count + factor - 1 for count, factor in zip(dw.shape[2:], factors, strict=True))
     shape = (x.shape[1], dy.shape[1] // transposed.geometry.groups, *taps)
@@ -130,8 +140,8 @@ def _backward_data(total: Tensor) -> Tensor | None:
     dx = _operands(dx)[0] if dx.node.kind == "convert" and dtypes.is_float(dx.dtype) else dx
     if dx.node.kind != "conv_bwd_data" or not (factors := _block_sizes(seen, total.ndim)):
         return None
-    dy, w = _operands(dx)
-    if not (transposed := _Transposed.of(dx, factors, w.shape, dy.shape)):
+    (dy, w), geometry = _operands(dx), dx.node.settings["geometry"]
+    if not (transposed := _Transposed.of(dx, geometry, factors, w.shape, dy.shape)):
         return None
     filters = transposed.summed_filters(w)
     shape = (*dx.shape[:2], *map(operator.floordiv, dx.shape[2:], factors))
@@ -162,6 +172,45 @@ def _under_views(x: Tensor) -> tuple[Tensor, View]:
     while x.node.kind == "view":
         x, chain = _operands(x)[0], (*x.node.settings["chain"], *chain)
     return x, View(x.shape, chain)
+
+
+def _small_image(x: Tensor, g: Geometry) -> tuple[Tensor, Geometry, list[int]]:
+    """As `_before_repeats`, also under padding. The geometry is that over the repeated image."""
+    crops = min(map(lowest, (*g.pads_before, *g.pads_after))) < 0
+    inner, margins = (x, {}) if crops else _before_padding(x)
+    small, factors = _before_repeats(inner)
+    before, after = list(g.pads_before), list(g.pads_after)
+    for axis, link in margins.items():
+        at, factor = axis - 2, factors[axis - 2]
+        if factor == 1:
+            small = view(small, link)
+        elif isinstance(link, Pad) and link.fill == 0:
+            before[at], after[at] = before[at] + link.before, after[at] + link.after
+        elif _replicates(link, factor) and not before[at] and not after[at]:
+            ahead, behind = ceil_div(link.before, factor), ceil_div(link.after, factor)
+            small = view(small, Extend(axis, ahead, behind, 0))
+            before[at], after[at] = link.before - ahead * factor, link.after - behind * factor
+        else:
+            return x, g, [1] * g.rank
+    return small, replace(g, pads_before=tuple(before), pads_after=tuple(after)), factors
+
+
+def _replicates(link: Pad | Extend, factor: int) -> bool:
+    """So does a reflection that stays within the repeats of the last pixel."""
+    reach = max(bounds((link.before, link.after)))
+    return isinstance(link, Extend) and (link.slope == 0 or reach < factor)
+
+
+def _before_padding(x: Tensor) -> tuple[Tensor, dict[int, Pad | Extend]]:
+    """The image without its margins, and those by their axis."""
+    base, seen = _under_views(x)
+    chain, margins = list(seen.chain), dict[int, Pad | Extend]()
+    while chain and isinstance(link := chain[-1], Pad | Extend):
+        if link.axis < 2 or link.axis in margins:
+            break
+        margins[link.axis] = link
+        chain.pop()
+    return view(base, *chain) if margins else x, margins
 
 
 def _before_repeats(x: Tensor) -> tuple[Tensor, list[int]]:
