@@ -4,9 +4,12 @@ import re
 
 import numpy as np
 import pytest
+import torch
 
+import networks
 import rockfuse as rf
 import support
+from rockfuse import api
 from support import TORCH, assert_close, check, graph_of, random, to_torch, with_gradients
 
 
@@ -137,3 +140,46 @@ def test_a_cat_of_inputs_fuses_into_its_reader_and_keeps_the_sign_of_zero(one_ta
     program = rf.compile(graph, one_target)
     assert len(program.launches) == 1
     assert support.run(program, inputs)["y0"].tobytes() == (np.hstack([x, -x]) * 2).tobytes()
+
+
+NETWORKS = {
+    "DenseNet": lambda: networks.DenseNet((3,), growth=8),
+    "RRDB": lambda: torch.nn.Sequential(
+        torch.nn.Conv2d(3, 8, 1), networks.ResidualDenseBlock(8, 8)
+    ),
+}
+
+
+def assert_no_kernel_only_joins(program):
+    joining = [
+        set(kernel.fused) for kernel in program.kernels if {"cat", "Concat"} & {*kernel.fused}
+    ]
+    assert joining
+    assert not any(fused <= {"cat", "Concat"} for fused in joining)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("route", ["ONNX", "torch.compile"])
+def test_networks_join_nothing_at_open_sizes(name, route, one_target, place, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    network = NETWORKS[name]().eval().to(place)
+    x = torch.randn(1, 3, 12, 10, device=place)
+    programs, build = [], api.build
+    monkeypatch.setattr(api, "build", lambda *given: programs.append(build(*given)) or programs[-1])
+    with torch.no_grad():
+        if route == "ONNX":
+            names = {"input_names": ["x"], "output_names": ["y"]}
+            axes = {"x": {2: "h", 3: "w"}}
+            torch.onnx.export(
+                network, (x,), tmp_path / "n", dynamo=False, dynamic_axes=axes, **names
+            )
+            sides = [rf.Dim(side, 4096, typical=256) for side in "hw"]
+            graph = rf.from_onnx(tmp_path / "n", {"x": (*x.shape[:2], *sides)})
+            actual = support.run(rf.compile(graph, one_target), {"x": x.cpu().numpy()})["y"]
+        else:
+            torch.compiler.reset()
+            actual = torch.compile(network, backend="rockfuse", dynamic=True)(x).cpu().numpy()
+        assert_close(actual, network(x).cpu(), 1e-5)
+    assert_no_kernel_only_joins(*programs)
