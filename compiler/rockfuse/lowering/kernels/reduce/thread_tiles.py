@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse.lowering.kernels.reduce.nest import BUSY_THREADS, Extents, LoopNest
 from rockfuse_dialects.sizes import is_open
 
@@ -42,8 +43,16 @@ def _larger(nest: LoopNest, tile: Extents) -> Iterator[Extents]:
     for axis, (size, own) in enumerate(zip(nest.sizes, tile, strict=True)):
         whole = [size] if own < size <= _MAX_WHOLE_AXIS else []
         for extent in sorted({2 * own, 4 * own, 8 * own, *whole}):
-            if nest.suits(axis, extent):
+            if nest.suits(axis, extent) and extent <= _longest_run(nest, axis):
                 yield _with(tile, axis, extent)
+
+
+def _longest_run(nest: LoopNest, axis: int) -> float:
+    """Along the results' rows, more than one vector would part the lanes' accesses."""
+    along = [touch for touch in nest.epilogue_footprints if touch.strides[axis] == 1]
+    if axis != nest.kept - 1 or not along:
+        return math.inf
+    return ACCESS_BYTES // min(touch.element_bytes for touch in along)
 
 
 def _unrolled(nest: LoopNest, tile: Extents) -> Extents:
