@@ -1,4 +1,4 @@
-"""Narrow groups, which are merged into wider ones with block-diagonal weights."""
+"""Narrow layers: groups merged under block-diagonal weights, and pixels taken in blocks."""
 
 import random
 from dataclasses import replace
@@ -74,6 +74,52 @@ def test_what_is_not_finite_stays_in_its_group(one_target, case):
     clean = np.repeat([group not in (0, 3) for group in range(case.groups)], actual.size // 6)
     by_group = [it if case.result == "w" else it[0] for it in (actual, expected)]
     support.assert_close(*(it.ravel()[clean] for it in by_group))
+
+
+def test_blocks_of_pixels(one_target):
+    case = replace(NARROW, groups=2, channels=8, image=(5, 7), dilation=(1, 2))
+    convolutions.check(case, one_target, solver="pixel_blocks")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [seed for seed in range(100, 140) if seed % 4 != 2])
+def test_random_blocks_of_pixels(request, one_target, seed):
+    case = convolutions.draw(seed, open_odds=0.4)
+    dims = tuple(dim for dim in case.dims if dim.name not in ("channels", "filters"))
+    case = replace(
+        case,
+        channels=min(case.channels, 33),
+        filters=min(case.filters, 33),
+        dtype="float16" if case.dtype == "float32" else case.dtype,
+        stride=(*case.stride[:-1], 1),
+        taps=(*case.taps[:-1], max(case.taps[-1], 2)),
+        padding="same"
+        if case.direction != "transposed" and seed % 3
+        else ((2, 1),) * len(case.taps),
+        dims=dims if case.direction != "transposed" else (),
+    )
+    if min(case.reach) < 0:
+        pytest.skip("the window does not fit")
+    target = one_target if request.config.getoption("--gpu") else support.FAMILIES[seed % 3]
+    convolutions.check(case, target, solver="pixel_blocks")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("direction", convolutions.DIRECTIONS[:2])
+def test_merged_groups_with_blocks_of_pixels_keep_a_nan_to_its_group(direction):
+    """On a small chip, blocks pay for a small layer."""
+    case = Case(direction, "float16", 8, 4, 4, 12, (30, 31), layouts=NHWC)
+    arrays = convolutions.operands(case)
+    arrays["x" if "x" in arrays else "y"][1, 5, 7, 7] = np.nan
+    graph, inputs = convolutions.build(case, arrays)
+    program = rf.compile(graph, "gfx1153", solver=SOLVER)
+    assert 'kind = "embed", offset = 1, sizes = [2, 4]' in program.kernels[-1].source.replace(
+        " : i64", ""
+    )
+    actual, expected = support.run(program, inputs)["result"], convolutions.pytorch(case, arrays)
+    assert np.isnan(actual[np.isnan(expected)]).all()
+    actual[1, 4:8, 5:10, 5:10] = expected[1, 4:8, 5:10, 5:10] = 0
+    support.assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx1100", "sm_90"])

@@ -136,7 +136,7 @@ def test_the_list_gives_reasons_and_forcing_what_does_not_apply_is_an_error():
     (offers,) = rockfuse("solvers", line, "--target", "gfx1030", "--json").json.values()
     reasons = {it["solver"]: it["reason"] for it in offers if not it["applies"]}
     assert (
-        set(reasons) == {"implicit_gemm", "block_diagonal", *TRANSFORMED}
+        set(reasons) == {"implicit_gemm", "pixel_blocks", "block_diagonal", *TRANSFORMED}
         and reasons["fft"] == "needs a stride of 1"
     )
     assert re.search("naive +on request", rockfuse("solvers", line).out)

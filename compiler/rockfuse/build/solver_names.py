@@ -10,7 +10,7 @@ from rockfuse_runtime.errors import unknown
 MIOPEN_NAMES = {
     "implicit_gemm": r"Conv\w*(ImplicitGemm|Igemm)\w*Xdlops\w*",
     "implicit_gemm_fma": r"Conv(Hip|Asm|Ck|Mlir)(ImplicitGemm|Igemm)\w*",
-    "block_diagonal": r"block_diagonal",  # MIOpen has no such solver
+    **{name: name for name in ("pixel_blocks", "block_diagonal")},  # MIOpen has no such solvers
     "direct": r"ConvAsm(\d+x\d+\w+|BwdWrW\dx\d)|ConvOcl(BwdWrW|DirectFwd)\w*(<\d+>)?",
     "winograd_f3x2": r"ConvBinWinogradRxSf3x2|ConvBinWinoRxS<3-2>",
     "winograd_f2x3": (

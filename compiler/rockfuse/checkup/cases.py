@@ -136,6 +136,7 @@ _DIRECTIONS = {"forward": 1, "backward data": 2, "backward weight": 4}
 _SOLVERS = {
     "implicit_gemm": ("convfp16", 7),
     "implicit_gemm_fma": ("convfp16", 7),
+    "pixel_blocks": ("convfp16", 3),
     "block_diagonal": ("convfp16 -g 4", 7),
     "direct": ("convfp16", 7),
     "naive": ("conv", 7),

@@ -138,7 +138,8 @@ def loaded_runs(
         shift = constant_part(run.offset.constant)
         base = Access(run.offset - shift, run.guards, run.element)
         vectors[base, shift // _alignment(base.offset, widest)][number] = shift
-    loads, firsts, total = [], {}, 0
+    firsts: dict[int, int] = {}
+    loads, total = [], 0
     for (base, _), shifts in vectors.items():
         for size, members in _covering(shifts, width):
             start = min(members.values()) // size * size

@@ -44,7 +44,7 @@ def reduce_segments(
         terms = []
         for number in range(_ROWS_IN_FLIGHT):
             offset = builder.emit(loop.step * _ROWS_IN_FLIGHT + number)
-            term = take(starts + offset).astype(neutral.element)
-            terms.append(where(lengths > offset, term, neutral))
+            term = take(where(inside := lengths > offset, starts + offset, -1))
+            terms.append(where(inside, term.astype(neutral.element), neutral))
         loop.carried = [functools.reduce(_COMBINE[kind], terms, loop.carried[0])]
     return loop.carried[0]

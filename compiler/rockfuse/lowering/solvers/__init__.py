@@ -7,6 +7,7 @@ from rockfuse.lowering.solvers.block_diagonal import BlockDiagonal
 from rockfuse.lowering.solvers.direct import Direct, Naive
 from rockfuse.lowering.solvers.fft import Fft
 from rockfuse.lowering.solvers.implicit_gemm import ImplicitGemm, ImplicitGemmFma
+from rockfuse.lowering.solvers.pixel_blocks import PixelBlocks
 from rockfuse.lowering.solvers.problem import Convolution, Solver
 from rockfuse.lowering.solvers.winograd import Winograd2x3, Winograd3x2, WinogradMultipass
 from rockfuse_runtime import Error
@@ -15,6 +16,7 @@ _KINDS = (
     ImplicitGemm,
     ImplicitGemmFma,
     Direct,
+    PixelBlocks,
     BlockDiagonal,
     Winograd2x3,
     Winograd3x2,

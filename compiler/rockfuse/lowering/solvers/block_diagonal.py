@@ -14,6 +14,7 @@ from mlir import ir
 from rockfuse.lowering.named import Named, spatial
 from rockfuse.lowering.solvers import operands
 from rockfuse.lowering.solvers.implicit_gemm import ImplicitGemm
+from rockfuse.lowering.solvers.pixel_blocks import Block, PixelBlocks, blocks_of
 from rockfuse.lowering.solvers.problem import Convolution
 from rockfuse_dialects.elements import is_float
 from rockfuse_dialects.sizes import Shape, ceil_div, is_open
@@ -22,7 +23,7 @@ from rockfuse_dialects.sizes import Shape, ceil_div, is_open
 _MAX_WIDTH = 128
 
 
-class BlockDiagonal(ImplicitGemm):
+class BlockDiagonal(PixelBlocks):
     name = "block_diagonal"
 
     def obstacle(self, convolution: Convolution) -> str:
@@ -30,7 +31,7 @@ class BlockDiagonal(ImplicitGemm):
             return "needs fixed numbers of channels and filters"
         if not _counts(convolution):
             return "needs several narrow groups"
-        return super().obstacle(convolution)
+        return ImplicitGemm.obstacle(self, convolution)
 
     def drawback(self, convolution: Convolution) -> str:
         return "would multiply little but zeros" if 1 in convolution.widths else ""
@@ -40,7 +41,7 @@ class BlockDiagonal(ImplicitGemm):
         return super().seconds(_merged(convolution, count))
 
     def rewrite(self, convolution: Convolution) -> ir.Value:
-        """The directions of the implicit GEMM serve the merged convolution as they are."""
+        """The inherited directions serve the merged convolution as they are."""
         conv, count = convolution, self._best_count(convolution)
         merged, (first, second) = _merged(conv, count), conv.operands
         channels, filters = conv.widths
@@ -57,8 +58,11 @@ class BlockDiagonal(ImplicitGemm):
         merged = replace(merged, operands=given, inherited=conv.inherited | blocks)
         return _with_channels(super().rewrite(merged), conv.y if forward else conv.x)
 
+    def _allowed(self, conv: Convolution) -> list[Block]:
+        return blocks_of(conv)
+
     def _best_count(self, conv: Convolution) -> int:
-        return min(_counts(conv), key=lambda it: ImplicitGemm.seconds(self, _merged(conv, it)))
+        return min(_counts(conv), key=lambda it: PixelBlocks.seconds(self, _merged(conv, it)))
 
 
 def _counts(conv: Convolution) -> list[int]:
@@ -93,11 +97,8 @@ def _on_diagonal(conv: Convolution, w: ir.Value, count: int) -> ir.Value:
     blocks = blocks.split("g", g=groups, row=count, column=1).extend("column", count + 1)
     blocks = blocks.group(g=["g"], blocks=["row", "column"], **others).crop("blocks", count * count)
     blocks = blocks.split("blocks", row=count, column=count)
-    if conv.options.helper_kernels:
-        kept, summed = ["row", "k"], ["column", "c"]
-        if conv.direction == "rock.conv_bwd_data":
-            kept, summed = summed, kept
-        blocks = blocks.order("g", *kept, *taps, *summed).copied()
+    if conv.direction == "rock.conv_bwd_data" and conv.options.helper_kernels:
+        blocks = blocks.order("g", "column", "c", *taps, "row", "k").copied()  # K-contiguous
     by_tap = {name: [name] for name in taps}
     return blocks.group(filters=["g", "row", "k"], channels=["column", "c"], **by_tap).value
 

@@ -8,6 +8,7 @@ import math
 from mlir import ir
 
 from rockfuse.hardware.chips import ON_VECTOR_UNIT
+from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse.lowering.analysis import rebasing
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.named import Named, spatial
@@ -21,8 +22,9 @@ from rockfuse_dialects.sizes import bound, is_open, known_divisor, volume
 # A tile narrower than this takes about as long as one of this width.
 _EFFICIENT_COLUMNS = 64
 _SAMPLES_PER_RUN = 32
-# A group's channels that fill less of a cache line are slower to load, by up to this share.
-_LINE_BYTES, _SHORT_RUN_PENALTY = 128, 0.25
+# A group's channels that fill less of a cache line are slower to load, by up to this share on
+# an H100. Less than a sector takes as long as a whole one.
+_LINE_BYTES, _SECTOR_BYTES, _SHORT_RUN_PENALTY = 128, 32, 0.25
 
 
 class ImplicitGemm(Solver):
@@ -43,6 +45,7 @@ class ImplicitGemm(Solver):
         if convolution.groups > 1:
             run_bytes = min(convolution.widths) * element_bytes(convolution.element)
             seconds *= 1 + _SHORT_RUN_PENALTY * max(1 - run_bytes / _LINE_BYTES, 0)
+            seconds *= max(_SECTOR_BYTES / max(run_bytes, ACCESS_BYTES), 1)
         return max(seconds, cost.memory_seconds(convolution.nbytes, chip))
 
     def forward(self, convolution: Convolution) -> ir.Value:

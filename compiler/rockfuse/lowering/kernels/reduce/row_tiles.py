@@ -14,6 +14,7 @@ from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.access import Access, ThreadTile
 from rockfuse.lowering.kernels.reduce.nest import BUSY_THREADS, Extents, LoopNest
 from rockfuse_dialects import index
+from rockfuse_dialects.index import Index, Variable
 from rockfuse_dialects.sizes import ceil_div, is_open
 
 _ROWS, _COLUMNS = (1, 2), (1, 2, 4, 8)
@@ -52,7 +53,8 @@ def _fits(nest: LoopNest, tile: Extents) -> bool:
 
 def _instructions(nest: LoopNest, tile: Extents) -> float:
     """Of the whole chip, which takes no less time when it has too few threads."""
-    thread_tile, own = ThreadTile(tile), {}
+    thread_tile = ThreadTile(tile)
+    own: dict[Variable, Index] = {}
     for number, (axis, extent) in enumerate(zip(access.axes(nest.shape), tile, strict=True)):
         first = index.variable(f"tile{number}", ceil_div(nest.shape[number], extent)) * extent
         own |= dict.fromkeys(axis.variables, first + thread_tile.offsets[number])
