@@ -1,5 +1,6 @@
 """Upsampling and edge padding are views that a convolution reads."""
 
+import math
 import re
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import networks
 import rockfuse as rf
 import support
 from rockfuse.build.compilation import Source
@@ -186,6 +188,18 @@ def test_training_saves_small_images_channels_last(place, dynamic):
     x = torch.randn(2, 3, 11, 13, device=place)
     saved = assert_trains_alike(network, x, network.parameters(), dynamic=dynamic)
     assert {shape for shape in saved if shape[0] == 2} == {(2, 3, 11, 13), (2, 11, 13, 4)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dynamic", "layout"), [(False, "contiguous_format"), (True, "channels_last")]
+)
+def test_training_saves_a_dense_block_once(place, dynamic, layout):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Conv2d(3, 4, 1), networks.ResidualDenseBlock(4, 4)).to(place)
+    x = torch.randn(2, 3, 5, 6, device=place).contiguous(memory_format=getattr(torch, layout))
+    saved = assert_trains_alike(network, x, network.parameters(), dynamic=dynamic)
+    assert sorted(math.prod(shape) // 60 for shape in saved if shape[0] == 2)[-2:] == [4, 20]
 
 
 def in_place_on_a_slice(x):

@@ -66,7 +66,7 @@ def _partition(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
     _warn(joint)
     saving.recompute_views(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
-    saving.save_channels_last(forward, backward, keywords["num_fwd_outputs"])
+    saving.store_cheaply(forward, backward, keywords["num_fwd_outputs"])
     return forward, backward
 
 
