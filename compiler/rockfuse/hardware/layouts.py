@@ -101,6 +101,16 @@ class Layout:
         fragments = sorted(rest, key=lambda bit: (bit.axis, -bit.stride))
         return replace(self, vector=vector, fragments=tuple(fragments))
 
+    @property
+    def transposed(self) -> Layout:
+        """The same registers, for the transpose of a matrix."""
+
+        def swapped(digits: Digits) -> Digits:
+            return tuple(d if d.axis is None else d._replace(axis=1 - d.axis) for d in digits)
+
+        threads, vector, fragments = map(swapped, (self.threads, self.vector, self.fragments))
+        return Layout(self.shape[::-1], threads, vector, fragments, self.dealt_to)
+
     def without(self, axis: int) -> Layout:
         """That of a reduction along the axis. Threads that shared it hold copies."""
 

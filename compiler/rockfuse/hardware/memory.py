@@ -14,6 +14,7 @@ from rockfuse_dialects.index import Index
 ACCESS_BYTES = 16
 # A wave reads from at most 32 rows at once.
 _ROW_BITS = range(5)
+_PADDINGS, _SKEWS = (0, ACCESS_BYTES, 2 * ACCESS_BYTES), (ACCESS_BYTES, 3 * ACCESS_BYTES)
 
 Number = TypeVar("Number", int, Index)
 # For each bit of a key, lowest first, the bit of the row's number that it is.
@@ -36,11 +37,15 @@ class Banks:
 
     def conflict(self, addresses: list[int]) -> bool:
         """Whether a 16-byte read by each lane takes more than a cycle for some lane group."""
+        return self.cycles(addresses) > 1
+
+    def cycles(self, addresses: list[int]) -> int:
+        """That the slowest lane group takes for such a read."""
         by_group = defaultdict(set)
         for lane, address in enumerate(addresses):
             by_group[self.groups[lane // 4]].add(address)
         uses = (Counter(at % self.line_bytes for at in group) for group in by_group.values())
-        return any(max(counts.values()) > 1 for counts in uses)
+        return max(max(counts.values()) for counts in uses)
 
 
 # AMD's were measured on MI300X, W7900, MI350X and RX 9070 XT: nod-ai/amd-shark-ai, empirical-lds.
@@ -82,6 +87,40 @@ def swizzle_for(
         if not banks.conflict([swizzle.address(row, byte) for row, byte in reads]):
             return swizzle
     return by_line
+
+
+@dataclass(frozen=True)
+class Pitch:
+    """Rows that start `row_bytes` apart, and `skew` more after each `period` of them.
+
+    It takes more LDS than a swizzle, but suits any width, and all of a lane's reads are one address
+    plus constants.
+    """
+
+    row_bytes: int
+    period: int = 1
+    skew: int = 0
+
+    def address(self, row: Number, byte: Number) -> Number:
+        return row * self.row_bytes + row // self.period * self.skew + byte
+
+    @staticmethod
+    def most_bytes(rows: int, row_bytes: int) -> int:
+        """Of a tile with the pitch that `pitch_for` finds."""
+        return rows * (row_bytes + max(_PADDINGS)) + rows // 4 * max(_SKEWS)
+
+
+@cache
+def pitch_for(
+    banks: Banks, row_bytes: int, reads: tuple[tuple[int, int], ...], *, written_apart: int
+) -> Pitch:
+    """As `swizzle_for`. A transposing copy writes rows together that are `written_apart`."""
+    pitches = [
+        Pitch(row_bytes + padding, written_apart or 1, skew)
+        for padding in _PADDINGS
+        for skew in (_SKEWS if written_apart else [0])
+    ]
+    return min(pitches, key=lambda pitch: banks.cycles([pitch.address(*read) for read in reads]))
 
 
 def _gathered(row: Number, key: Key) -> Number:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from rockfuse.hardware.instructions import COPIES, ROW, Instruction, K, M, N
-from rockfuse.hardware.layouts import Digit, Digits, Layout, along, count, packed
+from rockfuse.hardware.layouts import Digit, Digits, Layout, along, bits, count, packed
+from rockfuse_dialects import index
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.sizes import ceil_div
 
@@ -111,6 +112,23 @@ class ColumnOrder:
             vector=packed(one.vector, 1, 1),
             fragments=(*along(tiled.c.fragments, 0), runs, N(self._joined, self._lane_columns)),
         )
+
+    @cached_property
+    def b(self) -> Layout:
+        """Reads b in this order, where it lies in its true one."""
+        true = {
+            self.position(index.constant(1 << bit)).constant: 1 << bit
+            for bit in range(self.span.bit_length() - 1)
+        }
+
+        def moved(digits: Digits) -> Digits:
+            split = (bit for d in digits for bit in (bits([d]) if d.axis == 0 else [d]))
+            return tuple(
+                ROW(d.extent, true.get(d.stride, d.stride)) if d.axis == 0 else d for d in split
+            )
+
+        b = self.tiled.b
+        return replace(b, threads=moved(b.threads), fragments=moved(b.fragments))
 
     def position(self, column: Index) -> Index:
         """The row in LDS for a column of the result."""

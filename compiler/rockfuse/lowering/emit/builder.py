@@ -160,12 +160,17 @@ class Builder:
 
     def choose(self, condition: Value, compute: Callable[[], Value], otherwise: Value) -> Value:
         """Unlike `where`, this skips the computation where the condition fails."""
-        op = scf.IfOp(condition.raw, [otherwise.raw.type], has_else=True)
+        return self.choose_all(condition, lambda: [compute()], [otherwise])[0]
+
+    def choose_all(
+        self, condition: Value, compute: Callable[[], Sequence[Value]], otherwise: Sequence[Value]
+    ) -> list[Value]:
+        op = scf.IfOp(condition.raw, [value.raw.type for value in otherwise], has_else=True)
         with self._scope(op.then_block):
-            scf.yield_([compute().raw])
+            scf.yield_([value.raw for value in compute()])
         with self._scope(op.else_block):
-            scf.yield_([otherwise.raw])
-        return Value.of(op.results[0])
+            scf.yield_([value.raw for value in otherwise])
+        return [Value.of(raw) for raw in op.results]
 
     @contextmanager
     def _scope(self, block: ir.Block) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from mlir import ir
@@ -15,6 +16,12 @@ from rockfuse.lowering.emit.intrinsics.portable import Intrinsics, address
 from rockfuse.lowering.emit.memory import Buffer
 from rockfuse.lowering.emit.values import Value, concat, constant, type_of, where
 from rockfuse_dialects.elements import element_bytes
+
+# A loop that is never entered. It ends a basic block, within which ptxas moves a wait to the front.
+_END_OF_BLOCK = (
+    "{ .reg .pred p; .reg .u32 n; mov.u32 n, %nsmid; setp.lt.u32 p, n, 4096; @p bra.uni done; "
+    "again: nanosleep.u32 0; sub.u32 n, n, 1; setp.ne.u32 p, n, 0; @p bra.uni again; done: }"
+)
 
 
 class NvidiaIntrinsics(Intrinsics):
@@ -97,6 +104,50 @@ def copy_async(
     cache = caches.CG if nbytes == ACCESS_BYTES else caches.CA
     taken = None if valid is None else where(valid, constant(nbytes, "i32"), 0).raw
     nvvm.CpAsyncOp(to, address(builder, buffer, read), nbytes, cache, cpSize=taken)
+
+
+def wgmma(
+    instruction: Instruction,
+    columns: int,
+    a: Sequence[Value],
+    b: Sequence[Value],
+    sums: Value | None,
+    *,
+    transposed: bool,
+) -> Value:
+    """Starts a group of instructions along K, which add to `sums` if there are any.
+
+    `b` is descriptors, of a tile that may be `transposed`. `a` is descriptors or fragments, which
+    upstream's op cannot take. The result must go through `wait_for_wgmma`.
+    """
+    count, operand = columns * instruction.m // instruction.c.thread_count, instruction.operand
+    name = f"wgmma.mma_async.sync.aligned.m64n{columns}k{instruction.k}.f32.{operand}.{operand}"
+    lines, inputs = ["wgmma.fence.sync.aligned;"], list[Value]()
+    for number, (left, right) in enumerate(zip(a, b, strict=True)):
+        in_lds, first = left.element == "i64", count + len(inputs)
+        words = [left] if in_lds else left.bitcast("i32").split(1)
+        sources = f"${first}" if in_lds else _slots(first, len(words))
+        adds, layouts = int(number > 0 or sums is not None), "0, " * in_lds + str(int(transposed))
+        lines.append(
+            f"{name} {_slots(0, count)}, {sources}, ${first + len(words)}, {adds}, 1, 1, {layouts};"
+        )
+        inputs += [*words, right]
+    lines.append("wgmma.commit_group.sync.aligned;")
+    tied = [] if sums is None else sums.split(1)
+    constraints = ["=f"] * count + ["l" if value.element == "i64" else "r" for value in inputs]
+    constraints += [*map(str, range(len(tied))), "~{memory}"]
+    operands = [value.raw for value in inputs + tied]
+    return _inline_ptx("\n".join(lines), constraints, operands, "f32", count)
+
+
+def wait_for_wgmma(vectors: Sequence[Value], pending: int) -> list[Value]:
+    """The same f32 vectors, computed before the wait and used only after it."""
+    words = [word.raw for vector in vectors for word in vector.split(1)]
+    constraints = ["=f"] * len(words) + [*map(str, range(len(words))), "~{memory}"]
+    text = _END_OF_BLOCK * (len(vectors) > 1) + f"wgmma.wait_group.sync.aligned {pending};"
+    ready = _inline_ptx(text, constraints, words, "f32", len(words))
+    ends = itertools.accumulate(vector.width for vector in vectors)
+    return [ready[end - vector.width : end] for vector, end in zip(vectors, ends, strict=True)]
 
 
 def _shuffle(value: Value, kind: nvvm.ShflKind, lane: int) -> Value:

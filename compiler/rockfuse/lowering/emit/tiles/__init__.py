@@ -3,9 +3,9 @@
 from rockfuse.lowering.emit.tiles.conversion import to_layout
 from rockfuse.lowering.emit.tiles.global_tile import GlobalTile
 from rockfuse.lowering.emit.tiles.mma import Accumulator, as_operand, mma
-from rockfuse.lowering.emit.tiles.reduction import reduce, reduce_together
+from rockfuse.lowering.emit.tiles.reduction import reduce, reduce_in_registers, reduce_together
 from rockfuse.lowering.emit.tiles.shared_tile import SharedTile
-from rockfuse.lowering.emit.tiles.tile import Place, Tile, places
+from rockfuse.lowering.emit.tiles.tile import Place, Tile, fragments_of, holding, places, positions
 
 __all__ = [
     "Accumulator",
@@ -14,9 +14,13 @@ __all__ = [
     "SharedTile",
     "Tile",
     "as_operand",
+    "fragments_of",
+    "holding",
     "mma",
     "places",
+    "positions",
     "reduce",
+    "reduce_in_registers",
     "reduce_together",
     "to_layout",
 ]

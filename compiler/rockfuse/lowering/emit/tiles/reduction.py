@@ -9,6 +9,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from rockfuse.hardware.layouts import Digit, Digits, Layout, along, bits, count, packed
 from rockfuse.hardware.memory import ACCESS_BYTES
@@ -26,6 +27,14 @@ Merge = Callable[[State, State], State]
 def reduce(tile: Tile, axis: int, combine: Callable[[Value, Value], Value]) -> Tile:
     """The axis stays, with a size of 1. Elements must have at least 32 bits."""
     return reduce_together([tile], axis, lambda a, b: [combine(a[0], b[0])])[0]
+
+
+def reduce_in_registers(tile: Tile, axis: int, combine: Callable[[Value, Value], Value]) -> Tile:
+    """Leaves each thread one element along the axis, for a later `reduce` to combine."""
+    layout = replace(
+        tile.layout.without(axis), shape=tile.layout.shape, threads=tile.layout.threads
+    )
+    return Tile.of_vector(tile.kernel, layout, functools.reduce(combine, _slices(tile, axis)))
 
 
 def reduce_together(tiles: Sequence[Tile], axis: int, merge: Merge) -> list[Tile]:

@@ -73,6 +73,10 @@ class Tile:
         held = ((fragment, at) for fragment in self.fragments for at in range(self.layout.width))
         return dict(zip(self.layout.registers, held, strict=True))
 
+    @property
+    def transposed(self) -> Tile:
+        return Tile(self.kernel, self.layout.transposed, self.fragments)
+
     def holding(self, fragments: Sequence[Value]) -> Self:
         """The same tile with other values, such as those that a loop carries."""
         return replace(self, fragments=fragments)
@@ -99,6 +103,24 @@ class Tile:
             for point in layout.registers
         )
         return from_registers(self.kernel, layout, self.registers, wanted)
+
+
+def fragments_of(tiles: Iterable[Tile]) -> list[Value]:
+    """All their values, as a loop carries them."""
+    return [fragment for tile in tiles for fragment in tile.fragments]
+
+
+def holding(tiles: Iterable[Tile], fragments: Iterable[Value]) -> list[Tile]:
+    """Undoes `fragments_of`, with other values."""
+    remaining = iter(fragments)
+    return [tile.holding([next(remaining) for _ in tile.fragments]) for tile in tiles]
+
+
+def positions(kernel: KernelBuilder, layout: Layout, axis: int, first: index.Index) -> Tile:
+    """Each element's coordinate along an axis, counted from `first`."""
+    start = kernel.emit(first + places(kernel, layout)[0].first[axis], "i32")
+    own = concat([start + point[axis] for point in layout.registers])
+    return Tile.of_vector(kernel, layout, own)
 
 
 def from_registers(
