@@ -59,6 +59,7 @@ from rockfuse.graph.ops.arithmetic import (
     where,
     zeros_like,
 )
+from rockfuse.graph.ops.attention import scaled_dot_product_attention
 from rockfuse.graph.ops.cells import gru_cell, lstm_cell, rnn_relu_cell, rnn_tanh_cell
 from rockfuse.graph.ops.classification import (
     cross_entropy,
@@ -367,6 +368,7 @@ __all__ = [
     "rnn_tanh_cell",
     "round",
     "rsqrt",
+    "scaled_dot_product_attention",
     "scatter",
     "scatter_add",
     "sigmoid",

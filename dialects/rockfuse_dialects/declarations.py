@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
+from rockfuse_dialects.attention import Attention, Direction
 from rockfuse_dialects.convolution import Geometry
 from rockfuse_dialects.hints import Count, Positive
 from rockfuse_dialects.sizes import Condition, Shape, Size
@@ -49,9 +50,14 @@ _PORT = {
 }
 _UNSIGNED = {"unsigned": Declared(bool, "a caller's uint8, since MLIR's integers have no sign")}
 _SOLVER = {"solver": Declared(str, "the solver that made it, or that tuning chose for it")}
-_TUNABLE = _SOLVER | {
-    "tiles": Declared(dict[str, Any], "a config from the tuning database, ignored if it is unfit"),
-    "fp16_alt": Declared(bool, "takes its FP16 ALT twin, unless the user overrides that"),
+_ALT = {"fp16_alt": Declared(bool, "takes its FP16 ALT twin, unless the user overrides that")}
+_TUNABLE = _SOLVER | _ALT
+_TUNABLE |= {
+    "tiles": Declared(dict[str, Any], "a config from the tuning database, ignored if it is unfit")
+}
+_SLOTS = {
+    "operandSegmentSizes": Declared(Any, "which operand slots are filled"),
+    "resultSegmentSizes": Declared(Any, "which result slots are filled"),
 }
 _PRECISION = {"precision": Declared(str, "which of the chip's instructions multiplies")}
 _PRODUCT = _TUNABLE | {"gradient": Declared(bool, "its epilogue is no reason to avoid split-K")}
@@ -111,8 +117,15 @@ OPS: Declarations = {
         "reuses": Declared(Pairs, "a sequence, and an output that may be written over it"),
         "config": Declared(dict[str, Any], "the planned strategy, and its tiles"),
         "may_step": Declared(bool, "gets a `step` kernel, for devices that lack room for its grid"),
-        "operandSegmentSizes": Declared(Any, "which operand slots are filled"),
-        "resultSegmentSizes": Declared(Any, "which result slots are filled"),
+        **_SLOTS,
+    },
+    "rock.attention": {
+        **_ALT,
+        **_PRECISION,
+        **_SLOTS,
+        "direction": Declared(Direction, "the output, or which gradients"),
+        "attention": Declared(Attention, "the scale, the causal mask and dropout"),
+        "parts": Declared(Size, "how many workgroups share each sum"),
     },
     "rock.product": {"weights": Declared(Count, "the number of the rnn's weights")},
     "rock.alloc": {

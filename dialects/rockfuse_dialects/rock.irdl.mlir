@@ -206,6 +206,23 @@ irdl.dialect @rock {
     irdl.results(c: %c)
   }
 
+  // softmax(query * key^T * scale + mask) * value, or a gradient of that; attention.py gives the
+  // operands and each direction's results. With `parts`, every result gains a first axis of partial
+  // results, each over a share of the keys, or for `key_value` of the queries.
+  irdl.operation @attention {
+    %query = irdl.any  %key = irdl.any  %value = irdl.any  %mask = irdl.any  %seeds = irdl.any
+    %output_gradient = irdl.any  %statistic = irdl.any
+    %first = irdl.any  %second = irdl.any  %third = irdl.any
+    irdl.operands(
+      query: %query, key: %key, value: %value, mask: optional %mask, seeds: optional %seeds,
+      output_gradient: optional %output_gradient, logsumexp: optional %statistic,
+      remainder: optional %statistic, delta: optional %statistic)
+    irdl.results(first: %first, second: optional %second, third: optional %third)
+    %direction = irdl.base "#builtin.string"
+    %attention = irdl.base "#builtin.dictionary"
+    irdl.attributes {"direction" = %direction, "attention" = %attention}
+  }
+
   // Combines the last `axes` axes. If `sparse`, the source is a selection that mostly gives zero.
   // The last four kinds are moments, in f32: the mean is pivot + offset, and the squared distance is
   // from the mean. Those of the same operands belong together. For them, `partial` may give counts of

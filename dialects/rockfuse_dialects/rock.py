@@ -13,6 +13,7 @@ from mlir.dialects._ods_common import _cext
 from numpy.typing import NDArray
 
 from rockfuse_dialects import attributes
+from rockfuse_dialects.attention import Attention, Operands, in_slots
 from rockfuse_dialects.attributes import element_of, shape_of, tensor_type
 from rockfuse_dialects.convolution import Geometry
 from rockfuse_dialects.elements import is_float
@@ -109,6 +110,17 @@ def gemm(a: ir.Value, b: ir.Value, element: str, **settings: Any) -> ir.Value:
     return create("rock.gemm", [a, b], (*shape_of(a)[:2], shape_of(b)[1]), element, **settings)
 
 
+def attention(
+    operands: Operands[ir.Value], results: Sequence[ir.Type], **settings: Any
+) -> list[ir.Value]:
+    encoded = {key: attributes.encode(item) for key, item in settings.items() if item is not None}
+    encoded["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get(list(map(int, operands.slots)))
+    encoded["resultSegmentSizes"] = ir.DenseI32ArrayAttr.get(
+        [1] * len(results) + [0] * (3 - len(results))
+    )
+    return list(ir.Operation.create("rock.attention", results, operands.given, encoded).results)
+
+
 def reduce(source: ir.Value, kind: str, axes: int, element: str, **settings: Any) -> ir.Value:
     kept = shape_of(source)[: len(shape_of(source)) - axes]
     return create("rock.reduce", [source], kept, element, kind=kind, axes=axes, **settings)
@@ -172,6 +184,11 @@ def split_view(value: ir.Value) -> tuple[ir.Value, View]:
 
 def geometry_of(op: ir.OpView) -> Geometry:
     return Geometry(**attributes.get(op, "geometry"))
+
+
+def attention_of(op: ir.OpView) -> tuple[Attention, Operands[ir.Value]]:
+    operands = in_slots(op.operands, op.attributes["operandSegmentSizes"])
+    return Attention(**attributes.get(op, "attention")), operands
 
 
 def space_of(store: ir.OpView) -> View:

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlir import ir
 
-from rockfuse_dialects import attributes, declarations, hints, rock
+from rockfuse_dialects import attention, attributes, declarations, hints, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.declarations import Declarations, Declared
 from rockfuse_dialects.elements import ELEMENTS, is_float
@@ -144,6 +144,30 @@ def _gemm(op: ir.OpView) -> None:
         raise ShapeError(f"k_limits {k_limits} do not fit a of shape {a}")
 
 
+def _attention(op: ir.OpView) -> None:
+    (settings, operands), direction = rock.attention_of(op), attributes.get(op, "direction")
+    query, value = shape_of(operands.query), shape_of(operands.value)
+    if len(query) != 5 or len(value) != 5:
+        raise ShapeError(f"query {query} and value {value} must each have 5 axes")
+    _same_element(*filter(None, (*operands[:3], operands.output_gradient)))
+    shapes = attention.operand_shapes(query, value)
+    for name, operand, shape in zip(operands._fields, operands, shapes, strict=True):
+        if operand is not None:
+            _expect(name, shape_of(operand), shape or ())
+    for_gradients = (operands.output_gradient, operands.logsumexp, operands.delta)
+    if any((operand is None) != (direction == "forward") for operand in for_gradients):
+        raise TypeError("gradients, and only they, take output_gradient, logsumexp and delta")
+    if not 0 <= settings.dropout < 1 or bool(settings.dropout) != (operands.seeds is not None):
+        raise TypeError("dropout must be at least 0 and under 1, and goes with seeds")
+    additive = operands.mask is not None and is_float(element_of(operands.mask))
+    parts = (attributes.get(op, "parts"),) if "parts" in op.attributes else ()
+    expected = attention.result_shapes(direction, query, value, additive)
+    if len(op.results) != len(expected):
+        raise TypeError(f"it has {len(op.results)} results, but should have {len(expected)}")
+    for result, shape in zip(op.results, expected, strict=True):
+        _expect("a result", shape_of(result), parts + shape)
+
+
 def _reduce(op: ir.OpView) -> None:
     source, axes = shape_of(op.operands[0]), attributes.get(op, "axes")
     if not 0 <= axes <= len(source):
@@ -260,6 +284,7 @@ _CHECKS: dict[str, Callable[[ir.OpView], None]] = {
     "rock.concat": _concat,
     **dict.fromkeys(rock.CONVOLUTIONS, _convolution),
     "rock.gemm": _gemm,
+    "rock.attention": _attention,
     "rock.reduce": _reduce,
     "rock.rnn": _rnn,
     "rock.gather": _gather,

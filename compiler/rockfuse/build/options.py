@@ -20,6 +20,8 @@ class Options:
     gemm_config: tuple[Any, ...] = ()
     # Whether a product may get kernels that repack its operands or add up its split sums.
     helper_kernels: bool = True
+    # The fields of an AttentionConfig for every attention; empty leaves it to the cost model.
+    attention_config: tuple[Any, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "solver", ",".join(solver_names.parse(self.solver)))

@@ -17,7 +17,8 @@ _OPS = {
     "low": """
         conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution
         conv_backward_data conv_backward_weight linear prelu matmul mm mv bmm addmm addmv addr
-        addbmm baddbmm chain_matmul lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell lstm gru rnn""",
+        addbmm baddbmm chain_matmul lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell lstm gru rnn
+        scaled_dot_product_attention""",
     "float32": """
         acos asin cosh sinh tan erfinv exp expm1 log log2 log10 log1p reciprocal rsqrt pow softplus
         gelu softmax log_softmax logsumexp layer_norm group_norm norm renorm sum prod cumsum cumprod

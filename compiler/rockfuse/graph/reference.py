@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from rockfuse.graph import pointwise
+from rockfuse.graph import numpy_attention, pointwise
 from rockfuse.graph.graph import Graph
 from rockfuse.graph.nodes import Network, Node, ancestors
 from rockfuse.graph.numpy_convolutions import convolve
 from rockfuse.graph.numpy_views import apply_view, concrete
 from rockfuse.graph.ports import input_sizes, open_sizes_in, port_of, requirement_of
+from rockfuse_dialects.attention import in_slots
 from rockfuse_dialects.sizes import ceil_div
 from rockfuse_dialects.transforms import View
 from rockfuse_runtime import Error, binding, dtypes
@@ -64,6 +65,8 @@ def reference(
         operands = [values[operand] for operand in node.operands]
         if node.kind == "rnn":
             values[position] = _recur(node.settings["recurrence"], operands)
+        elif node.kind == "attention":
+            values[position] = _attend(node.settings, operands, sizes)
         else:
             values[position] = evaluate(network.nodes, node, operands, sizes)
         for operand in set(node.operands) - wanted:
@@ -155,6 +158,17 @@ def _moment(kind: str, x: Array, axes: tuple[int, ...]) -> Any:
     if kind == "squared_distance":
         return np.square(x - mean).sum(axes)
     return (mean if kind == "pivot" else np.zeros_like(mean)).squeeze(axes)
+
+
+def _attend(
+    settings: Mapping[str, Any], operands: Sequence[Array], sizes: Mapping[str, int]
+) -> list[Array]:
+    (diagonal,) = concrete([settings["attention"].diagonal], sizes)
+    attention = replace(settings["attention"], diagonal=diagonal)
+    with np.errstate(all="ignore"):
+        return numpy_attention.attend(
+            settings["direction"], attention, in_slots(operands, settings["slots"])
+        )
 
 
 def _recur(recurrence: Any, operands: Sequence[Array]) -> list[Array]:

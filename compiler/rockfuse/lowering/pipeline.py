@@ -23,10 +23,12 @@ from rockfuse.lowering.passes.order_launches import order_launches
 from rockfuse.lowering.passes.outline_kernels import outline_kernels
 from rockfuse.lowering.passes.pack_weights import pack_weights
 from rockfuse.lowering.passes.place_concats import place_concats
+from rockfuse.lowering.passes.plan_attention import plan_attention
 from rockfuse.lowering.passes.plan_memory import plan_memory
 from rockfuse.lowering.passes.plan_recurrences import plan_recurrences
 from rockfuse.lowering.passes.reuse_outputs import reuse_outputs
 from rockfuse.lowering.passes.schedule import schedule
+from rockfuse.lowering.passes.split_attention import split_attention
 from rockfuse.lowering.passes.split_k import split_k
 from rockfuse.lowering.passes.split_reductions import split_reductions
 from rockfuse.lowering.verification import verify
@@ -42,8 +44,8 @@ def program_stages(choices: Mapping[Key, Choice]) -> Stages:
     return {
         "rock": [],
         "arranged": [choose_layouts, apply_choices],
-        "solved": [apply_solvers, expand_scatters, plan_recurrences, pack_weights],
-        "split": [split_k, split_reductions, reuse_outputs, place_concats],
+        "solved": [apply_solvers, expand_scatters, plan_recurrences, plan_attention, pack_weights],
+        "split": [split_k, split_attention, split_reductions, reuse_outputs, place_concats],
         "fused": [
             outline_kernels,
             order_launches,

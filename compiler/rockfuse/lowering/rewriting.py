@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from mlir import ir
@@ -63,7 +63,12 @@ def before(op: ir.OpView) -> Iterator[None]:
 
 
 def replace(op: ir.OpView, value: ir.Value) -> None:
-    op.result.replace_all_uses_with(value)
+    replace_results(op, [value])
+
+
+def replace_results(op: ir.OpView, values: Iterable[ir.Value]) -> None:
+    for result, value in zip(op.results, values, strict=True):
+        result.replace_all_uses_with(value)
     op.erase()
 
 
@@ -90,7 +95,7 @@ def canonicalize(block: ir.Block) -> None:
     """
     seen: dict[tuple[object, ...], ir.Value] = {}
     for op in list(block):
-        if rock.name_of(op) in (*_EFFECTS, "rock.alloc", "rock.rnn"):
+        if rock.name_of(op) in (*_EFFECTS, "rock.alloc", "rock.rnn", "rock.attention"):
             continue
         if (
             rock.name_of(op) == "rock.transform"

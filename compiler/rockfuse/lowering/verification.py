@@ -22,6 +22,7 @@ from rockfuse.lowering.rewriting import (
     options_of,
     top_level,
 )
+from rockfuse.tiling.attention import AttentionConfig
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse.tiling.recurrence import RnnConfig, WeightPlacement
 from rockfuse_dialects import attributes, declarations, hints, verifier
@@ -86,7 +87,9 @@ DECLARATIONS: Declarations = {
         "fused": Declared(tuple[str, ...], "the user's ops that the kernel computes"),
         "aliased": Declared(Counts, "the arguments that may share memory"),
         "reuses": Declared(Pairs, "an argument that it reads, and one that may take its memory"),
-        "config": Declared(GemmConfig | ReduceConfig, "how threads share the work"),
+        "config": Declared(
+            GemmConfig | AttentionConfig | ReduceConfig, "how threads share the work"
+        ),
         "plan": Declared(GemmPlan, "the order in which workgroups take a GEMM's tiles"),
         "weight_placements": Declared(tuple[WeightPlacement, ...], "one for each rnn product"),
     },
@@ -119,7 +122,7 @@ def verify(module: ir.Operation) -> None:
         if misfit := next(hints.misfits("gemm_config", named, GemmConfig), None):
             raise VerificationError(f"{OPTIONS}: {misfit}")
     for function in functions:
-        for op in ops_named(body_of(function), "rock.gemm", "rock.rnn"):
+        for op in ops_named(body_of(function), "rock.gemm", "rock.rnn", "rock.attention"):
             _precision(op, options)
         if "plan" in function.attributes and not options.gemm_config:
             _gemm_config(function, options)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from rockfuse.graph.autodiff.rules import RULES, Gradients
+from rockfuse.graph.attention import gradient as attention
+from rockfuse.graph.autodiff.rules import RULES, Rule
 from rockfuse.graph.nodes import Node
 from rockfuse.graph.operation import guarded, labelled, tensor, tensors_in
 from rockfuse.graph.primitives import (
@@ -20,6 +21,8 @@ from rockfuse_dialects.sizes import volume
 from rockfuse_runtime import Error, dtypes
 
 Tensors = Tensor | Sequence[Tensor]
+# The rules of nodes with several results, which may walk a graph of their own.
+_OF_BUNDLES: dict[str, Rule] = {"rnn": recurrence.gradient, "attention": attention.gradient}
 
 
 @guarded
@@ -67,10 +70,8 @@ def backward(seeds: Sequence[tuple[Tensor, Tensor]], xs: Iterable[Tensor]) -> di
         ):
             y, operands = Tensor(graph, position), [Tensor(graph, it) for it in node.operands]
             with labelled(f"{node.label.removesuffix('_backward')}_backward"):
-                if node.kind == "rnn":
-                    parts: Gradients = recurrence.gradient(
-                        backward, bundles[position], y, *operands
-                    )
+                if node.kind in _OF_BUNDLES:
+                    parts = _OF_BUNDLES[node.kind](backward, bundles[position], y, *operands)
                 else:
                     parts = RULES[node.kind](gradients[position], y, *operands)
                 for operand, part in zip(operands, parts, strict=True):

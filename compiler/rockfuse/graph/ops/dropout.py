@@ -7,7 +7,7 @@ import numpy as np
 from rockfuse.graph.graph import Graph
 from rockfuse.graph.operation import operation
 from rockfuse.graph.ops.arithmetic import where
-from rockfuse.graph.primitives import elementwise, iota, size_of, view
+from rockfuse.graph.primitives import convert, elementwise, iota, size_of, view
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import Shape, product, volume
 from rockfuse_dialects.transforms import Unmerge
@@ -36,6 +36,11 @@ def dropout2d(
 def uniform(like: Tensor) -> Tensor:
     """float32 values in [0, 1)."""
     return (elementwise("shift_right", _draw(like, like.shape), 40) + 2**23).float() * 2.0**-24
+
+
+def row_seeds(beside: Tensor, shape: Shape) -> Tensor:
+    """Uniform int32 values, from each of which attention derives the mask of a row."""
+    return convert(elementwise("shift_right", _draw(beside, shape), 32), dtypes.INT32)
 
 
 def _dropped(x: Tensor, shape: Shape, p: float, training: bool) -> Tensor:

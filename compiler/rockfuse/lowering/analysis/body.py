@@ -20,13 +20,14 @@ ALIASED = "aliased"
 
 @dataclass(frozen=True)
 class Body:
-    """One GEMM, one rnn, or any number of reductions of one shape, and the stores that follow."""
+    """One GEMM, rnn or attention, or any reductions of one shape, and the stores that follow."""
 
     function: ir.OpView
     gemm: ir.OpView | None
     rnn: ir.OpView | None
     reductions: list[ir.OpView]
     stores: list[ir.OpView]
+    attention: ir.OpView | None = None
 
     @staticmethod
     def of(function: ir.OpView) -> Body:
@@ -34,13 +35,16 @@ class Body:
             return [op for op in function.regions[0].blocks[0] if rock.name_of(op) == name]
 
         gemm, rnn = (next(iter(named(name)), None) for name in ("rock.gemm", "rock.rnn"))
-        return Body(function, gemm, rnn, named("rock.reduce"), named("rock.store"))
+        attention = next(iter(named("rock.attention")), None)
+        return Body(function, gemm, rnn, named("rock.reduce"), named("rock.store"), attention)
 
     @property
     def kind(self) -> str:
         """Which of the kernels emits it. Elementwise work is a reduction of no axes."""
         if rock.producer(self.stores[0].operands[0]) in rock.SCATTERS:
             return "scatter"
+        if self.attention is not None:
+            return "attention"
         return "rnn" if self.rnn is not None else "reduce" if self.gemm is None else "gemm"
 
     @property
@@ -51,7 +55,7 @@ class Body:
     @property
     def multiplier(self) -> ir.OpView | None:
         """The op that uses the chip's multiply instruction, and has a `precision`."""
-        return self.rnn if self.gemm is None else self.gemm
+        return next((op for op in (self.gemm, self.rnn, self.attention) if op is not None), None)
 
     @property
     def space(self) -> Shape:
@@ -79,7 +83,7 @@ class Body:
         return list(dict.fromkeys(read for pair in pairs for read in access.loads(*pair, only)))
 
     def reads_only_where_it_writes(self, source: ir.Value, destination: ir.Value) -> bool:
-        if self.rnn is not None:
+        if self.rnn is not None or self.attention is not None:
             return False
         for root in filter(None, [self.gemm, *self.reductions]):
             if any(access.loads(it, access.axes(shape_of(it)), source) for it in root.operands):

@@ -40,6 +40,8 @@ _MIN_REPEATS = 1.5
 _WIDELY_SPREAD, _MIN_SPREAD_FACTOR = 1 << 26, 64
 # The kernels of a concat's parts compute it, as they store those side by side.
 _ALSO_COMPUTING = ("rock.gather", "rock.concat")
+# Roots with several results, each with a space of its own.
+_BUNDLES = ("rock.rnn", "rock.attention")
 
 
 @dataclass(eq=False)
@@ -113,7 +115,7 @@ def small_class(value: ir.Value) -> int | None:
 
 
 def is_root(op: ir.OpView) -> bool:
-    return rock.name_of(op) in (*rock.SCATTERS, "rock.gemm", "rock.reduce", "rock.rnn")
+    return rock.name_of(op) in (*rock.SCATTERS, "rock.gemm", "rock.reduce", *_BUNDLES)
 
 
 def computes(op: ir.OpView) -> bool:
@@ -134,6 +136,11 @@ class _Fusion:
             if rock.name_of(op) in ("rock.gemm", "rock.rnn", *_ALSO_COMPUTING, *rock.SINKS)
             for operand in op.operands
         }
+        # An attention evaluates its mask and its rows' numbers as it reads them.
+        for op in (op for op in block if rock.name_of(op) == "rock.attention"):
+            operands = rock.attention_of(op)[1]
+            matrices = filter(None, (*operands[:3], operands.output_gradient))
+            self._must_store |= {rock.split_view(matrix)[0] for matrix in matrices}
         self._members: dict[ir.Value, _Membership] = {}
         # The number of the latest group that each value depends on.
         self._latest: dict[ir.Value, int] = {}
@@ -152,7 +159,7 @@ class _Fusion:
             return
         if rock.name_of(op) == "rock.reduce":
             self._place_reduction(value, latest)
-        elif rock.name_of(op) == "rock.rnn":
+        elif rock.name_of(op) in _BUNDLES:
             first = self._members.get(op.results[0])
             self._start(value, first.group if first else None)
             self._members[value] = replace(self._members[value], anchor=value)

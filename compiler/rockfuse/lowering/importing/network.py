@@ -16,6 +16,7 @@ from rockfuse.lowering.importing.bins import bin_sums
 from rockfuse.lowering.importing.elementwise import convert, elementwise
 from rockfuse.lowering.rewriting import CONDITIONS, MAIN
 from rockfuse_dialects import attributes, rock
+from rockfuse_dialects.attention import in_slots
 from rockfuse_dialects.attributes import element_of, tensor_type
 from rockfuse_dialects.rnn import Rnn
 from rockfuse_dialects.sizes import Shape, round_up, volume
@@ -94,6 +95,14 @@ def _node(node: Node, operands: Sequence[ir.Value]) -> ir.Value:
             return rock.splat(settings["number"], node.shape, element)
         case "rnn":
             return _rnn(settings["recurrence"], settings["results"], operands).op.results
+        case "attention":
+            return rock.attention(
+                in_slots(operands, settings["slots"]),
+                [tensor_type(shape, SPELLINGS[dtype].mlir) for shape, dtype in settings["results"]],
+                direction=settings["direction"],
+                attention=settings["attention"],
+                fp16_alt=settings["direction"] != "forward",
+            )
         case "result":
             return operands[0][settings["number"]]
         case "iota" | "size" | "gather" | "product":

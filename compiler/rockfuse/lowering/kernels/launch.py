@@ -24,3 +24,5 @@ class Launch:
     emit: Callable[[KernelBuilder, Buffers], None]
     cooperative: bool = False
     rounds: Size = 0
+    # If set, so many workgroups must fit on a compute unit, which limits their registers.
+    occupancy: int = 0

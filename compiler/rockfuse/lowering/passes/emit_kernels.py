@@ -11,7 +11,9 @@ from rockfuse.lowering.emit import lds
 from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.lowering.emit.memory import GLOBAL, LDS, Buffer, pointer_type
 from rockfuse.lowering.emit.values import Value, type_of
+from rockfuse.lowering.kernels.attention import kernel as attention
 from rockfuse.lowering.kernels.gemm import kernel as gemm
+from rockfuse.lowering.kernels.launch import Launch
 from rockfuse.lowering.kernels.reduce import kernel as reduce
 from rockfuse.lowering.kernels.rnn import kernel as rnn
 from rockfuse.lowering.kernels.scatter import kernel as scatter
@@ -35,6 +37,7 @@ _LAUNCHES = {
     "rnn": rnn.launch,
     "reduce": reduce.launch,
     "scatter": scatter.launch,
+    "attention": attention.launch,
 }
 
 
@@ -52,7 +55,7 @@ def _emit(body: Body, chip: Chip) -> dict[str, object]:
     """Emits the kernel, and returns what a launch needs to know."""
     function, launch = body.function, _LAUNCHES[body.kind](body, chip)
     arguments = list(body_of(function).arguments)
-    device_function = _declare(body, chip, launch.threads)
+    device_function = _declare(body, chip, launch)
     entry = device_function.add_entry_block()
     kernel = KernelBuilder(entry, chip, launch.threads)
     with ir.InsertionPoint(entry):
@@ -99,15 +102,15 @@ def _ahead_of_memory(end: ir.InsertionPoint) -> ir.InsertionPoint:
     return next(map(ir.InsertionPoint, others), end)
 
 
-def _declare(body: Body, chip: Chip, threads: int) -> gpu.GPUFuncOp:
+def _declare(body: Body, chip: Chip, launch: Launch) -> gpu.GPUFuncOp:
     pointers = [pointer_type(GLOBAL)] * len(body_of(body.function).arguments)
     function = gpu.GPUFuncOp(
         ir.FunctionType.get(pointers, []),
         attributes.get(body.function, "sym_name"),
         kernel=True,
-        known_block_size=[threads, 1, 1],
+        known_block_size=[launch.threads, 1, 1],
     )
-    target_for(chip).annotate(function)
+    target_for(chip).annotate(function, launch.occupancy)
     return function
 
 

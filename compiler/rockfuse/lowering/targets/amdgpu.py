@@ -20,7 +20,7 @@ _MODULE_FLAGS = '!llvm.module.flags = !{!0}\n!0 = !{i32 1, !"amdhsa_code_object_
 class AmdGpu(Target):
     dynamic_lds = False
 
-    def annotate(self, function: ir.OpView) -> None:
+    def annotate(self, function: ir.OpView, occupancy: int) -> None:
         # Room for two waves on a SIMD also keeps MFMA's accumulators in ordinary registers.
         function.attributes["rocdl.waves_per_eu"] = ir.IntegerAttr.get(type_of("i32"), 2)
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from mlir import ir
+
+from rockfuse.lowering.emit.values import type_of
 from rockfuse.lowering.targets import codegen
 from rockfuse.lowering.targets.target import TO_LLVM, MachineCode, Target
 from rockfuse_runtime.program import Resources
@@ -9,6 +12,10 @@ from rockfuse_runtime.program import Resources
 
 class NvPtx(Target):
     dynamic_lds = True
+
+    def annotate(self, function: ir.OpView, occupancy: int) -> None:
+        if occupancy:
+            function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(type_of("i32"), occupancy)
 
     def lowering(self) -> str:
         return f"{TO_LLVM},convert-gpu-to-nvvm{{index-bitwidth=32}},convert-nvvm-to-llvm"

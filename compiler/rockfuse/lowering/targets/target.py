@@ -34,5 +34,5 @@ class Target(ABC):
     @abstractmethod
     def machine_code(self, llvm_ir: str, lds_bytes: int) -> MachineCode: ...
 
-    def annotate(self, function: ir.OpView) -> None:  # noqa: B027
+    def annotate(self, function: ir.OpView, occupancy: int) -> None:  # noqa: B027
         """Adds the vendor's attributes to a `gpu.func`."""

@@ -16,7 +16,7 @@ from rockfuse_dialects.verifier import VerificationError
 from rockfuse_runtime import Error
 
 # The attribute that the `solved` stage gives each of these ops.
-_SOLVED = {"rock.gemm": "precision", "rock.rnn": "config"}
+_SOLVED = {"rock.gemm": "precision", "rock.rnn": "config", "rock.attention": "precision"}
 # How release 0.1 wrote an open size.
 _FIRST_SYMBOLS = re.compile(r'\{max = (\d+) : i64, scale = (\d+) : i64, symbol = ("[^"]*")\}')
 
