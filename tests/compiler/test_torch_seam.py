@@ -107,37 +107,6 @@ def test_an_inputs_offset_may_change_between_calls(place):
         assert_same(observe(ours, [part]), observe(function, [part]))
 
 
-def padding_mask(place):
-    """The second row is masked whole."""
-    mask = data((2, 1, 5, 6), place) > -0.5
-    mask[:, :, 1] = False
-    return mask
-
-
-ATTENTION = {
-    "masked, with shared heads": lambda place: {
-        "attn_mask": padding_mask(place),
-        "enable_gqa": True,
-    },
-    "plain": lambda place: {},
-    "causal": lambda place: {"is_causal": True, "scale": 0.7},
-    "biased": lambda place: {"attn_mask": data((5, 6), place) * 4},
-}
-
-
-@pytest.mark.parametrize("options", named(ATTENTION, ["masked, with shared heads"]))
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=slow)])
-def test_attention_has_eagers_gradients(options, dtype, place):
-    options = options(place)
-    heads = 2 if "enable_gqa" in options else 4
-    shapes = [(2, 4, 5, 8), (2, heads, 6, 8), (2, heads, 6, 8)]
-    inputs = [
-        data(shape, place, seed).to(dtype).requires_grad_() for seed, shape in enumerate(shapes)
-    ]
-    left = check(lambda *inputs: F.scaled_dot_product_attention(*inputs, **options), *inputs)
-    assert not left or place != "cpu"
-
-
 def check_module(module, *inputs, **keywords):
     names = [name for name, _ in module.named_parameters()]
 

@@ -18,6 +18,7 @@ from rockfuse.torch.aten.windows import PLACES_OF_MAXIMA
 from rockfuse.torch.bounds import Bounds
 from rockfuse.torch.runner import Settings
 from rockfuse.torch.schedule import Schedule
+from rockfuse.torch.tracing.attention import math_kept_whole
 
 
 def compile_graph(
@@ -43,7 +44,7 @@ def compile_graph(
     ]
     overlaps = any(y.requires_grad and fakes.may_overlap(y) for y in fakes.tensors_in(outputs))
     tangents = config.patch({"guess_tangent_strides_as_outputs": False} if overlaps else {})
-    with resampling.kept_whole(), tangents:
+    with resampling.kept_whole(), math_kept_whole(), tangents:
         return aot_autograd(
             fw_compiler=compiler,
             inference_compiler=partial(compiler, warns=True),

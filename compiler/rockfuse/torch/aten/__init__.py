@@ -12,7 +12,15 @@ import torch
 from torch import fx
 
 from rockfuse.graph.tensor import Tensor
-from rockfuse.torch.aten import arithmetic, factories, resampling, shapes, strided, windows
+from rockfuse.torch.aten import (
+    arithmetic,
+    attention,
+    factories,
+    resampling,
+    shapes,
+    strided,
+    windows,
+)
 from rockfuse.torch.aten.targets import is_view, name_of
 
 __all__ = ["apply", "has", "is_view", "name_of", "overloads"]
@@ -22,8 +30,10 @@ _NAMES = {*_OPS, *factories.OPS, *resampling.OPS, *strided.OPS}
 
 
 def has(target: object) -> bool:
-    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
+    if not isinstance(target, torch._ops.OpOverload):
         return False
+    if target.namespace != "aten":
+        return target.namespace == "rockfuse" and name_of(target) in attention.OPS
     reinterprets = target == torch.ops.aten.view.dtype
     return name_of(target) in _NAMES and not target._schema.is_mutable and not reinterprets
 
@@ -47,4 +57,4 @@ def apply(
         return resampling.OPS[name](node.args[0].meta["val"], *arguments, **keywords)
     if name in strided.OPS:
         return strided.OPS[name](node, like, *arguments, **keywords)
-    return _OPS[name](*arguments, **keywords)
+    return (attention.OPS.get(name) or _OPS[name])(*arguments, **keywords)

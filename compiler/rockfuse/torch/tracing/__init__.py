@@ -9,7 +9,7 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from rockfuse.torch import aten
-from rockfuse.torch.tracing import pairs
+from rockfuse.torch.tracing import attention, pairs, transformers
 from rockfuse.torch.tracing.results import Rule, as_in_eager
 
 # Not in PyTorch's core set, or in it but without a converter of ours.
@@ -26,5 +26,6 @@ _ALSO_DECOMPOSED = """_log_softmax_backward_data _native_batch_norm_legit
 def decompositions() -> dict[Any, Rule]:
     packets = (getattr(torch.ops.aten, name, None) for name in _ALSO_DECOMPOSED.split())
     rules = {**core_aten_decompositions(), **get_decompositions(list(filter(None, packets)))}
-    rules |= pairs.RULES | dict.fromkeys(aten.overloads())
+    rules |= attention.RULES | transformers.RULES | pairs.RULES
+    rules |= dict.fromkeys(aten.overloads())
     return {op: partial(as_in_eager, op, rule) for op, rule in rules.items()}

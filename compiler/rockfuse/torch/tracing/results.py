@@ -23,6 +23,7 @@ Rule = Callable[..., Any]
 
 # These are costly, and like batch norm on a GPU would start a vendor's library.
 _PRODUCTS = {"convolution", "convolution_backward", "mm", "addmm", "bmm", "baddbmm"}
+_PRODUCTS |= {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
 
 # Nobody sees the strides of a rule's inner steps.
 _within_rule = ContextVar("within_rule", default=False)
