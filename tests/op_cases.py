@@ -54,6 +54,9 @@ LOW = {
     "addr": call("addr", M, (6,), (5,), beta=3),
     "addbmm": call("addbmm", (3, 5), (2, 3, 4), (2, 4, 5), alpha=0.5),
     "baddbmm": call("baddbmm", (1, 5), (2, 3, 4), (2, 4, 5), beta=2),
+    "scaled_dot_product_attention": call(
+        "scaled_dot_product_attention", (2, 3, 4), (2, 5, 4), (2, 5, 6)
+    ),
     "chain_matmul": call("chain_matmul", (9, 2), (2, 8), (8, 3), (3, 4)),
     "lstm_cell": (lambda o, c, x, h, *w: o.lstm_cell(x, (h, c), *w), (3, 5), *CELL(4)),
     "gru_cell": call("gru_cell", *CELL(3)),

@@ -200,7 +200,8 @@ def samples(op, dtype):
 
 def _is_deterministic(sample):
     drops = sample.keywords.get("training", True) and 0 < sample.keywords.get("p", 0.5) < 1
-    return not (sample.name.startswith("dropout") and drops)
+    drops = (sample.name.startswith("dropout") and drops) or sample.keywords.get("dropout_p")
+    return not drops
 
 
 def mistakes(op):

@@ -15,7 +15,7 @@ from rockfuse.lowering.rewriting import before, canonicalize, main_of, replace, 
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of, tensor_type
 from rockfuse_dialects.sizes import typical, typical_volume
-from rockfuse_dialects.transforms import Merge, Permute, Unmerge, View
+from rockfuse_dialects.transforms import Permute, View
 
 # How far to look along an axis for the next pixel.
 _MAX_REPEATS = 32
@@ -88,26 +88,9 @@ def _order_attention(op: ir.OpView) -> None:
     for number, model in enumerate(models):
         strides = rock.split_view(model)[1].strides
         order = Permute((*_by_stride(range(len(strides) - 1), strides), len(strides) - 1))
-        own = View(shape_of(results[number]), (order,))
-        output, view = _output_of(op.results[number]) or (None, own)
-        stored, back = rock.copy(rock.transform(results[number], *view.chain)), view.inverse()
-        assert back is not None
-        results[number] = rock.transform(stored, *back.chain)
-        if output is not None:
-            output.replace_all_uses_with(stored)
+        stored = rock.copy(rock.transform(results[number], order))
+        results[number] = rock.transform(stored, order.undo())
     replace_results(op, results)
-
-
-def _output_of(value: ir.Value) -> tuple[ir.Value, View] | None:
-    """A program's output that has all of `value`, and can be its place in memory."""
-    views = [use.owner.result for use in value.uses if rock.name_of(use.owner) == "rock.transform"]
-    for seen in (value, *views):
-        view = rock.split_view(seen)[1]
-        if all(isinstance(link, Permute | Merge | Unmerge) for link in view.chain):
-            for user in (use.owner for use in seen.uses):
-                if rock.name_of(user) == "rock.copy" and rock.is_output(user.result):
-                    return user.result, view
-    return None
 
 
 def _reorder_reduction(op: ir.OpView) -> tuple[Permute, ir.Value]:
