@@ -33,9 +33,6 @@ class BlockDiagonal(PixelBlocks):
             return "needs several narrow groups"
         return ImplicitGemm.obstacle(self, convolution)
 
-    def drawback(self, convolution: Convolution) -> str:
-        return "would multiply little but zeros" if 1 in convolution.widths else ""
-
     def seconds(self, convolution: Convolution) -> float:
         count = self._best_count(convolution)
         return super().seconds(_merged(convolution, count))

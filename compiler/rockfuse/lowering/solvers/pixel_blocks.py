@@ -26,8 +26,10 @@ from rockfuse_dialects.transforms import Embed
 Block = tuple[int, ...]
 
 _SIDES, _MAX_PIXELS, _MAX_FILTERS, _MAX_COLUMNS = (1, 2, 4), 4, 64, 128
-# By the cost model, which does not know that the masks and the epilogue take longer.
-_MIN_GAIN = 1.15
+# By the cost model. On an H100, dense layers gained more than it says, wherever it said this much.
+_MIN_GAIN = 1.04
+# Groups gained less than it says.
+_MIN_GAIN_OF_GROUPS = 1.15
 
 
 class PixelBlocks(ImplicitGemm):
@@ -41,6 +43,10 @@ class PixelBlocks(ImplicitGemm):
                 f"needs windows that overlap at a stride of 1, and at most {_MAX_FILTERS} filters"
             )
         return super().obstacle(convolution)
+
+    def drawback(self, convolution: Convolution) -> str:
+        is_depthwise = convolution.groups > 1 and 1 in convolution.widths
+        return "would multiply little but zeros" if is_depthwise else ""
 
     def seconds(self, convolution: Convolution) -> float:
         memory = cost.memory_seconds(convolution.nbytes, convolution.options.chip)
@@ -100,7 +106,8 @@ class PixelBlocks(ImplicitGemm):
         problem = replace(wide, direction="rock.conv", w=w, y=y).as_gemm(self.precision(conv))
         seconds = config_space(chip).best_seconds(problem, split=True)
         seconds = max(seconds, cost.memory_seconds(conv.nbytes, chip)) + cost.LAUNCH_SECONDS
-        return seconds * (_MIN_GAIN if max(block) > 1 else 1)
+        margin = _MIN_GAIN if conv.groups == 1 else _MIN_GAIN_OF_GROUPS
+        return seconds * (margin if max(block) > 1 else 1)
 
 
 def blocks_of(conv: Convolution) -> list[Block]:
