@@ -160,7 +160,7 @@ def test_index_put_on_any_axes(accumulates):
 @pytest.mark.parametrize("deterministic", [pytest.param(True, marks=slow), False])
 def test_open_sizes(one_target, deterministic):
     batch, length = rf.Dim("batch", 100, min=0, typical=2), rf.Dim("length", 2**30, min=0)
-    count, g = rf.Dim("count", 2**20, typical=50), rf.Graph()
+    count, g = rf.Dim("count", 2**20, typical=300), rf.Graph()
     x, source = g.input("x", (batch, count, 4)), g.input("source", (batch, length, 4))
     index = g.input("index", (batch, length, 1), "int32").expand(*source.shape)
     g.output("sums", rf.scatter_add(x, 1, index, source))

@@ -192,6 +192,7 @@ def all_cases() -> Iterator[Case]:
     yield GraphCase("reductions", networks.reductions)
     yield GraphCase("split reduction", networks.long_reduction)
     yield GraphCase("gather and scatter", networks.gather_and_scatter)
+    yield GraphCase("sorted and atomic scatters", networks.sorted_and_atomic_scatters)
     # A second call shows whether the first has left its barriers and its scratch fit for use.
     for strategy in ("batch", "grid", "step"):
         yield GraphCase(f"rnn {strategy}", partial(networks.lstm, strategy=strategy), (1, 1))

@@ -61,6 +61,14 @@ def gather_and_scatter(g: rf.Graph) -> None:
     g.output("dtable", rf.grad(y, table, g.input("dy", y.shape))[0])
 
 
+def sorted_and_atomic_scatters(g: rf.Graph) -> None:
+    """Large enough that no result looks through all terms."""
+    high, low = (g.input(name, (3000,), "int64") for name in ("high", "low"))
+    x, values, rows = g.input("x", (400, 8)), g.input("values", (3000, 8)), high * 37 + low
+    g.output("sums", rf.index_put(x, [rows], values, accumulate=True))
+    g.output("last", rf.index_put(g.input("long", (2000, 8)), [rows], values))
+
+
 def lstm(g: rf.Graph, strategy: str, hidden: int = 64, backward: bool = False) -> None:
     x = g.input("x", (5, 3, 16), "float16")
     weights = {

@@ -41,6 +41,8 @@ _POSITION_BITS = 31
 _RUNS = (32, 32, 64)
 # Filling and reading a mostly empty result costs more than a sort, if its rows are so wide.
 _WIDE_ROW = 32
+# Atomics on fewer results take turns for longer than a sort takes, on an H100.
+_MIN_ATOMIC_RESULTS = 512
 # Each kind's op on integers, and on floats.
 _COMBINE = {
     "sum": ("addi", "addf"),
@@ -94,7 +96,9 @@ def _may_use_atomics(scatter: _Scatter, options: Options) -> bool:
         return scatter.kind != "prod" and not is_float(scatter.wide)
     if options.deterministic or (is_float(scatter.wide) and not options.chip.has_float_atomics):
         return False
-    _, count, width = map(typical, scatter.shape)
+    batch, count, width = map(typical, scatter.shape)
+    if batch * count * width < _MIN_ATOMIC_RESULTS:
+        return False
     return width < _WIDE_ROW or count <= 2 * typical(scatter.length)
 
 
