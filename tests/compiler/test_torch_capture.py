@@ -54,7 +54,8 @@ def test_a_size_past_the_bound_and_a_graph_that_outlives_its_bound(gpu):
     function = lambda x: (x @ x.T.contiguous()[:, :1]).softmax(0)  # noqa: E731
     ours = compiled(function, dynamic=True, options={"max_size": 8})
     small, large = torch.randn(4, 6, device=gpu), torch.randn(20, 6, device=gpu)
-    ours(small)
+    # Past the bound PyTorch runs it, and cannot start its BLAS library during a capture.
+    ours(small), function(small)
     first = captured(ours, small)
     with pytest.warns(UserWarning, match="during a capture"):
         assert_replays(*captured(ours, large), function, large)

@@ -1,6 +1,6 @@
 // Each part must be refused with its message. tests/dialects has the messages on shapes.
 
-// expected-error: rock.gemm: unknown attribute 'fp16_altt'; it may have: fp16_alt, 
+// expected-error: rock.gemm: unknown attribute 'fp16_altt'; it may have: blocks, fp16_alt, 
 !square = tensor<1x8x8xf16>
 func.func @main(%a: !square) {
   %0 = "rock.gemm"(%a, %a) {fp16_altt = "banana"} : (!square, !square) -> !square
