@@ -1,6 +1,7 @@
 """Times one program with open sizes beside programs that were compiled for each size.
 
-All are f16 at a batch of 1, and come from one ONNX export. Inductor gets channels last.
+All are f16 at a batch of 1, and come from one ONNX export. Inductor gets channels last, and the
+vendor library's untuned algorithms, since tuning would stall it for seconds at each new size.
 """
 
 from __future__ import annotations
@@ -122,8 +123,7 @@ def measure(name: str, folder: Path, args: argparse.Namespace) -> None:
     for sizes, (static, _) in zip(case.sizes[:: args.every], statics, strict=True):
         x = example(case, sizes)
         first, *later = (call_seconds(model, x) for _ in range(5))
-        with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
-            expected = exact(x.float())
+        expected = exact(x.float())
         both = (model, rf.load(static))
         ours, theirs = (checked_seconds(each, x, expected) for each in both)
         speeds.append(theirs / ours)
@@ -156,6 +156,7 @@ def main() -> None:
     parser.add_argument("--kernels", action="store_true", help="also time each kernel")
     args = parser.parse_args()
     peer.prepare()
+    torch.backends.cudnn.benchmark = False
     peer.start_workers()
     with tempfile.TemporaryDirectory() as folder:
         for name in args.cases:

@@ -52,7 +52,8 @@ def loss_of(image: torch.Tensor, labels: torch.Tensor, parameters: Tensors) -> t
 
 def gradients(inputs: Tensors, weights: resnet.Weights, dtype: torch.dtype) -> Tensors:
     parameters = on_gpu(weights, dtype)
-    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+    # As `deterministic`, the untuned algorithms are not kept for the calls that are timed.
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         (loss_of(inputs["image"].to(dtype), inputs["labels"], parameters) * LOSS_SCALE).backward()
     return {name: it.grad / LOSS_SCALE for name, it in parameters.items() if it.requires_grad}
 
