@@ -145,6 +145,7 @@ class _Fusion:
         # The number of the latest group that each value depends on.
         self._latest: dict[ir.Value, int] = {}
         self._siblings: dict[tuple[object, ...], Group] = {}
+        self._of_inputs: set[ir.Value] = set()
         self._moments: dict[tuple[object, ...], Group] = {}
         for value in self._values:
             self._place(value)
@@ -294,11 +295,17 @@ class _Fusion:
         return again.impossible or demand.readers * source_bytes > _STORING_MARGIN * storing
 
     def _start_late(self, value: ir.Value, again: _Rematerialization) -> None:
-        """Values that need only inputs, such as batch norms' scales, go together."""
-        of_inputs = all(rock.producer(buffer) in rock.SOURCES for buffer in again.buffers)
-        if of_inputs and not again.impossible:
+        """Values that need only inputs, such as batch norms' scales, go together.
+
+        So does one that needs one of them too, as the shift needs the scale.
+        """
+        made = [buffer for buffer in again.buffers if rock.producer(buffer) not in rock.SOURCES]
+        if not made and not again.impossible:
             self._start_among_copies(value, "of inputs", is_preparation=True)
             self._members[value].group.ops += 1
+            self._of_inputs.add(value)
+        elif len(made) == 1 and made[0] in self._of_inputs and not again.impossible:
+            self._start(value, self._group_of(made[0]) if made[0].type == value.type else None)
         else:
             self._start(value)
 
