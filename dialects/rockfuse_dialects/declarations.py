@@ -107,6 +107,11 @@ OPS: Declarations = {
         "axes": Declared(Count, "how many of the last axes are combined"),
         "sparse": Declared(bool, "the source is a selection that mostly gives zero"),
         "is_split": Declared(bool, "belongs to a split that follows the call, so is not split"),
+        "regroups": Declared(
+            Count,
+            "it sums parts of a GEMM's rows, and terms may move within each run of so many parts; "
+            "within all of them if 0",
+        ),
         "untiled": Declared(bool, "one thread forms each result, a term at a time"),
     },
     "rock.rnn": {
@@ -135,5 +140,8 @@ OPS: Declarations = {
         "signals": Declared(bool, "counters that start at zero, which nothing else overwrites"),
     },
     "rock.alternative": {"when": Declared(tuple[dict[str, Any], ...], "conditions, all to hold")},
-    "rock.store": {"space": Declared(Chain, "views the value as the kernel iterates over it")},
+    "rock.store": {
+        "space": Declared(Chain, "views the value as the kernel iterates over it"),
+        "terms": Declared(bool, "its space is that of the reductions' terms, not of their results"),
+    },
 }

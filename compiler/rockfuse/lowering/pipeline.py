@@ -19,6 +19,7 @@ from rockfuse.lowering.passes.expand_math import expand_math
 from rockfuse.lowering.passes.expand_scatters import expand_scatters
 from rockfuse.lowering.passes.lower_to_llvm import lower_to_llvm
 from rockfuse.lowering.passes.mark_reuse import mark_reuse
+from rockfuse.lowering.passes.merge_kernels import merge_kernels
 from rockfuse.lowering.passes.order_launches import order_launches
 from rockfuse.lowering.passes.outline_kernels import outline_kernels
 from rockfuse.lowering.passes.pack_weights import pack_weights
@@ -45,9 +46,16 @@ def program_stages(choices: Mapping[Key, Choice]) -> Stages:
         "rock": [],
         "arranged": [choose_layouts, apply_choices],
         "solved": [apply_solvers, expand_scatters, plan_recurrences, plan_attention, pack_weights],
-        "split": [split_k, split_attention, split_reductions, reuse_outputs, place_concats],
+        "split": [
+            split_k,
+            split_attention,
+            split_reductions,
+            reuse_outputs,
+            place_concats,
+        ],
         "fused": [
             outline_kernels,
+            merge_kernels,
             order_launches,
             add_fill_kernels,
             mark_reuse,

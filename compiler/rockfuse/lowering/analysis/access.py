@@ -203,9 +203,13 @@ def axes(shape: Shape) -> Coordinates:
 
 def stored_access(value: ir.Value, coordinates: Coordinates) -> Access:
     """The access to `value`, were the tensor under its views in memory."""
-    view = rock.split_view(value)[1]
+    return through(rock.split_view(value)[1], coordinates, element_of(value))
+
+
+def through(view: View, coordinates: Coordinates, element: str) -> Access:
+    """The access to a row-major tensor under a view."""
     lower, guards = locate(view, coordinates, ())
-    return Access(linearize(lower, view.source), guards, element_of(value))
+    return Access(linearize(lower, view.source), guards, element)
 
 
 def loads(value: ir.Value, coordinates: Coordinates, only: ir.Value | None = None) -> list[Access]:

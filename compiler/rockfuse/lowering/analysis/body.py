@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from mlir import ir
 
@@ -12,7 +13,7 @@ from rockfuse.lowering.analysis.access import Access
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.sizes import Shape
-from rockfuse_dialects.transforms import Coordinates, linearize
+from rockfuse_dialects.transforms import Coordinates
 
 # The attribute of a kernel that lists the arguments whose memory may change in other ways.
 ALIASED = "aliased"
@@ -20,7 +21,10 @@ ALIASED = "aliased"
 
 @dataclass(frozen=True)
 class Body:
-    """One GEMM, rnn or attention, or any reductions of one shape, and the stores that follow."""
+    """One GEMM, rnn or attention, or any reductions of one shape, and the stores that follow.
+
+    Reductions may build on one another's totals. Beside a GEMM, they take its results.
+    """
 
     function: ir.OpView
     gemm: ir.OpView | None
@@ -57,10 +61,28 @@ class Body:
         """The op that uses the chip's multiply instruction, and has a `precision`."""
         return next((op for op in (self.gemm, self.rnn, self.attention) if op is not None), None)
 
+    @cached_property
+    def term_stores(self) -> list[ir.OpView]:
+        """Those of a reduction kernel that write a value for each term."""
+        return [store for store in self.stores if attributes.get(store, "terms")]
+
+    @cached_property
+    def statistics(self) -> list[ir.OpView]:
+        """The stores of a GEMM's kernel that write what it has reduced of its results."""
+        reduced = {op.result for op in self.reductions if self.gemm is not None}
+        return [store for store in self.stores if store.operands[0] in reduced]
+
+    @cached_property
+    def result_stores(self) -> list[ir.OpView]:
+        """The others, which write a value for each place in `space`."""
+        return [it for it in self.stores if it not in self.term_stores + self.statistics]
+
     @property
     def space(self) -> Shape:
         """The shape of the results that the kernel iterates over."""
-        return rock.space_of(self.stores[0]).shape
+        if not self.result_stores:
+            return shape_of(self.reductions[0].result)
+        return rock.space_of(self.result_stores[0]).shape
 
     @property
     def reduced(self) -> Shape:
@@ -69,21 +91,14 @@ class Body:
         )
 
     def writes(self, at: Coordinates) -> list[Access]:
-        writes = []
-        for store in self.stores:
-            space = rock.space_of(store)
-            lower, guards = access.locate(space, at, ())
-            writes.append(
-                Access(linearize(lower, space.source), guards, element_of(store.operands[0]))
-            )
-        return writes
+        return [write_of(store, at) for store in self.result_stores]
 
     def epilogue_reads(self, at: Coordinates, only: ir.Value | None = None) -> list[Access]:
-        pairs = ((store.operands[0], rock.space_of(store).locate(at)[0]) for store in self.stores)
-        return list(dict.fromkeys(read for pair in pairs for read in access.loads(*pair, only)))
+        reads = (read for store in self.result_stores for read in reads_of(store, at, only))
+        return list(dict.fromkeys(reads))
 
     def reads_only_where_it_writes(self, source: ir.Value, destination: ir.Value) -> bool:
-        if self.rnn is not None or self.attention is not None:
+        if self.rnn is not None or self.attention is not None or self.term_stores:
             return False
         for root in filter(None, [self.gemm, *self.reductions]):
             if any(access.loads(it, access.axes(shape_of(it)), source) for it in root.operands):
@@ -93,6 +108,18 @@ class Body:
         return not write.guards and all(
             read.offset == write.offset for read in self.epilogue_reads(at, source)
         )
+
+
+def stored_values(stores: Iterable[ir.OpView]) -> set[ir.Value]:
+    return {rock.split_view(store.operands[0])[0] for store in stores}
+
+
+def write_of(store: ir.OpView, at: Coordinates) -> Access:
+    return access.through(rock.space_of(store), at, element_of(store.operands[0]))
+
+
+def reads_of(store: ir.OpView, at: Coordinates, only: ir.Value | None = None) -> list[Access]:
+    return access.loads(store.operands[0], rock.space_of(store).locate(at)[0], only)
 
 
 def mark_aliased(function: ir.OpView, places: Iterable[int]) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from mlir import ir
 
@@ -36,7 +36,7 @@ class Tensors:
     """The tensors of a kernel, as seen by one thread for one thread tile.
 
     `computed` gives the thread tile of each product or sum. Fusion has made sure that an epilogue
-    reads those only at its own place.
+    reads those only at its own place. The `rounded` values have no more digits than in memory.
     """
 
     def __init__(
@@ -45,10 +45,19 @@ class Tensors:
         buffers: Mapping[ir.Value, Buffer],
         thread_tile: ThreadTile,
         computed: Mapping[ir.Value, Value] | None = None,
+        rounded: Collection[ir.Value] = (),
     ) -> None:
         self.kernel, self.buffers, self.thread_tile = kernel, buffers, thread_tile
-        self._computed = computed or {}
+        self._computed, self._rounded = dict(computed or {}), rounded
+        self._loaded: dict[tuple[Buffer, Index, frozenset[Index]], Value] = {}
         self._known: dict[tuple[ir.Value, Coordinates, Guards], Value] = {}
+
+    def provide(self, computed: Mapping[ir.Value, Value]) -> None:
+        self._computed |= computed
+
+    def anew(self) -> Tensors:
+        """The same with nothing read yet, for a branch or a loop, whose values stay inside it."""
+        return Tensors(self.kernel, self.buffers, self.thread_tile, self._computed, self._rounded)
 
     def read(
         self, value: ir.Value, at: Coordinates, fill: float, outside: Guards, unused: Guards = ()
@@ -79,18 +88,20 @@ class Tensors:
         self, value: ir.Value, coordinates: Coordinates, guards: Guards, paddings: list[Padding]
     ) -> Value:
         base, view = rock.split_view(value)
-        if base in self._computed:
-            return self._computed[base]
         coordinates, passed = view.locate(coordinates)
         paddings = paddings + passed
         if base in self.buffers:
             guards = access.needed(guards, coordinates, shape_of(base))
         guards += tuple(guard for padding in paddings for guard in padding.guards)
         if (base, coordinates, guards) not in self._known:
-            self._known[base, coordinates, guards] = self._evaluate(base, coordinates, guards)
+            result = self._evaluate(base, coordinates, guards)
+            rounds = base in self._rounded
+            self._known[base, coordinates, guards] = (
+                result.astype(element_of(base)) if rounds else result
+            )
         result = self._known[base, coordinates, guards]
         # A masked load gives zeros already. A prologue's f(0) need not be zero.
-        zeroed = base in self.buffers
+        zeroed = base in self.buffers and base not in self._computed
         for padding in reversed(paddings):
             zeroed &= padding.fill == 0 and math.copysign(1, padding.fill) > 0
             if not zeroed:
@@ -98,11 +109,15 @@ class Tensors:
         return result
 
     def _evaluate(self, value: ir.Value, coordinates: Coordinates, guards: Guards) -> Value:
+        if value in self._computed:
+            return self._computed[value]
         if value in self.buffers:
             buffer = self.buffers[value]
             offset, length = linearize(coordinates, shape_of(value)), product(shape_of(value))
-            loaded = self._load(buffer, Access(offset, guards, buffer.element), length)
-            return loaded.differs(0) if element_of(value) == "i1" else loaded
+            if (key := (buffer, offset, frozenset(guards))) not in self._loaded:
+                whole = Access(offset, guards, buffer.element)
+                self._loaded[key] = self._load(buffer, whole, length)
+            return self._loaded[key].differs(0) if element_of(value) == "i1" else self._loaded[key]
         op = value.owner
         if rock.name_of(op) == "arith.constant":
             number = op.attributes["value"].get_splat_value().value

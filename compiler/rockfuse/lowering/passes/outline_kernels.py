@@ -6,8 +6,6 @@ of a concat have no buffers of their own: kernels read and write them as slices 
 
 from __future__ import annotations
 
-import hashlib
-import re
 from dataclasses import dataclass
 
 import networkx
@@ -17,12 +15,11 @@ from mlir.dialects import func
 from rockfuse.lowering.analysis import concats, fusion
 from rockfuse.lowering.analysis.concats import Homes
 from rockfuse.lowering.analysis.fusion import Group
-from rockfuse.lowering.rewriting import label_of, main_of, ops_named, top_level
-from rockfuse_dialects import attributes, rock
+from rockfuse.lowering.joining import Kernels
+from rockfuse.lowering.rewriting import body_of, label_of, main_of, ops_named
+from rockfuse_dialects import rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.sizes import volume
-
-_NAME_LABELS = 4
 
 
 @dataclass(frozen=True)
@@ -42,14 +39,14 @@ def outline_kernels(module: ir.Operation) -> None:
     contents = {group: _contents(group, stored, positions) for group in groups}
 
     buffers: dict[ir.Value, ir.Value] = {}
-    names: dict[str, str] = {}
+    kernels = Kernels(module)
     (end,) = ops_named(main, "func.return")
     with ir.InsertionPoint(end):
         for value in dict.fromkeys(homes[it].whole for it in writers):
             buffers[value] = rock.create("rock.alloc", [], shape_of(value), element_of(value))
         for group in _in_order(contents, ops_named(main, "rock.concat"), positions):
             if any(volume(shape_of(value)) for value in group.stores):
-                name, arguments = _outline(module, group, contents[group], homes, names)
+                name, arguments = _outline(group, contents[group], homes, kernels)
                 func.CallOp([], name, [buffers.get(it, it) for it in arguments])
     for sink in ops_named(main, *rock.SINKS):
         sink.operands[0] = buffers[sink.operands[0]]
@@ -84,15 +81,13 @@ def _contents(group: Group, stored: set[ir.Value], positions: dict[ir.Value, int
 
 
 def _outline(
-    module: ir.Operation, group: Group, contents: _Contents, homes: Homes, names: dict[str, str]
+    group: Group, contents: _Contents, homes: Homes, kernels: Kernels
 ) -> tuple[str, list[ir.Value]]:
-    """A function for the group, and what to pass it. Groups that compute alike share one."""
+    """A function for the group, and what to pass it."""
     sources = list(dict.fromkeys(homes[value].whole for value in contents.reads))
     arguments = [*sources, *(homes[value].whole for value in group.stores)]
-    signature = [value.type for value in arguments]
-    with ir.InsertionPoint(top_level(module)):
-        function = func.FuncOp("kernel", (signature, []), visibility="private")
-    entry = function.add_entry_block()
+    function = kernels.begin([value.type for value in arguments])
+    entry = body_of(function)
     wholes = dict(zip(sources, entry.arguments, strict=False))
     with ir.InsertionPoint(entry):
         local = {
@@ -112,12 +107,4 @@ def _outline(
 
     working = (op for op in contents.ops if fusion.computes(op))
     labels = list(dict.fromkeys(filter(None, map(label_of, working)))) or ["copy"]
-    attributes.put(function, fused=labels)
-    text = function.operation.get_asm(use_local_scope=True, assume_verified=True)
-    if text in names:
-        function.erase()
-    else:
-        stem = re.sub(r"\W|^(?=\d)", "_", "_".join(labels[:_NAME_LABELS]), flags=re.ASCII)[:80]
-        names[text] = f"{stem}_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
-        attributes.put(function, sym_name=names[text])
-    return names[text], arguments
+    return kernels.finish(function, labels), arguments

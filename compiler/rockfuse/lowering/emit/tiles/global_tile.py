@@ -55,9 +55,10 @@ class GlobalTile:
             share_masks(self.kernel, guards, place.thread_tile)
         return Tile(self.kernel, layout, list(map(self.fragment, own)))
 
-    def fragment(self, place: Place) -> Value:
+    def fragment(self, place: Place, loaded: Mapping[ir.Value, Value] | None = None) -> Value:
+        """What has been `loaded` of an argument is not read again."""
         at, zeros, unused = self.locate(place.at)
-        tensors = Tensors(self.kernel, self.buffers, place.thread_tile)
+        tensors = Tensors(self.kernel, self.buffers, place.thread_tile, loaded)
         return tensors.read(self.tensor, at, 0.0, zeros, unused).astype(element_of(self.tensor))
 
     def _moved(self, offsets: tuple[Index | int, ...]) -> Coordinates:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from mlir import ir
@@ -41,6 +41,19 @@ class Terms:
 
 
 class Combiner(ABC):
+    """Of the terms in `source`. Those that do not count are `neutral`."""
+
+    source: ir.Value
+    neutral: float
+    counts_terms: bool
+
+    def read(self, terms: Terms) -> Value:
+        return terms.read(self.source, self.neutral)
+
+    def of_terms(self, terms: Sequence[Value], count: Callable[[int], Value]) -> State:
+        """A state that is ready to merge. `count` gives 0 or 1 for a term, by its number."""
+        return functools.reduce(self.merge, ([term] for term in terms))
+
     @abstractmethod
     def start(self, width: int) -> list[Value]:
         """The state of so many results, before any term."""
@@ -60,45 +73,44 @@ class Combiner(ABC):
 
 
 def combiners_of(
-    reductions: Sequence[ir.OpView], results: Coordinates, thread_tile: ThreadTile
+    reductions: Sequence[ir.OpView], has_one_count: Callable[[ir.OpView], bool]
 ) -> list[Combiner]:
-    """For a thread's tile of `results`. The moments of the same operands share a combiner."""
+    """The moments of the same operands share a combiner."""
     moments = defaultdict(list)
     for op in filter(rock.is_moment, reductions):
         moments[tuple(op.operands)].append(op)
     return [
         *(_Total(op) for op in reductions if not rock.is_moment(op)),
-        *(_Moments(ops, _shares_count(ops[0], results, thread_tile)) for ops in moments.values()),
+        *(_Moments(ops, has_one_count(ops[0])) for ops in moments.values()),
     ]
 
 
 class _Total(Combiner):
     """A sum, a product, a maximum or a minimum."""
 
+    counts_terms = False
+
     def __init__(self, op: ir.OpView) -> None:
-        self._op, self._source, self._kind = op, op.operands[0], attributes.get(op, "kind")
-        self._neutral = neutral(self._kind, BY_MLIR_NAME[element_of(op.result)])
+        self._op, self.source, self._kind = op, op.operands[0], attributes.get(op, "kind")
+        self.neutral = neutral(self._kind, BY_MLIR_NAME[element_of(op.result)])
         self._element = accumulator_of(element_of(op.result))
-        selects = rock.producer(rock.split_view(self._source)[0]) == "arith.select"
+        selects = rock.producer(rock.split_view(self.source)[0]) == "arith.select"
         self._sparse = selects and attributes.get(op, "sparse")
 
     def start(self, width: int) -> list[Value]:
-        return [constant(self._neutral, self._element, width)]
+        return [constant(self.neutral, self._element, width)]
 
     def add(self, state: State, terms: Terms) -> State:
         (total,), tensors = state, terms.tensors
 
         def added(terms: Terms) -> Value:
-            values = terms.read(self._source, self._neutral).astype(self._element)
+            values = self.read(terms).astype(self._element)
             return functools.reduce(self._combine, values.split(total.width), total)
 
         if not self._sparse:
             return [added(terms)]
-        needed = tensors.any_chosen(self._source, terms.at, terms.outside + terms.unused)
-        # What is read in the branch must not be remembered outside it.
-        scoped = replace(
-            terms, tensors=Tensors(tensors.kernel, tensors.buffers, tensors.thread_tile)
-        )
+        needed = tensors.any_chosen(self.source, terms.at, terms.outside + terms.unused)
+        scoped = replace(terms, tensors=tensors.anew())
         return [tensors.kernel.choose(needed, lambda: added(scoped), total)]
 
     def merge(self, first: State, second: State) -> State:
@@ -117,8 +129,10 @@ class _Total(Combiner):
 class _Moments(Combiner):
     """Of terms, or of the partial moments of a split."""
 
-    def __init__(self, ops: Sequence[ir.OpView], shares_count: bool) -> None:
-        self._ops, self._shares_count = ops, shares_count
+    neutral, counts_terms = 0, True
+
+    def __init__(self, ops: Sequence[ir.OpView], has_one_count: bool) -> None:
+        self._ops, self.source, self._shares_count = ops, ops[0].operands[0], has_one_count
         self._takes_moments = len(ops[0].operands) == len(rock.MOMENTS)
 
     def start(self, width: int) -> list[Value]:
@@ -138,6 +152,10 @@ class _Moments(Combiner):
             return ShiftedSums(*state).added(pivots, counts).state
         return functools.reduce(Moments.merged, map(Moments, counts, pivots, *rest), earlier).state
 
+    def of_terms(self, terms: Sequence[Value], count: Callable[[int], Value]) -> State:
+        counts = list(map(count, range(len(terms))))
+        return ShiftedSums(*self.start(terms[0].width)).added(terms, counts).moments.state
+
     def mergeable(self, state: State) -> State:
         return state if self._takes_moments else ShiftedSums(*state).moments.state
 
@@ -149,7 +167,7 @@ class _Moments(Combiner):
         return {op.result: getattr(moments, attributes.get(op, "kind")) for op in self._ops}
 
 
-def _shares_count(op: ir.OpView, results: Coordinates, thread_tile: ThreadTile) -> bool:
+def shares_count(op: ir.OpView, results: Coordinates, thread_tile: ThreadTile) -> bool:
     """Whether all of a thread's results have the same terms, so that one division serves them."""
     if len(op.operands) == 1:
         return True

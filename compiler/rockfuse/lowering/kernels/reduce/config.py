@@ -20,6 +20,7 @@ class ReduceConfig:
     """`kept` and `reduced` regroup the axes; the thread tiles say how much of each one takes.
 
     `reducers` threads share each thread tile of results. They are neighbours if `lanes_reduce`.
+    An `unrolled` loop keeps each thread's terms in registers from one sweep to the next.
     """
 
     kept: tuple[Transform, ...]
@@ -28,6 +29,7 @@ class ReduceConfig:
     reduced_tile: tuple[int, ...]
     reducers: int
     lanes_reduce: bool
+    unrolled: bool = False
 
     @property
     def owners(self) -> int:

@@ -67,7 +67,7 @@ class LoopNest:
 
     shape: Shape
     kept: int
-    loop_reads: list[Access]
+    loop_accesses: list[Access]
     epilogue_accesses: list[Access]
     totals: int
     chip: Chip
@@ -81,7 +81,7 @@ class LoopNest:
 
     @cached_property
     def loop_footprints(self) -> list[Footprint]:
-        return [Footprint(read, access.axes(self.shape)) for read in self.loop_reads]
+        return [Footprint(read, access.axes(self.shape)) for read in self.loop_accesses]
 
     @cached_property
     def epilogue_footprints(self) -> list[Footprint]:

@@ -28,7 +28,9 @@ def best(nest: LoopNest) -> Extents | None:
     window = nest.sizes[nest.kept :]
     if not nest.kept or is_open(*nest.shape[nest.kept :]) or math.prod(window) > _MAX_WINDOW:
         return None
-    if not nest.loop_reads or not all(_overlaps_along_row(nest, it) for it in nest.loop_reads):
+    if not nest.loop_accesses or not all(
+        _overlaps_along_row(nest, it) for it in nest.loop_accesses
+    ):
         return None
     ahead = (1,) * nest.kept
     runs = ((*ahead, *run)[-nest.kept :] for run in itertools.product(_ROWS, _COLUMNS))
@@ -64,6 +66,6 @@ def _instructions(nest: LoopNest, tile: Extents) -> float:
         loads, _ = access.loaded_runs(touch.substitute(own), thread_tile, multiple=max(_COLUMNS))
         return len(loads) * ceil_div(tile[nest.kept - 1], 2 * max(width for _, width in loads))
 
-    count = sum(map(accesses, nest.loop_reads + nest.epilogue_accesses))
+    count = sum(map(accesses, nest.loop_accesses + nest.epilogue_accesses))
     thread = count * _ACCESS_INSTRUCTIONS + _THREAD_INSTRUCTIONS
     return thread * max(nest.epilogues(tile), nest.chip.compute_units * BUSY_THREADS // 2)

@@ -9,13 +9,23 @@ from rockfuse.build.options import Options
 from rockfuse.hardware.chips import Chip
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.access import Access
-from rockfuse.lowering.analysis.body import Body
+from rockfuse.lowering.analysis.body import Body, reads_of, write_of
 from rockfuse.lowering.kernels.reduce import row_tiles, thread_tiles, window_tiles
 from rockfuse.lowering.kernels.reduce.config import THREADS, ReduceConfig
 from rockfuse.lowering.kernels.reduce.nest import BUSY_THREADS, LoopNest
+from rockfuse.lowering.kernels.reduce.sweeps import sweeps_of
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.index import Index
-from rockfuse_dialects.sizes import Shape, ceil_div, is_open, narrowest, product, shrunk, typical
+from rockfuse_dialects.sizes import (
+    Shape,
+    bound,
+    ceil_div,
+    is_open,
+    narrowest,
+    product,
+    shrunk,
+    typical,
+)
 from rockfuse_dialects.transforms import Coordinates, Transform, View, regroup
 
 # A window's loop is unrolled, so each term must take only a few plain ops.
@@ -26,6 +36,8 @@ _MIN_ROW = 8
 _MIN_TERMS_FOR_LANES, _MIN_SHARED_STEPS = 16, 8
 # So many lanes with 16 bytes each read a whole cache line.
 _LANES_PER_LINE = 8
+# The terms of a row that a thread should keep in registers, and that it can.
+_HELD_TERMS, _MAX_HELD_TERMS = 32, 64
 
 
 def schedule(body: Body, options: Options, spill_retries: int) -> None:
@@ -39,13 +51,18 @@ def _config(body: Body, chip: Chip, spill_retries: int) -> ReduceConfig:
     shape, rank = kept.shape + reduced.shape, len(kept.shape)
     axes = access.axes(shape)
     results, terms = kept.locate(axes[:rank])[0], reduced.locate(axes[rank:])[0]
-    in_loop, in_epilogue = _loop_reads(body, results + terms), _epilogue_accesses(body, results)
+    in_loop, in_epilogue = _loop_accesses(body, results + terms), _epilogue_accesses(body, results)
     merges = any(len(op.operands) == len(rock.MOMENTS) for op in body.reductions)
     nest = LoopNest(
         shape, rank, in_loop, in_epilogue, len(body.reductions), chip, spill_retries, merges
     )
 
-    if tile := row_tiles.best(nest) or (_has_light_terms(body) and window_tiles.best(nest)):
+    if len(sweeps_of(body)) > 1 and (config := _in_registers(nest, kept, reduced)):
+        return config
+    tile = None
+    if not body.term_stores:
+        tile = row_tiles.best(nest) or (window_tiles.best(nest) if _has_light_terms(body) else None)
+    if tile:
         lanes_reduce = False
     else:
         tile, lanes_reduce = thread_tiles.grown(nest), _lanes_should_reduce(nest)
@@ -65,9 +82,33 @@ def _config(body: Body, chip: Chip, spill_retries: int) -> ReduceConfig:
     return ReduceConfig(kept.chain, reduced.chain, tile[:rank], tile[rank:], reducers, lanes_reduce)
 
 
-def _loop_reads(body: Body, at: Coordinates) -> list[Access]:
+def _in_registers(nest: LoopNest, kept: View, reduced: View) -> ReduceConfig | None:
+    """With enough threads on each row to hold it, if a workgroup has so many."""
+    tile, lanes_reduce, rank = thread_tiles.one_vector(nest), _lanes_should_reduce(nest), nest.kept
+    counts = list(map(ceil_div, nest.shape, tile))
+    owners, vectors = product(counts[:rank]), bound(product(counts[rank:]))
+    if vectors > 2 * typical(product(counts[rank:])):
+        return None
+    reducers = _reducers(typical(owners, shrunk(*nest.shape)), vectors, lanes_reduce, nest.chip)
+    most = THREADS if lanes_reduce else THREADS // _LANES_PER_LINE
+
+    def held() -> int:
+        return ceil_div(vectors, reducers) * math.prod(tile) << nest.spill_retries
+
+    while held() > _HELD_TERMS and reducers < most:
+        reducers *= 2
+    if held() > _MAX_HELD_TERMS:
+        return None
+    chains = (kept.chain, reduced.chain)
+    return ReduceConfig(*chains, tile[:rank], tile[rank:], reducers, lanes_reduce, unrolled=True)
+
+
+def _loop_accesses(body: Body, at: Coordinates) -> list[Access]:
     operands = (operand for op in body.reductions for operand in op.operands)
-    return list(dict.fromkeys(read for operand in operands for read in access.loads(operand, at)))
+    found = [read for operand in operands for read in access.loads(operand, at)]
+    for store in body.term_stores:
+        found += reads_of(store, at)
+    return [*dict.fromkeys(found), *(write_of(store, at) for store in body.term_stores)]
 
 
 def _epilogue_accesses(body: Body, at: Coordinates) -> list[Access]:
@@ -77,7 +118,7 @@ def _epilogue_accesses(body: Body, at: Coordinates) -> list[Access]:
 def _coalesced_axes(body: Body) -> tuple[View, View]:
     """The kept axes and the reduced ones, each as few as the accesses allow."""
     axes, rank = access.axes(body.space + body.reduced), len(body.space)
-    accesses = _loop_reads(body, axes) + _epilogue_accesses(body, axes[:rank])
+    accesses = _loop_accesses(body, axes) + _epilogue_accesses(body, axes[:rank])
     return (
         View(body.space).then(*_coalesce(body.space, axes[:rank], accesses)),
         View(body.reduced).then(*_coalesce(body.reduced, axes[rank:], accesses)),

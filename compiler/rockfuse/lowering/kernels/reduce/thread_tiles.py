@@ -24,6 +24,14 @@ _MAX_LOADS_IN_FLIGHT = 9
 
 
 def grown(nest: LoopNest) -> Extents:
+    return _unrolled(nest, _cheapest(nest, _MAX_TERMS))
+
+
+def one_vector(nest: LoopNest) -> Extents:
+    return _cheapest(nest, _ONE_VECTOR)
+
+
+def _cheapest(nest: LoopNest, max_terms: int) -> Extents:
     def memory_instructions(tile: Extents) -> float:
         in_loop = sum(read.instructions(tile) for read in nest.loop_footprints)
         in_epilogue = sum(touch.instructions(tile) for touch in nest.epilogue_footprints)
@@ -31,11 +39,13 @@ def grown(nest: LoopNest) -> Extents:
 
     tile = (1,) * len(nest.sizes)
     while True:
-        larger = [candidate for candidate in _larger(nest, tile) if _fits(nest, candidate)]
+        larger = [
+            candidate for candidate in _larger(nest, tile) if _fits(nest, candidate, max_terms)
+        ]
         # Later axes win a tie: they are the contiguous ones.
         best = min(reversed(larger), key=memory_instructions, default=tile)
         if memory_instructions(best) > memory_instructions(tile) * (1 - _MIN_GAIN):
-            return _unrolled(nest, tile)
+            return tile
         tile = best
 
 
@@ -64,18 +74,18 @@ def _unrolled(nest: LoopNest, tile: Extents) -> Extents:
                 continue
             wider = _with(tile, axis, tile[axis] * factor)
             loads = sum(read.instructions(wider) for read in nest.loop_footprints)
-            if loads <= _MAX_LOADS_IN_FLIGHT and _fits(nest, wider):
+            if loads <= _MAX_LOADS_IN_FLIGHT and _fits(nest, wider, _MAX_TERMS):
                 tile = wider
                 break
     return tile
 
 
-def _fits(nest: LoopNest, tile: Extents) -> bool:
+def _fits(nest: LoopNest, tile: Extents, max_terms: int) -> bool:
     fills_the_chip = (
         math.prod(nest.sizes) // math.prod(tile) >= nest.chip.compute_units * BUSY_THREADS
     )
     is_small = nest.results(tile) <= (1 if nest.merges_moments else _ONE_VECTOR)
-    return (fills_the_chip or is_small) and nest.has_registers(tile, _MAX_TERMS)
+    return (fills_the_chip or is_small) and nest.has_registers(tile, max_terms)
 
 
 def _with(tile: Extents, axis: int, extent: int) -> Extents:

@@ -14,10 +14,10 @@ from rockfuse.hardware.instructions import ROW, Instruction, K, M, N
 from rockfuse.hardware.layouts import Layout
 from rockfuse.hardware.memory import ACCESS_BYTES, Swizzle
 from rockfuse.hardware.tiled_mma import ColumnOrder
-from rockfuse.lowering.analysis import access
+from rockfuse.lowering.analysis import access, prologues
 from rockfuse.lowering.analysis.contiguity import contiguity
 from rockfuse.lowering.emit.intrinsics import nvidia
-from rockfuse.lowering.emit.tiles import GlobalTile, SharedTile, Tile, places, to_layout
+from rockfuse.lowering.emit.tiles import GlobalTile, SharedTile, Tile, as_operand, places, to_layout
 from rockfuse.lowering.emit.values import Value, concat, type_of
 from rockfuse.lowering.kernels.gemm.product import BlockProduct, MainLoop
 from rockfuse.lowering.kernels.gemm.staging import RegisterCopy
@@ -90,6 +90,8 @@ class Wgmma(MainLoop):
             copy(index.constant(step))
         with kernel.loop(steps, warpgroup.zeros()) as loop:
             nvvm.CpAsyncWaitGroupOp(ahead - 1)
+            for operand in (a, b):
+                operand.run_prologue(loop.step, loop.step % stages * stage_bytes)
             nvvm.FenceProxyOp(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
             kernel.barrier()
             loop.carried = warpgroup.multiply(loop.step % stages * stage_bytes, loop.carried)
@@ -134,12 +136,16 @@ class _Operand:
         self._rows, self._start, self._position = rows, start, position
         self._block_k = block_k = product.config.block_k
         loads = contiguity(source.tensor)
+        # The argument that is copied, and its view. A prologue may follow once it has landed.
+        base, view = rock.split_view(source.tensor)
+        self._is_plain = self._has_no_prologue()
+        self._copied = (base, view) if self._is_plain else prologues.streamed(base, view)
         self._width = loads.vector_width
         whole_lines = _can_transpose(self._instruction) and instruction_rows % block_k == 0
         is_asynchronous = (
             self._width * self._instruction.element_bytes >= _NARROWEST_COPY_BYTES
             and (loads.k_contiguous or whole_lines)
-            and self._has_no_prologue()
+            and self._copied is not None
         )
         self.transposed = is_asynchronous and not loads.k_contiguous
         self._through_registers = (
@@ -151,15 +157,25 @@ class _Operand:
         if copy := self._through_registers:
             copy.stage(copy.fetch(step), shared)
             return
-        source = self._source.window(step * self._block_k)
-        buffer = source.buffers[rock.split_view(source.tensor)[0]]
+        assert self._copied is not None
+        source, (argument, view) = self._source.window(step * self._block_k), self._copied
+        buffer = source.buffers[argument]
         for place in places(kernel, self._copy_layout()):
             with kernel.when(kernel.test(place.owned)):
                 at, zeros, unused = source.locate(place.first)
-                read = access.stored_access(source.tensor, at)
+                read = access.through(view, at, buffer.element)
                 valid = kernel.test(read.guards + zeros + unused)
                 target = kernel.lds.pointer(shared.address(*place.first))
                 nvidia.copy_async(kernel, buffer, read, self._width, valid, target)
+
+    def run_prologue(self, step: Index, stage: Index) -> None:
+        """In place. Each thread takes what it has copied itself, so it needs no barrier."""
+        if self._is_plain or self._through_registers or self._copied is None:
+            return
+        source, shared = self._source.window(step * self._block_k), self._in_stage(stage)
+        landed = shared.load(self._copy_layout())
+        done = [source.fragment(place, {self._copied[0]: raw}) for place, raw in landed.pieces()]
+        shared.store(landed.holding([as_operand(values, self._instruction) for values in done]))
 
     def descriptors(self, stage: Index, row: Index) -> list[Value]:
         """What tells wgmma where `row` on lies, for each instruction along K."""
