@@ -17,6 +17,7 @@ from rockfuse.lowering.passes.choose_layouts import choose_layouts
 from rockfuse.lowering.passes.emit_kernels import emit_kernels
 from rockfuse.lowering.passes.expand_math import expand_math
 from rockfuse.lowering.passes.expand_scatters import expand_scatters
+from rockfuse.lowering.passes.fuse_statistics import fuse_statistics
 from rockfuse.lowering.passes.lower_to_llvm import lower_to_llvm
 from rockfuse.lowering.passes.mark_reuse import mark_reuse
 from rockfuse.lowering.passes.merge_kernels import merge_kernels
@@ -32,6 +33,7 @@ from rockfuse.lowering.passes.schedule import schedule
 from rockfuse.lowering.passes.split_attention import split_attention
 from rockfuse.lowering.passes.split_k import split_k
 from rockfuse.lowering.passes.split_reductions import split_reductions
+from rockfuse.lowering.passes.split_statistics import split_statistics
 from rockfuse.lowering.verification import verify
 
 Pass = Callable[[ir.Operation], None]
@@ -49,6 +51,7 @@ def program_stages(choices: Mapping[Key, Choice]) -> Stages:
         "split": [
             split_k,
             split_attention,
+            split_statistics,
             split_reductions,
             reuse_outputs,
             place_concats,
@@ -60,6 +63,7 @@ def program_stages(choices: Mapping[Key, Choice]) -> Stages:
             add_fill_kernels,
             mark_reuse,
             add_size_alternatives,
+            fuse_statistics,
             add_step_kernels,
             add_alt_kernels,
             plan_memory,

@@ -19,6 +19,7 @@ class GemmProblem:
 
     An operand that is not K-contiguous is contiguous along m or n.
     `operand_bytes` is what both take in memory, which for a convolution is less than their size.
+    A lane may have `max_accumulators`, where the epilogue needs the other registers.
     """
 
     batches: int
@@ -30,6 +31,7 @@ class GemmProblem:
     operand_bytes: int
     a_k_contiguous: bool = True
     b_k_contiguous: bool = True
+    max_accumulators: int = MAX_REGISTERS
 
 
 @dataclass(frozen=True, order=True)
@@ -67,6 +69,9 @@ class GemmConfig:
 
     def threads(self, instruction: Instruction) -> int:
         return self.waves_m * self.waves_n * instruction.c.thread_count
+
+    def accumulators(self, instruction: Instruction) -> int:
+        return self.block_m * self.block_n // self.threads(instruction)
 
     def stage_bytes(self, instruction: Instruction) -> int:
         return (self.block_m + self.block_n) * self.block_k * instruction.element_bytes

@@ -45,8 +45,9 @@ class ConfigSpace(Generic[Loop]):
             config
             for config in self.fitting(precision, for_tuning=for_tuning)
             if self.loop_of(config, precision).suits(
-                problem, config, config.instruction(self.chip, precision)
+                problem, config, instruction := config.instruction(self.chip, precision)
             )
+            and config.accumulators(instruction) <= problem.max_accumulators
         ]
 
     def seconds(

@@ -25,7 +25,7 @@ _END_OF_BLOCK = (
 
 
 class NvidiaIntrinsics(Intrinsics):
-    device_scope = "device"
+    device_scope, prefetches = "device", True
 
     def load(self, builder: Builder, buffer: Buffer, access: Access, width: int) -> Value:
         """Predicates the load. A selection after it would wait for it, where it should overlap."""

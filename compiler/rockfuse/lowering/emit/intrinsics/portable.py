@@ -23,6 +23,7 @@ from rockfuse_dialects.index import Index
 class Intrinsics(ABC):
     # LLVM's name for the scope of an atomic that all workgroups see.
     device_scope: str
+    prefetches = False
 
     def __init__(self, chip: Chip) -> None:
         self.chip = chip

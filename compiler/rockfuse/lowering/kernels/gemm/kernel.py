@@ -1,4 +1,4 @@
-"""The one GEMM, at the level of the grid: which tile a workgroup has, and its epilogue."""
+"""The one GEMM, at the level of the grid: which tile a workgroup has."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from functools import partial
 from rockfuse.hardware.chips import Chip
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.body import Body
+from rockfuse.lowering.analysis.gemm_problems import LEAN_ACCUMULATORS, has_heavy_epilogue
 from rockfuse.lowering.emit.kernel import KernelBuilder
-from rockfuse.lowering.emit.tensors import Tensors
 from rockfuse.lowering.emit.tiles import GlobalTile
 from rockfuse.lowering.kernels.gemm.blocks import keep_blocks_apart
+from rockfuse.lowering.kernels.gemm.epilogue import Epilogue
 from rockfuse.lowering.kernels.gemm.main_loops import multiply_block
 from rockfuse.lowering.kernels.gemm.product import BlockProduct
 from rockfuse.lowering.kernels.gemm.schedule import GemmPlan
@@ -21,6 +22,8 @@ from rockfuse_dialects.attributes import shape_of
 from rockfuse_dialects.sizes import Size, ceil_div
 
 _SHOWN = ("block_m", "block_n", "block_k", "waves_m", "waves_n", "stages")
+# So many threads share a unit under a heavy epilogue, which would else take all their registers.
+_LEAN_THREADS = 512
 
 
 def launch(body: Body, chip: Chip) -> Launch:
@@ -29,7 +32,10 @@ def launch(body: Body, chip: Chip) -> Launch:
     instruction = config.instruction(chip, attributes.get(body.gemm, "precision"))
     shown = {name: getattr(config, name) for name in _SHOWN}
     emit = partial(_emit, body, config, plan)
-    return Launch(config.threads(instruction), _grid(body, config, plan), shown, emit)
+    threads, occupancy = config.threads(instruction), 0
+    if has_heavy_epilogue(body.gemm) and config.accumulators(instruction) <= LEAN_ACCUMULATORS:
+        occupancy = _LEAN_THREADS // threads if _LEAN_THREADS % threads == 0 else 0
+    return Launch(threads, _grid(body, config, plan), shown, emit, occupancy=occupancy)
 
 
 def _grid(body: Body, config: GemmConfig, plan: GemmPlan) -> list[Size]:
@@ -61,16 +67,10 @@ def _emit(
         run_length=max(write.width(at[1 if plan.swapped else 2]) for write in body.writes(at)),
     )
 
-    accumulator = multiply_block(product)
-    if blocks := attributes.get(op, "blocks"):
-        accumulator = keep_blocks_apart(product, accumulator, blocks, swapped=plan.swapped)
-
-    # All results come before any store, so that nothing holds back the loads of a residual.
-    writes = []
-    for place, sums in accumulator.pieces():
-        m, n = first_m + place.at[0], first_n + place.at[1]
-        result = (batch, n, m) if plan.swapped else (batch, m, n)
-        tensors = Tensors(kernel, buffers, place.thread_tile, {op.result: sums})
-        writes += tensors.results(body.stores, result, access.inside(result, body.space))
-    for write in writes:
-        write.commit()
+    epilogue = Epilogue(body, kernel, buffers, (batch, first_m, first_n), swapped=plan.swapped)
+    epilogue.prefetch(config)
+    with kernel.lds.scope():
+        accumulator = multiply_block(product)
+        if blocks := attributes.get(op, "blocks"):
+            accumulator = keep_blocks_apart(product, accumulator, blocks, swapped=plan.swapped)
+    epilogue.run(accumulator)

@@ -11,6 +11,7 @@ from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.analysis.gemm_problems import problem_of
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
+from rockfuse.lowering.kernels.gemm.statistics import holds_whole_parts
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse_dialects import attributes
 from rockfuse_dialects.elements import element_bytes
@@ -69,7 +70,9 @@ def _config(body: Body, plan: GemmPlan, options: Options, spill_retries: int) ->
     def registers(config: GemmConfig) -> int:
         return space.usage(config, problem.precision).registers
 
-    configs = space.ranked(problem)
+    configs = [
+        one for one in space.ranked(problem) if holds_whole_parts(one.block_m, body.reductions)
+    ]
     for _ in range(spill_retries):
         limit = registers(configs[0]) * _REGISTERS_PER_RETRY
         configs = [config for config in configs if registers(config) <= limit] or configs
