@@ -19,6 +19,8 @@ TYPES = {
     getattr(onnx.TensorProto, it)
     for it in "FLOAT FLOAT16 BFLOAT16 INT8 UINT8 INT32 INT64 BOOL".split()
 }
+# Their reference rounds each step to float16. A test of attention holds them against float64.
+ROUNDED_AT_EACH_STEP = ["test_attention_4d_fp16", "test_attention_4d_causal_fp16"]
 
 
 def exclusion(case):
@@ -32,6 +34,8 @@ def exclusion(case):
         return "Mod of floats"
     if case.name.startswith("test_training_dropout") and "zero_ratio" not in case.name:
         return "masks from NumPy's random generator"
+    if case.name in ROUNDED_AT_EACH_STEP:
+        return "attention that was rounded to float16 at each step"
     return ""
 
 

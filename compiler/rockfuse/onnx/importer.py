@@ -15,7 +15,16 @@ from rockfuse.graph.ops.places import rounded
 from rockfuse.graph.primitives import convert, emit
 from rockfuse.graph.reference import reference
 from rockfuse.graph.tensor import Tensor
-from rockfuse.onnx import arithmetic, folding, opsets, recurrent, resizing, shapes, windows
+from rockfuse.onnx import (
+    arithmetic,
+    attention,
+    folding,
+    opsets,
+    recurrent,
+    resizing,
+    shapes,
+    windows,
+)
 from rockfuse.onnx.formulas import Formula
 from rockfuse.onnx.inputs import InputShapes
 from rockfuse.onnx.reading import STANDARD_DOMAINS, ModelSource, Step, read, reads, steps_of
@@ -37,7 +46,7 @@ from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.dtypes import Array, DType
 
 CONVERTERS: dict[str, Converter] = (
-    arithmetic.OPS | shapes.OPS | windows.OPS | resizing.OPS | recurrent.OPS
+    arithmetic.OPS | shapes.OPS | windows.OPS | resizing.OPS | recurrent.OPS | attention.OPS
 )
 # ONNX's reference ignores some attributes or opsets of these, or picks other pixels. On constants
 # they are converted too, so that an op means the same whether or not it is folded.
