@@ -171,7 +171,8 @@ def config_of(case, target):
     problems = (tiling.AttentionProblem(it, precision, *sizes, masked=True) for it in DIRECTIONS)
     first, *others = (tiling.ranked(problem, chips.find(target)) for problem in problems)
     fitting = set(first).intersection(*others)
-    return astuple(Random(case.config).choice([config for config in first if config in fitting]))
+    configs = [astuple(config) for config in first if config in fitting]
+    return Random(case.config).choice(configs or [()])
 
 
 def check(case, target):

@@ -102,8 +102,8 @@ def _evaluate(
             return concrete([settings["size"]], sizes)[0]
         case "result":
             return operands[0][settings["number"]]
-        case "detach":
-            return operands[0]
+        case "detach" | "recall":
+            return operands[-1]
         case "gather":
             source, rows = operands[:2]
             inside = (rows >= 0) & (rows < source.shape[1])

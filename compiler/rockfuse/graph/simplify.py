@@ -2,7 +2,7 @@
 
 A batch norm's statistics fold to one scale and one shift here. Empty tensors disappear, and so do
 repeated and unused nodes. Convolutions of upsampled images take their cheaper form, whose filters
-then fold too.
+then fold too. Attention that is written out is fused.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from rockfuse.graph import pointwise, reference, upsampled
+from rockfuse.graph.attention import pattern
 from rockfuse.graph.graph import Graph
 from rockfuse.graph.nodes import Network, Node, Terminal, ancestors
 from rockfuse.graph.numpy_views import apply_view
@@ -32,14 +33,18 @@ def simplify(
 ) -> tuple[Network, dict[str, Array]]:
     """A user who forces a solver means it for the convolutions as they are written."""
     folded = _folded(network, weights)
-    if keeps_convolutions or not (rewritten := _rewritten(folded[0], upsampled.rewritten)):
-        return folded
-    return _folded(rewritten, folded[1])
+    for rule in [pattern.rewritten] + [upsampled.rewritten] * (not keeps_convolutions):
+        if rewritten := _rewritten(*folded, rule):
+            folded = _folded(rewritten, folded[1])
+    return folded
 
 
-def _rewritten(network: Network, rule: Callable[[Tensor], Tensor | None]) -> Network | None:
+def _rewritten(
+    network: Network, weights: dict[str, Array], rule: Callable[[Tensor], Tensor | None]
+) -> Network | None:
     """With each node replaced by what the rule builds for it. None if the rule builds nothing."""
     graph, changed = Graph(), False
+    graph.weights = weights
     moved: dict[int, int] = {}
     for position, node in enumerate(network.nodes):
         graph.nodes.append(replace(node, operands=tuple(map(moved.__getitem__, node.operands))))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rockfuse.graph.attention import unfused
+from rockfuse.graph.attention.pattern import Pattern
 from rockfuse.graph.attention.primitive import attend
 from rockfuse.graph.primitives import emit, is_real, splat, widen
 from rockfuse.graph.tensor import Tensor
@@ -42,12 +43,30 @@ def gradients(attention: Attention, operands: Operands[Tensor]) -> Operands[Tens
     return Operands(d_query, *attend("key_value", attention, operands), *d_mask)
 
 
+def of_pattern(
+    backward: Backward, found: Pattern, dy: Tensor
+) -> list[tuple[Tensor, Tensor | None]]:
+    """Each tensor that written-out attention reads, and its gradient by the fused kernels."""
+    pairs: list[tuple[Tensor, Tensor]] = []
+
+    def given(operand: Tensor) -> Tensor:
+        pairs.append((operand, _alias(operand)))
+        return pairs[-1][1]
+
+    parts = backward([(found.fused(given), dy)], [alias for _, alias in pairs if is_real(alias)])
+    return [(operand, parts.get(alias.position)) for operand, alias in pairs]
+
+
+def _alias(x: Tensor) -> Tensor:
+    """A node of its own for one use of `x`, at which a walk finds the partial derivative."""
+    return emit("recall", [x, x], x.shape, x.dtype)
+
+
 def _of_a_gradient(
     backward: Backward, seeds: Mapping[int, Tensor], node: Tensor, given: Sequence[Tensor]
 ) -> list[Tensor | None]:
-    """Each operand gets a node of its own, so that the walk finds partial derivatives."""
     settings = node.node.settings
-    own = [emit("detach", [operand], operand.shape, operand.dtype) for operand in given]
+    own = list(map(_alias, given))
     operands = in_slots(own, settings["slots"])
     results = unfused.attend(settings["direction"], settings["attention"], operands)
     found = backward([(results[number], dy) for number, dy in seeds.items()], filter(is_real, own))

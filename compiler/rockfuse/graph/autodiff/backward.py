@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from rockfuse.graph.attention import gradient as attention
+from rockfuse.graph.attention import pattern
 from rockfuse.graph.autodiff.rules import RULES, Rule
 from rockfuse.graph.nodes import Node
 from rockfuse.graph.operation import guarded, labelled, tensor, tensors_in
@@ -45,7 +46,8 @@ def grad(y: Tensors, xs: Tensors, dy: Tensors | None = None) -> list[Tensor]:
 def backward(seeds: Sequence[tuple[Tensor, Tensor]], xs: Iterable[Tensor]) -> dict[int, Tensor]:
     """The gradients that the seeds reach, by the position of their node."""
     graph, last = seeds[0][0].graph, max(y.position for y, _ in seeds)
-    needed = _downstream(graph.nodes[: last + 1], {x.position for x in xs})
+    sources = {x.position for x in xs}
+    needed = _downstream(graph.nodes[: last + 1], sources)
     gradients: dict[int, Tensor] = {}
     # For a node with several results, the gradient of each by its number.
     bundles: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)
@@ -69,6 +71,13 @@ def backward(seeds: Sequence[tuple[Tensor, Tensor]], xs: Iterable[Tensor]) -> di
             node.operands
         ):
             y, operands = Tensor(graph, position), [Tensor(graph, it) for it in node.operands]
+            if (written := pattern.ending_in(y)) and sources.isdisjoint(written.inner):
+                with labelled("attention_backward"):
+                    for operand, part in attention.of_pattern(
+                        backward, written, gradients[position]
+                    ):
+                        add(operand, part)
+                continue
             with labelled(f"{node.label.removesuffix('_backward')}_backward"):
                 if node.kind in _OF_BUNDLES:
                     parts = _OF_BUNDLES[node.kind](backward, bundles[position], y, *operands)
