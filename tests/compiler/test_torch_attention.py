@@ -13,6 +13,7 @@ from rockfuse.torch import attention as ours
 from rockfuse.torch.runner import Runner
 from support import random
 from torch_eager import assert_same_values, check, compiled
+from written_attentions import FUSED, UNFUSED, arrays, scores
 
 pytestmark = pytest.mark.filterwarnings("ignore:no GPU was found")
 slow = pytest.mark.slow
@@ -133,7 +134,7 @@ def test_our_ops_give_the_same_where_pytorch_runs_them(place):
     seeds = torch.arange(40, dtype=torch.int32, device=place).view(2, 4, 5, 1) * 7919
 
     def function(*xs):
-        return ours.attention(*xs, seeds, 0.25, True, 1, None, [0, 2, 1, 3])
+        return ours.attention(*xs, seeds, 0.25, True, 1, None, True, [0, 2, 1, 3])
 
     assert not check(function, *heads(place, key_heads=2), data((2, 4, 5, 6), place, 3))
 
@@ -154,7 +155,11 @@ def test_multi_head_attention_leaves_nothing_in_inference(need_weights, place, d
     padding = torch.arange(7, device=place) >= torch.tensor([[7], [4]], device=place)
     with torch.no_grad():
         x = data((2, 7, 16), place).detach()
-        assert not check(lambda x: layer(x, x, x, padding, need_weights), x)
+        # Dynamo may take another path through the module than eager does, with other strides.
+        function = lambda x: [  # noqa: E731
+            y.contiguous() for y in layer(x, x, x, padding, need_weights) if y is not None
+        ]
+        assert not check(function, x)
     assert directions == {"forward"} or need_weights
 
 
@@ -166,3 +171,56 @@ def test_one_program_serves_every_length(place, directions):
         assert_same_values(function(*inputs), F.scaled_dot_product_attention(*inputs))
         assert directions == ({"forward"} if queries == 5 else set())
         directions.clear()
+
+
+def by_einsum(ops, q, k, v, bias, seen):
+    logits = torch.einsum("b h i d, b h j d -> b h i j", q, k) * 0.3
+    logits = logits.masked_fill(~seen, -1e9)
+    logits += bias
+    weights = F.dropout(F.softmax(logits, dim=-1, dtype=torch.float32).to(q.dtype), 0.0)
+    return torch.einsum("bhij,bhjd->bhid", weights, v)
+
+
+def with_a_changed_query(ops, q, k, v, bias, seen):
+    q = q + 1
+    weights = scores(q.detach(), k.detach()).softmax(-1)
+    q.mul_(2)
+    return weights @ v, q
+
+
+WRITTEN = FUSED | UNFUSED | {"einsum": by_einsum, "changed": with_a_changed_query}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "einsum" else slow) for name in WRITTEN]
+)
+def test_written_attention_is_fused_in_training(name, place, directions):
+    inputs = [torch.tensor(array, device=place) for array in arrays()]
+    inputs = [x.requires_grad_(x.is_floating_point()) for x in inputs]
+    assert not check(lambda *xs: WRITTEN[name](torch, *xs), *inputs)
+    assert (directions == ALL) == (name in (*FUSED, "einsum"))
+
+
+@slow
+@pytest.mark.parametrize("name", ["divided", "least", "merged heads", "baddbmm"])
+def test_written_attention_is_fused_in_inference(name, place, directions):
+    inputs = [torch.tensor(array, device=place) for array in arrays()]
+    assert not check(lambda *xs: WRITTEN[name](torch, *xs), *inputs)
+    assert directions == {"forward"}
+
+
+@slow
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "t5"])
+def test_transformers_models_with_eager_attention(name, trains, place, directions):
+    import transformers
+
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 50}
+    others = {"intermediate_size": 32, "d_ff": 32, "d_kv": 16, "use_cache": False}
+    config = transformers.AutoConfig.for_model(name, **sizes, **others)
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager")
+    model = (model.encoder if name == "t5" else model).to(place).eval()
+    x, seen = data((2, 9, 32), place), torch.arange(18, device=place).view(2, 9) < 15
+    with torch.set_grad_enabled(trains):
+        check(lambda x, seen: model(inputs_embeds=x, attention_mask=seen)[0], x, seen, dynamic=True)
+    assert directions == (ALL if trains else {"forward"})

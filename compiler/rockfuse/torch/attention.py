@@ -28,12 +28,14 @@ def _forward(
     causal: bool,
     diagonal: int,
     scale: float | None,
+    safe: bool,
     order: Sequence[int],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, whose axes lie in this `order`, the log-sum-exp and its remainder."""
     scores = scores_of(query, key, mask, causal, diagonal, scale)
     weights, logsumexp, remainder = softmax(scores)
     y = dropped(weights, seeds, dropout) @ _for_each_head(value, query)
+    y = y if safe else y.masked_fill(logsumexp == -math.inf, math.nan)
     return (
         _empty_output(query, value, order).copy_(y),
         logsumexp.contiguous(),
@@ -55,10 +57,12 @@ def _gradients(
     causal: bool,
     diagonal: int,
     scale: float | None,
+    safe: bool,
     of_mask: bool,
 ) -> list[Tensor]:
     """The gradients of the query, the key and the value, and if `of_mask` that of the scores."""
-    shifted = scores_of(query, key, mask, causal, diagonal, scale) - _finite(logsumexp)
+    level = _finite(logsumexp) if safe else logsumexp
+    shifted = scores_of(query, key, mask, causal, diagonal, scale) - level
     weights, dy = (shifted if remainder is None else shifted - remainder).exp(), dy.float()
     d_weights = dropped(dy @ _for_each_head(value, query).mT, seeds, dropout)
     d_scores = weights * (d_weights - (dy * y).sum(-1, keepdim=True))

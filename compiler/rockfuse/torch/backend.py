@@ -12,7 +12,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 
-from rockfuse.torch import conversion, fakes, saving, scalars, sharing, tracing
+from rockfuse.torch import conversion, fakes, saving, scalars, sharing, tracing, written_attention
 from rockfuse.torch.aten import resampling
 from rockfuse.torch.aten.windows import PLACES_OF_MAXIMA
 from rockfuse.torch.bounds import Bounds
@@ -30,6 +30,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """`options` are the fields of `Settings`. `mode="max-autotune"` tunes."""
     settings = Settings.of({"tune": str(mode).startswith("max-autotune"), **(options or {})})
+    written_attention.fuse(module)
     bounds = Bounds(module, example_inputs, settings.max_size)
 
     def compiler(traced: fx.GraphModule, _: object, warns: bool = False) -> Callable[..., Any]:

@@ -45,10 +45,11 @@ def _arranged(
     causal: bool,
     diagonal: Size,
     scale: float | None,
+    safe: bool,
 ) -> tuple[Attention, Heads, Operands[Tensor]]:
     for x in (query, key, value):
         fixed(x.shape[-1], "the width of a head")
-    attention = Attention(with_scale(query, scale)[1], causal, diagonal, float(dropout))
+    attention = Attention(with_scale(query, scale)[1], causal, diagonal, float(dropout), safe)
     heads, operands = arrange(attention, query, key, value, mask, grouped=True)
     return attention, heads, operands._replace(seeds=None if seeds is None else heads.rows(seeds))
 

@@ -44,7 +44,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the log-sum-exp, which is `if_masked` for a row without keys, and the seed."""
     seed = _draw(query) if dropout else query.new_zeros((), dtype=torch.int64)
-    settings = (*_dropout(query, seed, dropout), causal, diagonal, scale)
+    settings = (*_dropout(query, seed, dropout), causal, diagonal, scale, True)
     y, logsumexp, _ = ours.attention(query, key, value, mask, *settings, order or _order_of(query))
     logsumexp = logsumexp.masked_fill(logsumexp == -math.inf, if_masked).squeeze(-1)
     return y * 0 if dropout == 1 else y, logsumexp, seed
@@ -63,7 +63,7 @@ def _backward(
 ) -> tuple[Tensor, ...]:
     dy, query, key, value, y, logsumexp = saved
     rows = logsumexp.flatten(2).narrow(2, 0, query.shape[2]).unsqueeze(-1)
-    settings = (*_dropout(query, seed, dropout), causal, diagonal, scale, of_mask)
+    settings = (*_dropout(query, seed, dropout), causal, diagonal, scale, True, of_mask)
     dy = dy * 0 if dropout == 1 else dy
     return tuple(ours.attention_backward(dy, y, rows, None, query, key, value, mask, *settings))
 
@@ -208,6 +208,7 @@ def attend(
     dropout: float,
     causal: bool,
     scale: float | None,
+    safe: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """The output and the weights, with a gradient. Heads are grouped, and other axes broadcast."""
     shared = torch.broadcast_shapes(key.shape[:-2], value.shape[:-2], (1,))
@@ -217,7 +218,9 @@ def attend(
     key, value = (x.expand(*front[:-1], shared[-1], *x.shape[-2:]) for x in (key, value))
     mask = None if mask is None else mask.expand(*query.shape[:-1], key.shape[-2])
     seeds, rate = _dropout(query, _draw(query) if dropout else query, dropout)
-    y = ours.attention(query, key, value, mask, seeds, rate, causal, 0, scale, range(query.ndim))[0]
+    y = ours.attention(
+        query, key, value, mask, seeds, rate, causal, 0, scale, safe, range(query.ndim)
+    )[0]
     # Unless someone reads them, these leave the graph.
     weights = ours.softmax(ours.scores_of(query, key, mask, causal, 0, scale))[0]
     results = y, ours.dropped(weights, seeds, rate).to(y.dtype)
