@@ -54,20 +54,26 @@ def command(
 
 
 def _print_reports(reports: dict[str, dict[str, Any]]) -> None:
-    kinds, rows = ["matrix", "lds", "memory", "vector", "scalar", "wait"], []
-    for name, it in reports.items():
-        loop = it["main_loop"] or {"kinds": {}, "other_per_product": None}
-        other = loop["other_per_product"] and f"{loop['other_per_product']:.2f}"
-        conflicts = (
-            f"{it['lds_conflict_cycles']} of {it['lds_cycles']}" if it["lds_cycles"] else None
+    kinds, mixes, schedules = ["matrix", "lds", "memory", "vector", "scalar", "wait"], [], []
+    for name, report in reports.items():
+        loop = report["main_loop"] or {"kinds": {}}
+        other, dual = loop.get("other_per_product"), loop.get("dual_issued")
+        mixes.append([name, *map(loop["kinds"].get, kinds), other and f"{other:.2f}"])
+        cycles = report["lds_cycles"]
+        schedules.append(
+            [
+                name,
+                report["waves_per_simd"],
+                f"{report['filled_units']:.0%}",
+                *map(loop.get, ("load_cover", "read_cover", "longest_lds_run")),
+                f"{dual:.0%}" if dual else None,
+                f"{report['lds_conflict_cycles']} of {cycles}" if cycles else None,
+            ]
         )
-        rows.append([name, it["waves_per_simd"], *map(loop["kinds"].get, kinds), other, conflicts])
-    header = [
-        "kernel",
-        "waves/SIMD",
-        "loop: matrix",
-        *kinds[1:],
-        "other/product",
-        "LDS cycles in conflict",
-    ]
-    print_table(header, rows)
+    print_table(["kernel", "loop: matrix", *kinds[1:], "other/product"], mixes)
+    print()
+    header = ["kernel", "waves/SIMD", "CUs filled", "load cover", "read cover", "LDS run"]
+    print_table([*header, "dual-issued", "LDS cycles in conflict"], schedules)
+    for name, report in reports.items():
+        for fault in report["faults"]:
+            print(f"{name}: {fault}")

@@ -99,6 +99,8 @@ def reports(program: Program) -> dict[str, dict[str, Any]]:
         cycles = simulator.lds_cycles(program, launch) if kernel.resources.lds_bytes else (0, 0)
         found[kernel.name] = {
             "waves_per_simd": machine_code.waves_per_simd(kernel, chip),
+            "filled_units": machine_code.filled_units(kernel, chip, program.typical_sizes),
+            "faults": machine_code.faults(kernel),
             "main_loop": loop and asdict(loop),
             "lds_cycles": cycles[0],
             "lds_conflict_cycles": cycles[1],
