@@ -75,12 +75,12 @@ class Sequences:
         kernel = self._group.kernel
         last = kernel.emit(self.steps - 1)
         forward = kernel.emit(step).minimum(last)
+        # As `last - forward`, LLVM makes this a saturating subtraction, which only AMD's vector
+        # unit has. A load's scalar offset then takes a waterfall loop.
+        backward = (last - kernel.emit(step)).maximum(0)
         reverse = index.lookup([int(it) for it in self._reverse], self._group.direction)
-        return (
-            kernel.as_index(
-                where(kernel.emit(reverse).differs(0), last - forward, forward), self.steps.constant
-            ),
-        )
+        time = where(kernel.emit(reverse).differs(0), backward, forward)
+        return (kernel.as_index(time, self.steps.constant),)
 
     def _places(
         self, tensor: ir.Value, front: Coordinates, gate: int
