@@ -124,8 +124,8 @@ def test_an_open_batch_loads_its_bias_no_more_often():
     def loads(rows):
         g, w = rf.Graph(), random((256, 64), "float16")
         g.output("y", rf.linear(g.input("x", (rows, 64), "float16"), w, w[:, 0]))
-        program = rf.compile(g, "gfx942")
-        return program.kernels[program.launches[0].kernel].assembly.count("buffer_load")
+        (kernel,) = support.compile_with(g, "gfx942", gemm_config=(128, 128, 64, 2, 2)).kernels
+        return kernel.assembly.count("buffer_load")
 
     assert loads(rf.Dim("rows", max=1 << 16)) == loads(1 << 16)
 

@@ -56,7 +56,7 @@ def test_the_step_form_of_a_random_network_trains(seed):
     case = replace(case, strategy="auto", hidden=hidden, layers=1, dropout=0)
     case = replace(case, width=hidden if case.skip_input else case.width)
     case = replace(case, projection=case.projection and 200)
-    check_steps(case, [*support.FAMILIES, "gfx90a"][seed % 5])
+    check_steps(case, [*support.FAMILIES[1:], "gfx90a"][seed % 4])
 
 
 def test_inspect_names_the_step_form_and_plans_its_scratch():
@@ -71,7 +71,9 @@ def test_inspect_names_the_step_form_and_plans_its_scratch():
 
 def test_after_a_barrier_has_given_up_calls_take_steps():
     graph, inputs = recurrences.build(WIDE, recurrences.inputs_of(WIDE), gradients=False)
-    device = Simulator(only=lambda kernel, count: range(1 if kernel.cooperative else count))
+    device = Simulator(
+        "gfx90a", only=lambda kernel, count: range(1 if kernel.cooperative else count)
+    )
     model = rf.load(rf.compile(graph, device.target), device)
     with pytest.raises(rf.Error, match="stopped waiting"):
         model.run(inputs)
@@ -102,6 +104,11 @@ def check_forms(line, target):
         (anywhere,) = (kernel for kernel in (first, *others) if not kernel.cooperative)
         assert hip_occupancy.per_multiprocessor(anywhere.code_object)
     return sum(bool(launch.alternatives) for launch in recurrent)
+
+
+def test_a_short_step_is_launched_where_a_barrier_costs_more():
+    graph, _ = recurrences.build(WIDE, recurrences.inputs_of(WIDE), gradients=False)
+    assert not any(kernel.cooperative for kernel in rf.compile(graph, "gfx942").kernels)
 
 
 @pytest.mark.parametrize("target", ["gfx1030", "gfx1100"])

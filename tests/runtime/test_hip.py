@@ -296,7 +296,7 @@ def test_a_partitioned_card_and_a_grid_of_format_1(folder):
         with pytest.raises(rf.Error, match=r"has room for \d+: compile it again"):
             rf.load(old)
 
-        become(hip, Card("gfx942", 4))
+        become(hip, Card("gfx90a", 4))
         graph, x = wide_lstm()
         assert strategies(hip, load(graph), graph, x) == {"step"}
 

@@ -1,6 +1,7 @@
 """The chips that rockfuse compiles for. Passes ask a row for a feature, never for its name.
 
 Compute units, clocks and bandwidths are those of a typical product. Only the cost model reads them.
+The bandwidths of gfx90a and gfx942 are what streaming was measured to reach.
 """
 
 from __future__ import annotations
@@ -59,6 +60,20 @@ class Chip:
     flushes_f16_subnormals: bool = False
     # Whether one instruction adds an f32 to global memory.
     has_float_atomics: bool = False
+    # Whether 16 bytes a lane can go from global memory to LDS, and a read of LDS can transpose.
+    has_direct_loads: bool = False
+    # Whether a load from global memory can transpose 16-bit elements among eight lanes.
+    has_transposing_loads: bool = False
+    # Whether two FMAs issue as one instruction, if their operands lie in different register banks.
+    has_dual_issue: bool = False
+    # Chiplets (XCDs) with an L2 cache each. They take workgroups in turn.
+    chiplets: int = 1
+    # Names the cost model's weights for its matrix instructions.
+    generation: str = ""
+    # A dependent launch, and a grid barrier on a counter. AMD's are others' measurements: these two
+    # on an RX 6900 XT, CDNA2's on an MI210 (RRZE-HPC/gpu-benches), and gfx942's on an MI300X (Kog).
+    launch_seconds: float = 3.3e-6
+    grid_barrier_seconds: float = 0.55e-6
 
     @property
     def simulated(self) -> bool:
@@ -166,6 +181,9 @@ _GCN5 = Chip(
 )
 _CDNA1 = replace(
     _GCN5,
+    generation="cdna1",
+    launch_seconds=2.1e-6,
+    grid_barrier_seconds=0.75e-6,
     matrix_instructions=_MFMA_CDNA1,
     separate_accumulators=True,
     has_float_atomics=True,
@@ -173,11 +191,32 @@ _CDNA1 = replace(
 )
 _CDNA2 = replace(
     _CDNA1,
+    generation="cdna2",
     matrix_instructions=_MFMA_CDNA2,
     registers_per_simd_lane=512,
     register_granule=8,
     max_waves_per_simd=8,
     separate_accumulators=False,
+)
+_CDNA3 = replace(
+    _CDNA2,
+    generation="cdna3",
+    matrix_instructions=_MFMA_CDNA3,
+    gigahertz=2.1,
+    chiplets=8,
+    launch_seconds=4.5e-6,
+    grid_barrier_seconds=7.5e-6,
+)
+_CDNA4 = replace(
+    _CDNA3,
+    generation="cdna4",
+    matrix_instructions=_MFMA_CDNA4,
+    banks=memory.WIDE,
+    gigahertz=2.2,
+    lds_per_workgroup=160 * KIB,
+    lds_per_unit=160 * KIB,
+    has_direct_loads=True,
+    launch_seconds=3.5e-6,  # the shortest of AITER's recorded kernels take 4
 )
 _RDNA1 = replace(
     _GCN5,
@@ -195,7 +234,9 @@ _RDNA2 = replace(
 )
 _RDNA3 = replace(
     _RDNA2,
+    generation="rdna3",
     matrix_instructions=_WMMA_RDNA3,
+    has_dual_issue=True,
     gigahertz=2.4,
     has_float_atomics=True,
 )
@@ -204,6 +245,7 @@ _RDNA4 = replace(
     _RDNA3_WIDE,
     matrix_instructions=_WMMA_RDNA4,
     banks=memory.IN_ORDER,
+    has_transposing_loads=True,
 )
 
 
@@ -219,28 +261,9 @@ _ROWS = [
     _row("gfx906", _GCN5, 60, 1024, 32, gigahertz=1.75, has_dot_products=True),
     _row("gfx90c", _GCN5, 8, 51, None, gigahertz=2.0),
     _row("gfx908", _CDNA1, 120, 1200, 32),
-    _row("gfx90a", _CDNA2, 104, 1600, 64, gigahertz=1.7, flushes_f16_subnormals=True),
-    _row(
-        "gfx942",
-        _CDNA2,
-        304,
-        5300,
-        256,
-        matrix_instructions=_MFMA_CDNA3,
-        gigahertz=2.1,
-    ),
-    _row(
-        "gfx950",
-        _CDNA2,
-        256,
-        8000,
-        288,
-        matrix_instructions=_MFMA_CDNA4,
-        banks=memory.WIDE,
-        gigahertz=2.2,
-        lds_per_workgroup=160 * KIB,
-        lds_per_unit=160 * KIB,
-    ),
+    _row("gfx90a", _CDNA2, 104, 1300, 64, gigahertz=1.7, flushes_f16_subnormals=True),
+    _row("gfx942", _CDNA3, 304, 4000, 256),
+    _row("gfx950", _CDNA4, 256, 8000, 288),
     _row("gfx1010", _RDNA1, 40, 448, 16),
     _row("gfx1011", _RDNA1, 36, 512, 8, has_dot_products=True),
     _row("gfx1012", _RDNA1, 22, 224, 8, has_dot_products=True),
@@ -265,6 +288,9 @@ _ROWS = [
         "sm_90",
         "nvidia",
         wave_size=32,
+        generation="hopper",
+        launch_seconds=2.5e-6,
+        grid_barrier_seconds=1.2e-6,
         matrix_instructions=_MMA_HOPPER,
         banks=memory.IN_ORDER,
         vector_lanes=128,

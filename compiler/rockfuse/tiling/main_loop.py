@@ -36,6 +36,8 @@ class MainLoopModel(ABC):
     name: str
     # With one, nothing runs while a wave waits, unless its instructions are asynchronous.
     min_waves_per_simd: int
+    # How many times as fast a step is as the plain loop's. At most what somebody has measured.
+    speedup = 1.0
 
     @abstractmethod
     def applies(self, instruction: Instruction) -> bool: ...

@@ -9,7 +9,6 @@ from functools import lru_cache
 from typing import Any
 
 from rockfuse.hardware.chips import Chip
-from rockfuse.tiling import cost
 from rockfuse.tiling.configs import GemmConfig, GemmProblem
 from rockfuse.tiling.recurrence import (
     RUN,
@@ -25,7 +24,8 @@ from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.sizes import ceil_div, round_up
 
 # Cycles, and bytes per cycle and compute unit.
-_BARRIER_CYCLES = {"batch": 300, "grid": 3200}
+# A grid waits for the chip's barrier too, and then for the vector to come from memory.
+_BARRIER_CYCLES = {"batch": 300, "grid": 1100}
 _ARRIVAL_CYCLES = 4
 _CACHE_BANDWIDTH, _LDS_BANDWIDTH = 28, 128
 # These bound a kernel's code, all of which is unrolled.
@@ -89,6 +89,8 @@ def _cycles(problem: RnnProblem, config: RnnConfig, chip: Chip) -> float | None:
         cycles += sum(it**2 for it in (multiply, lds, loaded / _CACHE_BANDWIDTH)) ** 0.5
         cycles += 2 * share.sum_bytes / _LDS_BANDWIDTH
         cycles += _BARRIER_CYCLES[config.strategy] + _ARRIVAL_CYCLES * config.slices
+        if config.slices > 1:
+            cycles += chip.grid_barrier_seconds * chip.gigahertz * 1e9
     return cycles
 
 
@@ -126,7 +128,7 @@ def _stepwise(problem: RnnProblem, space: ConfigSpace[Any]) -> Iterator[tuple[fl
                 4,
                 weights,
             )
-            seconds += space.seconds(gemm, tiles) + cost.LAUNCH_SECONDS
+            seconds += space.seconds(gemm, tiles) + chip.launch_seconds
         yield seconds, config
 
 

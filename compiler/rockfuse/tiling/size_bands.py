@@ -120,7 +120,7 @@ def _slowdowns(
             if parts < 2:
                 return math.inf
             config = replace(config, split_k=parts)
-        return space.seconds(problem, config, weights) + cost.LAUNCH_SECONDS
+        return space.seconds(problem, config, weights) + space.chip.launch_seconds
 
     table: dict[Variant, list[float]] = {variant: [] for variant in variants}
     for problem in problems:

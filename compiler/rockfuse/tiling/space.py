@@ -12,6 +12,7 @@ from rockfuse.hardware.instructions import Instruction
 from rockfuse.tiling import cost
 from rockfuse.tiling.configs import MAX_REGISTERS, GemmConfig, GemmProblem
 from rockfuse.tiling.main_loop import MainLoopModel, Usage, tile_count
+from rockfuse.tiling.weights import Weights
 from rockfuse_dialects.sizes import ceil_div
 
 Loop = TypeVar("Loop", bound=MainLoopModel)
@@ -51,13 +52,13 @@ class ConfigSpace(Generic[Loop]):
         ]
 
     def seconds(
-        self, problem: GemmProblem, config: GemmConfig, weights: cost.Weights | None = None
+        self, problem: GemmProblem, config: GemmConfig, weights: Weights | None = None
     ) -> float:
         usage = self.usage(config, problem.precision)
         loop = self.loop_of(config, problem.precision)
         competing = loop.competing_instructions(problem, config, usage)
         weights = weights or cost.weights_for(self.chip, problem.precision)
-        return cost.seconds(problem, config, self.chip, usage, competing, weights)
+        return cost.seconds(problem, config, self.chip, usage, competing, loop.speedup, weights)
 
     def best_seconds(self, problem: GemmProblem, *, split: bool = False) -> float:
         return self.seconds(problem, self.ranked(problem, split=split)[0])

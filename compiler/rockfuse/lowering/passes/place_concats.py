@@ -160,13 +160,15 @@ class _Forest:
         if is_computed_anyway:  # one more store, unless nothing else reads the base
             is_shared = len(list(part.base.uses)) > 1
             return cost.memory_seconds(part.nbytes * is_shared, self._chip)
-        return cost.LAUNCH_SECONDS + cost.memory_seconds(2 * part.nbytes, self._chip)
+        return self._chip.launch_seconds + cost.memory_seconds(2 * part.nbytes, self._chip)
 
     def _picking_seconds(self, joined: ir.Value, parts: int) -> float:
         copying = cost.memory_seconds(2 * typical_bytes(joined), self._chip)
         is_output = any(_is_output_copy(use.owner) for use in joined.uses)
         stored = is_output or _needs_memory(joined)
-        return stored * (cost.LAUNCH_SECONDS + copying) + _PICKING_COST * (parts - 1) * copying
+        return (
+            stored * (self._chip.launch_seconds + copying) + _PICKING_COST * (parts - 1) * copying
+        )
 
 
 def _parts_of(op: ir.OpView) -> list[_Part]:

@@ -21,7 +21,6 @@ from rockfuse.lowering.rewriting import (
     replace,
 )
 from rockfuse.lowering.splitting import Split, merge
-from rockfuse.tiling import cost
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse.tiling.space import MIN_STEPS
 from rockfuse_dialects import attributes, rock
@@ -70,8 +69,8 @@ def _choose(op: ir.OpView, options: Options, longest: Point) -> GemmConfig:
         return tuned
     space = config_space(options.chip)
     for problem in (problem_of(op), problem_of(op, at=longest)):
-        gain = space.best_seconds(problem) + cost.LAUNCH_SECONDS
-        gain /= space.best_seconds(problem, split=True) + cost.LAUNCH_SECONDS
+        gain = space.best_seconds(problem) + options.chip.launch_seconds
+        gain /= space.best_seconds(problem, split=True) + options.chip.launch_seconds
         if gain >= needed_gain(op):
             return space.ranked(problem, split=True)[0]
     return space.ranked(problem)[0]

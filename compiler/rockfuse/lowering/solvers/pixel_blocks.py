@@ -105,7 +105,7 @@ class PixelBlocks(ImplicitGemm):
         w, y = (conv.w[0] * math.prod(block), *wide.w[1:]), (*conv.y[:2], *rows)
         problem = replace(wide, direction="rock.conv", w=w, y=y).as_gemm(self.precision(conv))
         seconds = config_space(chip).best_seconds(problem, split=True)
-        seconds = max(seconds, cost.memory_seconds(conv.nbytes, chip)) + cost.LAUNCH_SECONDS
+        seconds = max(seconds, cost.memory_seconds(conv.nbytes, chip)) + chip.launch_seconds
         margin = _MIN_GAIN if conv.groups == 1 else _MIN_GAIN_OF_GROUPS
         return seconds * (margin if max(block) > 1 else 1)
 

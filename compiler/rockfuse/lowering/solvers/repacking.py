@@ -28,7 +28,7 @@ def worth_copying(conv: Convolution, operand: Named) -> bool:
     problem = conv.as_gemm(conv.options.precision(conv.element))
     saved = config_space(chip).best_seconds(problem, split=True) * _NARROW_PENALTY[size]
     shares = rock.producer(operand.base) in rock.SOURCES and small_class(operand.base)
-    spent = 2 * cost.LAUNCH_SECONDS / (min(conv.in_program, _MAX_SHARERS) if shares else 1)
+    spent = 2 * chip.launch_seconds / (min(conv.in_program, _MAX_SHARERS) if shares else 1)
     spent += cost.memory_seconds(2 * typical_bytes(operand.base), chip)
     return conv.options.helper_kernels and saved > spent
 

@@ -115,7 +115,7 @@ class Transformed(Solver):
         moved = conv.nbytes + (2 * passes - 1) * (operand_bytes + 4 * points * m * n)
         transforms = (
             _TRANSFORM_SLOWDOWN * cost.memory_seconds(moved, chip)
-            + 3 * passes * cost.LAUNCH_SECONDS
+            + 3 * passes * chip.launch_seconds
         )
         return config_space(chip).best_seconds(problem, split=True) + transforms
 
