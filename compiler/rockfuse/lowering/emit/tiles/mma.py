@@ -30,8 +30,11 @@ def mma(a: Tile, b: Tile, accumulator: Accumulator) -> Accumulator:
     assert (a.layout, b.layout) == (tiled.a, tiled.b)
     left, right = _operands(a, instruction, instruction.a), _operands(b, instruction, instruction.b)
     sums = list(accumulator.fragments)
-    for k, i, j in itertools.product(range(len(left[0])), range(len(left)), range(len(right))):
-        at = i * len(right) + j
+    # Two FMAs issue together only if their operands lie in different register banks. Those of one
+    # k tend to share a bank, since fragments are equally long. So odd columns swap each pair of k.
+    staggers = a.kernel.chip.has_dual_issue and not instruction.is_matrix
+    for turn, i, j in itertools.product(range(len(left[0])), range(len(left)), range(len(right))):
+        at, k = i * len(right) + j, turn ^ j % 2 if staggers else turn
         sums[at] = a.kernel.intrinsics.multiply(instruction, left[i][k], right[j][k], sums[at])
     return accumulator.holding(sums)
 
