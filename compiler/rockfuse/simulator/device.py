@@ -127,7 +127,7 @@ class Simulator(Device):
         buffers = [(np.frombuffer(it, np.int8).ctypes.data, len(it)) for it in blocks]
         scalars = [scalar.resolve(sizes) for scalar in kernel.scalars] + [1] * bool(kernel.rounds)
         dispatch = Dispatch(kernel, self.load(kernel)[0], kernel.grid(sizes), buffers, scalars)
-        count = kernel.config["slices"] if kernel.cooperative else 1
+        count = int(kernel.config["slices"]) if kernel.cooperative else 1
         return machine.run(dispatch, self.chip, range(count), count, _PROBED_BARRIERS)
 
     def record_graph(

@@ -21,11 +21,12 @@ typedef float f32x16 __attribute__((vector_size(64)));
 #define MAX_DEPTH 64
 #define MAX_TRACE 2048
 #define MAX_BANKS 64
+#define MAX_IN_FLIGHT 64
 
 /* Round to nearest, keep subnormals, and mask every exception. */
 enum { DEFAULT_MXCSR = 0x1f80 };
 enum Operand { F32, XF32, F16, BF16, I8 };
-enum State { RUNNING, AT_MATRIX, AT_EXCHANGE, AT_BARRIER, ASLEEP, DONE };
+enum State { RUNNING, AT_MATRIX, AT_EXCHANGE, AT_TRANSPOSE, AT_BARRIER, ASLEEP, DONE };
 enum Fault {
   NO_FAULT,
   GLOBAL_OUT_OF_BOUNDS,
@@ -35,6 +36,7 @@ enum Fault {
   DIVERGENT_BARRIER,
   DIVERGENT_WAVE,
   HALF_WAVES_DIFFER,
+  LDS_IN_FLIGHT,
 };
 
 typedef struct {
@@ -65,6 +67,11 @@ typedef struct {
   u16 nbytes, is_write;
 } LdsAccess;
 
+/* A load straight to LDS that its wave has not waited for. */
+typedef struct {
+  u64 offset, data[2];
+} DirectLoad;
+
 typedef struct {
   u8 a[32], b[32], c[64];
   u8 nowhere[16]; /* what a buffer instruction reads or writes past the end */
@@ -75,6 +82,8 @@ typedef struct {
   u32 offered, source, received; /* in a cross-lane move */
   LdsAccess *trace; /* since the wave last met */
   u32 traced;
+  DirectLoad *direct_loads;
+  u32 in_flight;
 } __attribute__((aligned(64))) Lane;
 
 typedef struct Workgroup {
@@ -84,6 +93,7 @@ typedef struct Workgroup {
   void *scheduler;
   Lane *lanes;
   u8 *lds, *written, *stacks;
+  u8 *arriving; /* for each 16 bytes of LDS, the direct loads on their way there */
 } Workgroup;
 
 static __thread Lane *current;
@@ -171,6 +181,7 @@ EXPORT void sim_check_lds(u8 *pointer, u32 nbytes, u32 is_write) {
   if (offset >= size || offset + nbytes > size)
     bad_access(lane, LDS_OUT_OF_BOUNDS, offset, nbytes, is_write);
   if (offset & (nbytes - 1)) bad_access(lane, MISALIGNED, offset, nbytes, is_write);
+  if (group->arriving[offset / 16]) bad_access(lane, LDS_IN_FLIGHT, offset, nbytes, is_write);
   if (group->launch->max_pauses && lane->traced < MAX_TRACE)
     lane->trace[lane->traced++] = (LdsAccess){(u64)__builtin_return_address(0), offset, nbytes, is_write};
   /* One bit a byte. An aligned access of up to 16 bytes stays inside one word. */
@@ -206,6 +217,32 @@ EXPORT u8 *sim_buffer(u8 *base, u64 records, u32 lane_offset, u32 wave_offset, u
   return base + offset;
 }
 
+/* s_waitcnt vmcnt(0) */
+EXPORT void sim_await_loads(void) {
+  Lane *lane = current;
+  Workgroup *group = lane->workgroup;
+  for (DirectLoad *load = lane->direct_loads; lane->in_flight; lane->in_flight--, load++) {
+    u64 *target = (u64 *)(group->lds + load->offset);
+    target[0] = load->data[0], target[1] = load->data[1];
+    ((u16 *)group->written)[load->offset / 16] = 0xffff;
+    group->arriving[load->offset / 16]--;
+  }
+}
+
+/* 16 bytes a lane, in the lanes' order. They may land at any time up to the wait, so until then
+ * nobody may touch their place. */
+EXPORT void sim_load_to_lds(const u64 *source, u8 *wave_start) {
+  Lane *lane = current;
+  Workgroup *group = lane->workgroup;
+  u64 offset = wave_start - group->lds + lane->thread % group->launch->wave_size * 16;
+  u64 size = group->launch->lds_bytes;
+  if (offset >= size || offset + 16 > size) bad_access(lane, LDS_OUT_OF_BOUNDS, offset, 16, 1);
+  if (offset % 16) bad_access(lane, MISALIGNED, offset, 16, 1);
+  if (lane->in_flight == MAX_IN_FLIGHT) sim_await_loads(); /* the hardware's counter is full */
+  lane->direct_loads[lane->in_flight++] = (DirectLoad){offset, {source[0], source[1]}};
+  group->arriving[offset / 16]++;
+}
+
 EXPORT void sim_barrier(u32 site) { suspend(current, AT_BARRIER, site); }
 
 /* s_sleep, in a loop that waits for another workgroup. */
@@ -223,6 +260,22 @@ EXPORT void sim_matrix32(u32 site, u32 is_wmma, u32 operand, u32 depth, u32 frag
   suspend(current, AT_MATRIX, site);
 }
 
+/* After a transposing load of `count` 16-bit elements: from the lanes' a to their c. */
+EXPORT void sim_transpose(u32 site, u32 count) {
+  current->offered = count;
+  suspend(current, AT_TRANSPOSE, site);
+}
+
+/* ds_read_b64_tr_b16 works within 16 lanes, and global_load_tr_b128 within 8. */
+static void transpose(Lane *wave, u32 size) {
+  for (u32 l = 0, count = wave->offered; l < size; l++) {
+    for (u32 e = 0; e < count; e++) {
+      u32 source = count == 4 ? (l & ~15) + 4 * e + (l >> 2 & 3) : (l & ~7) + e;
+      ((u16 *)wave[l].c)[e] = ((u16 *)wave[source].a)[l % count];
+    }
+  }
+}
+
 static u32 exchange(u32 site, u32 value, u32 source) {
   Lane *lane = current;
   lane->offered = value;
@@ -230,6 +283,8 @@ static u32 exchange(u32 site, u32 value, u32 source) {
   suspend(lane, AT_EXCHANGE, site);
   return lane->received;
 }
+
+EXPORT u32 sim_first_lane(u32 site, u32 value) { return exchange(site, value, 0); }
 
 /* Of DPP's controls: quad_perm, row_ror and row_xmask. */
 EXPORT u32 sim_dpp(u32 site, u32 value, u32 control) {
@@ -410,13 +465,14 @@ static int run_wave(Workgroup *group, Lane *wave) {
         if (launch->fault) return 0;
       }
       asleep |= lane->state == ASLEEP;
-      needs_wave |= lane->state == AT_MATRIX || lane->state == AT_EXCHANGE;
+      needs_wave |= AT_MATRIX <= lane->state && lane->state <= AT_TRANSPOSE;
     }
     if (launch->max_pauses) count_conflicts(launch, wave);
     if (asleep || !needs_wave) return !asleep;
     for (Lane *lane = wave; lane < end; lane++)
       if (!same_place(lane, wave)) return report(lane, DIVERGENT_WAVE), 0;
     if (wave->state == AT_MATRIX) multiply(wave, launch->wave_size, launch->flushes_subnormals);
+    else if (wave->state == AT_TRANSPOSE) transpose(wave, launch->wave_size);
     else for (Lane *lane = wave; lane < end; lane++) lane->received = wave[lane->source].offered;
     if (launch->fault) return 0;
     for (Lane *lane = wave; lane < end; lane++) lane->state = RUNNING;
@@ -444,7 +500,7 @@ static void run_workgroup(Workgroup *group) {
 static u64 padded(u64 nbytes) { return (nbytes + 1023) / 1024 * 1024; }
 
 EXPORT u64 sim_scratch_bytes(u64 threads, u64 lds_bytes) {
-  return 1024 + padded(threads * sizeof(Lane)) + 2 * padded(lds_bytes) + threads * STACK_BYTES;
+  return 1024 + padded(threads * sizeof(Lane)) + 3 * padded(lds_bytes) + threads * STACK_BYTES;
 }
 
 static void start_workgroup(Workgroup *group, Launch *launch, u64 number) {
@@ -452,7 +508,9 @@ static void start_workgroup(Workgroup *group, Launch *launch, u64 number) {
   group->lanes = (Lane *)((u8 *)group + 1024);
   group->lds = (u8 *)group->lanes + padded(launch->threads * sizeof(Lane));
   group->written = group->lds + padded(launch->lds_bytes);
-  group->stacks = group->written + padded(launch->lds_bytes);
+  group->arriving = group->written + padded(launch->lds_bytes);
+  group->stacks = group->arriving + padded(launch->lds_bytes);
+  for (u64 i = 0; i < padded(launch->lds_bytes) / 128; i++) ((volatile u64 *)group->arriving)[i] = 0;
   for (u64 i = 0; i < padded(launch->lds_bytes) / 64; i++) ((volatile u64 *)group->written)[i] = 0;
   for (u32 thread = 0; thread < launch->threads; thread++) {
     /* Staggered, or the tops of all stacks would compete for the same cache sets. */
@@ -462,7 +520,8 @@ static void start_workgroup(Workgroup *group, Launch *launch, u64 number) {
     lane->stack_pointer = top - 8;
     lane->workgroup = group;
     lane->trace = (LdsAccess *)(group->stacks + thread * STACK_BYTES);
-    lane->traced = 0;
+    lane->direct_loads = (DirectLoad *)(lane->trace + MAX_TRACE);
+    lane->traced = lane->in_flight = 0;
     lane->thread = thread;
     lane->state = RUNNING;
   }

@@ -35,6 +35,7 @@ _FAULTS = (
     "is not at the barrier that others in its workgroup are at",
     "is not at the matrix or cross-lane instruction that others in its wave are at",
     "holds other operands than its twin in the lower half-wave",
+    "{access} LDS offset {address}, where a load that was not waited for may land",
 )
 _MAP_NORESERVE = 0x4000
 # These convert to bf16 with vcvtneps2bf16, which flushes subnormals. A GPU keeps them.

@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from mlir import ir
 from mlir.dialects import llvm
 
+from rockfuse.hardware.memory import ACCESS_BYTES
+from rockfuse.lowering.emit.intrinsics.amd import ALL_LOADS_DONE
 from rockfuse.lowering.emit.memory import GLOBAL, LDS, advance, load, pointer_type, store
 from rockfuse.lowering.emit.values import Value, type_of
 from rockfuse.lowering.rewriting import before, find_all, ops_named, replace, top_level
@@ -41,7 +43,9 @@ _EXCHANGES = {
     "llvm.amdgcn.permlanex16": ("permlanex16", (1, 2, 3)),
     "llvm.amdgcn.ds.swizzle": ("swizzle", (0, 1)),
     "llvm.amdgcn.ds.bpermute": ("bpermute", (1, 0)),
+    "llvm.amdgcn.readfirstlane": ("first_lane", (0,)),
 }
+_TRANSPOSING = ("rocdl.ds.read.tr16.b64", "rocdl.global.load.tr.b128")
 _MATRIX = re.compile(r"rocdl\.(mfma|wmma)\.[fi]32\.(16|32)x\2x(\d+)\.?(xf32|f32|f16|bf16|iu?8)")
 
 
@@ -87,12 +91,28 @@ class _Rewriter:
         elif name == "rocdl.raw.ptr.buffer.load":
             loaded = Value.of(op.result)
             replace(
-                op, load(self._buffer(operands, loaded, False), loaded.element, loaded.width).raw
+                op,
+                load(
+                    self._buffer(operands, _nbytes(loaded), False), loaded.element, loaded.width
+                ).raw,
             )
         elif name == "rocdl.raw.ptr.buffer.store":
             stored = Value.of(operands[0])
-            store(stored, self._buffer(operands[1:], stored, True))
+            store(stored, self._buffer(operands[1:], _nbytes(stored), True))
             op.erase()
+        elif name == "rocdl.raw.ptr.buffer.load.lds":
+            descriptor, target, _, lane_offset, wave_offset, _, policy = operands
+            source = self._buffer(
+                [descriptor, lane_offset, wave_offset, policy], ACCESS_BYTES, False
+            )
+            self._call("load_to_lds", None, source, target)
+            op.erase()
+        elif name == "rocdl.s.waitcnt" and attributes.get(op, "bitfield") == ALL_LOADS_DONE:
+            self._call("await_loads", None)
+            op.erase()
+        elif name in _TRANSPOSING:
+            self._check(operands[0], op.result, is_write=False)
+            replace(op, self._transposed(operands[0], Value.of(op.result)))
         elif name == "rocdl.s.barrier":
             self._call("barrier", None, self._site())
             op.erase()
@@ -119,10 +139,10 @@ class _Rewriter:
         space = {GLOBAL: "global", LDS: "lds"}[llvm.PointerType(pointer.type).address_space]
         self._call(f"check_{space}", None, pointer, _nbytes(Value.of(value)), is_write)
 
-    def _buffer(self, operands: Sequence[ir.Value], value: Value, is_write: bool) -> ir.Value:
+    def _buffer(self, operands: Sequence[ir.Value], nbytes: int, is_write: bool) -> ir.Value:
         descriptor, lane_offset, wave_offset, _ = operands
         base, _, records, _ = descriptor.owner.operands
-        arguments = (base, records, lane_offset, wave_offset, _nbytes(value), is_write)
+        arguments = (base, records, lane_offset, wave_offset, nbytes, is_write)
         return self._call("buffer", base.type, *arguments)
 
     def _matrix(self, name: re.Match[str], a: Value, b: Value, c: Value) -> ir.Value:
@@ -135,6 +155,12 @@ class _Rewriter:
         model = "matrix32" if side == "32" else "matrix"
         self._call(model, None, self._site(), family == "wmma", kind, int(k), _nbytes(a))
         return load(places[2], c.element, c.width).raw
+
+    def _transposed(self, pointer: ir.Value, like: Value) -> ir.Value:
+        slot = self._call("matrix_slot", pointer_type())
+        store(load(pointer, like.element, like.width), slot)
+        self._call("transpose", None, self._site(), like.width)
+        return load(_advance(slot, 2 * abi.FRAGMENT_BYTES), like.element, like.width).raw
 
     def _dot(self, name: str, a: Value, b: Value, c: Value) -> ir.Value:
         return self._call(name, c.raw.type, a.bitcast("i32").raw, b.bitcast("i32").raw, c.raw)

@@ -6,9 +6,11 @@ from mlir import ir
 from mlir.dialects import amdgpu, llvm, rocdl
 
 from rockfuse.hardware.instructions import Instruction
+from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse.lowering.analysis.access import Access
+from rockfuse.lowering.emit import memory
 from rockfuse.lowering.emit.builder import Builder
-from rockfuse.lowering.emit.intrinsics.portable import Intrinsics, anchor_for
+from rockfuse.lowering.emit.intrinsics.portable import Intrinsics, address, anchor_for
 from rockfuse.lowering.emit.memory import Buffer, advance, pointer_type
 from rockfuse.lowering.emit.values import Value, concat, constant, intrinsic, type_of, where
 from rockfuse_dialects import index
@@ -28,6 +30,10 @@ _LOW_AND_HIGH_HALVES = (0x05040100, 0x07060302)
 # DPP moves data within rows of 16 lanes. These XOR a lane's number: two quad_perms, and row_ror:8.
 _DPP_ROW, _DPP_ROW_XMASK, _DPP_CONTROLS = 16, 0x160, {1: 0xB1, 2: 0x4E, 8: 0x128}
 _SWIZZLE_LANES = 32
+# gfx9's s_waitcnt vmcnt(0): the other counters' fields hold their maximum.
+ALL_LOADS_DONE = 0x0F70
+# The elements that a lane reads in ds_read_b64_tr_b16.
+TRANSPOSED_READ = 4
 
 
 class AmdIntrinsics(Intrinsics):
@@ -55,6 +61,52 @@ class AmdIntrinsics(Intrinsics):
         for promise in ("no_fine_grained_memory", "no_remote_memory", "ignore_denormal_mode"):
             op.attributes[f"rocdl.{promise}"] = ir.UnitAttr.get()
         return op
+
+    def load_to_lds(
+        self, builder: Builder, buffer: Buffer, access: Access, wave_start: ir.Value, lane: Index
+    ) -> None:
+        """Each lane's 16 bytes, or zeros, follow the last lane's. See `await_lds_loads`."""
+        if (anchor := anchor_for(builder, buffer, access)) is None:
+            loaded = self.load(
+                builder, buffer, access, ACCESS_BYTES // element_bytes(buffer.element)
+            )
+            memory.store(loaded, advance(wave_start, builder.emit(lane * ACCESS_BYTES)))
+            return
+        descriptor, *offsets, policy = self._addressing(builder, buffer, access, anchor)
+        size, immediate = (constant(number, "i32").raw for number in (ACCESS_BYTES, 0))
+        operands = (descriptor, wave_start, size, *offsets, immediate, policy)
+        rocdl.RawPtrBufferLoadLdsOp(*operands, alias_scopes=_scopes("arriving"))
+
+    def await_lds_loads(self) -> None:
+        """The wave's own. A barrier then shows them to the others."""
+        rocdl.SWaitcntOp(ALL_LOADS_DONE)
+
+    def read_landed(self, pointer: ir.Value, element: str, *, transposed: bool = False) -> Value:
+        """16 bytes of LDS that no load in flight writes. Unless told so, LLVM waits for them all.
+
+        `transposed` reads four 16-bit elements. Each 16 lanes then hold a matrix with four rows of
+        16, in row-major order, and each lane receives one of its columns.
+        """
+        width = TRANSPOSED_READ if transposed else ACCESS_BYTES // element_bytes(element)
+        if transposed:
+            raw = rocdl.ds_read_tr16_b64(type_of(element, width), pointer).result
+        else:
+            raw = memory.load(pointer, element, width).raw
+        raw.owner.attributes["alias_scopes"] = _scopes("landed")
+        raw.owner.attributes["noalias_scopes"] = _scopes("arriving")
+        return Value(raw, element, width)
+
+    def load_transposed(self, builder: Builder, buffer: Buffer, access: Access) -> Value:
+        """Of eight lanes' rows of eight 16-bit elements, each lane receives a column.
+
+        It is no buffer instruction, so a lane whose guard fails supplies the buffer's start.
+        """
+        pointer = address(builder, buffer, access, builder.test(access.guards))
+        raw = rocdl.GlobalLoadTr8_B128(type_of("i16", 8), pointer).result
+        return Value(raw, "i16", 8).bitcast(buffer.element)
+
+    def from_first_lane(self, value: Value) -> Value:
+        return intrinsic("llvm.amdgcn.readfirstlane", value, value)
 
     def _addressing(
         self, builder: Builder, buffer: Buffer, access: Access, anchor: Index
@@ -180,6 +232,11 @@ class AmdIntrinsics(Intrinsics):
             return intrinsic("llvm.amdgcn.ds.swizzle", word, word, like(mask << 10 | 0x1F))
         thread = Value.of(rocdl.ThreadIdXOp(type_of("i32")).result)
         return intrinsic("llvm.amdgcn.ds.bpermute", word, (thread ^ mask) << 2, word)
+
+
+def _scopes(name: str) -> ir.Attribute:
+    domain = '#llvm.alias_scope_domain<id = "lds">'
+    return ir.Attribute.parse(f'[#llvm.alias_scope<id = "{name}", domain = {domain}>]')
 
 
 def _as_words(element: str, width: int) -> tuple[str, int]:
