@@ -33,11 +33,19 @@ class Reading:
     loop: machine_code.MainLoop
     waves_per_simd: int
     conflict_share: float
+    filled_units: float
 
 
-def read(layer: tuple[int, ...], direction: str, target: str, *, is_open: bool = False) -> Reading:
+def read(
+    layer: tuple[int, ...],
+    direction: str,
+    target: str,
+    *,
+    is_open: bool = False,
+    command: str = "convfp16",
+) -> Reading:
     taps, channels, filters, side = layer
-    line = f"convfp16 -n 128 -c {channels} -k {filters} -H {side} -W {side} -y {taps} -x {taps}"
+    line = f"{command} -n 128 -c {channels} -k {filters} -H {side} -W {side} -y {taps} -x {taps}"
     line += f" -p {taps // 2} -q {taps // 2} -I NHWC -f NHWC -O NHWC"
     problem = jobs.read(next(lines.commands(line))).problem
     if is_open:
@@ -45,13 +53,19 @@ def read(layer: tuple[int, ...], direction: str, target: str, *, is_open: bool =
         image = [rf.Dim(name, MAX_SIDE, typical=side) for name in ("height", "width")]
         shapes = ((batch, channels, *image), problem.shape("w"), (batch, filters, *image))
         problem = replace(problem, shapes=shapes)
-    program = rf.compile(problem.graph(direction), target)
+    program = rf.compile(problem.graph(direction), target, solver="implicit_gemm,implicit_gemm_fma")
     typical = Situation(program.typical_sizes, None, lambda _: False)
     launches = (launch for step in program.launches for launch in typical.choose(step))
     launch = next(it for it in launches if "block_m" in program.kernels[it.kernel].config)
     kernel, cycles = program.kernels[launch.kernel], Simulator(target).lds_cycles(program, launch)
-    waves = machine_code.waves_per_simd(kernel, chips.find(target))
-    return Reading(kernel, machine_code.main_loop(kernel), waves, cycles.in_conflict / cycles.total)
+    chip = chips.find(target)
+    return Reading(
+        kernel,
+        machine_code.main_loop(kernel),
+        machine_code.waves_per_simd(kernel, chip),
+        cycles.in_conflict / cycles.total,
+        machine_code.filled_units(kernel, chip, program.typical_sizes),
+    )
 
 
 def main() -> None:
@@ -61,29 +75,56 @@ def main() -> None:
     parser.add_argument(
         "--open", action="store_true", help="also with open batch, height and width"
     )
+    parser.add_argument("--f32", action="store_true", help="in place of f16")
+    parser.add_argument(
+        "--layer",
+        type=int,
+        nargs=4,
+        action="append",
+        metavar=("FILTER", "C", "K", "SIDE"),
+        help="in place of the five",
+    )
     args = parser.parse_args()
+    command = "conv" if args.f32 else "convfp16"
     for target in args.targets:
-        for layer, theirs in LAYERS.items():
-            print(f"{target} {layer}: IREE forward {theirs.get(target, '-')}")
+        for layer in map(tuple, args.layer or LAYERS):
+            theirs = None if args.f32 else LAYERS.get(layer, {}).get(target)
+            print(f"{target} {layer}" + (f": IREE forward {theirs}" if theirs else ""))
             for direction in DIRECTIONS:
-                fixed = read(layer, direction, target)
+                fixed = read(layer, direction, target, command=command)
                 show(direction, fixed, args.mix)
                 if args.open:
-                    opened = read(layer, direction, target, is_open=True)
-                    ratio = opened.loop.other_per_product / fixed.loop.other_per_product
+                    opened = read(layer, direction, target, is_open=True, command=command)
+                    ratio = (opened.loop.other_per_product or 1) / (
+                        fixed.loop.other_per_product or 1
+                    )
                     show(f"  open: {ratio:.2f}", opened, args.mix)
 
 
 def show(title: str, reading: Reading, mix: bool) -> None:
-    used = reading.kernel.resources
+    used, config = reading.kernel.resources, reading.kernel.config
+    loop = config.get("main_loop", "staged")
+    tile = "x".join(str(config[key]) for key in ("block_m", "block_n", "block_k"))
     print(
-        f"  {title:16} other {reading.loop.other_per_product:.2f}  "
+        f"  {title:16} {loop:15} {tile:>11}  {schedule(reading.loop)}  "
         f"VGPRs {used.vector_registers:3}  spills {used.spilled_registers}  "
-        f"waves/SIMD {reading.waves_per_simd}  "
-        f"conflicts {reading.conflict_share:4.0%}  {reading.kernel.config}"
+        f"waves/SIMD {reading.waves_per_simd}  CUs {reading.filled_units:4.0%}  "
+        f"conflicts {reading.conflict_share:.0%}"
     )
+    for fault in machine_code.faults(reading.kernel):
+        print(f"    FAULT: {fault}")
     if mix:
         print(f"    {reading.loop.instructions}")
+
+
+def schedule(loop: machine_code.MainLoop) -> str:
+    if loop.other_per_product is None:
+        return f"dual-issued {loop.dual_issued or 0:.0%}"
+    return (
+        f"other {loop.other_per_product:.2f}  matrix {loop.kinds['matrix']:3}  "
+        f"LDS reads {loop.lds_reads:2}  run {loop.longest_lds_run:2}  "
+        f"cover {loop.load_cover:3}/{loop.read_cover}"
+    )
 
 
 if __name__ == "__main__":

@@ -14,11 +14,12 @@ import support
 from rockfuse.build.options import Options
 from rockfuse.hardware import chips
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
-from rockfuse.tiling.configs import GemmProblem
+from rockfuse.toolchain import machine_code
 from rockfuse.verification.accuracy import product_error
 from rockfuse_dialects.sizes import ceil_div, maximum
 
 DIRECTIONS = ("forward", "backward_data", "backward_weight", "transposed")
+ELEMENTS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": "i8"}
 # The most multiplications in a further call of a program with open sizes.
 MAX_PRODUCTS = 1 << 22
 
@@ -148,20 +149,22 @@ def draw_dims(rng, case):
     )
 
 
+def configs(case, target, main_loop):
+    """All that tuning could store for its type, whether or not they suit it."""
+    precision = Options(target).precision(ELEMENTS[case.dtype])
+    fitting = config_space(chips.find(target)).fitting(precision, for_tuning=True)
+    return [config for config in fitting if config.main_loop == main_loop]
+
+
 def draw_options(case, target, seed):
     """Small problems would all get small tiles, so most cases force a config and some a solver."""
     rng, options = random.Random(-seed - 1), {}
-    element = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": "i8"}[case.dtype]
-    gemm = (
-        "implicit_gemm"
-        if chips.find(target).instructions[element].is_matrix
-        else "implicit_gemm_fma"
-    )
+    on_matrix_unit = chips.find(target).instructions[ELEMENTS[case.dtype]].is_matrix
+    gemm = "implicit_gemm" if on_matrix_unit else "implicit_gemm_fma"
     if rng.random() < 0.3:
         options["solver"] = rng.choice([gemm, "direct"])
     if rng.random() < 0.7:
-        problem = GemmProblem(1, 1, 1, 1, Options(target).precision(element), 4, 0)
-        config = rng.choice(config_space(chips.find(target)).candidates(problem, for_tuning=True))
+        config = rng.choice(configs(case, target, main_loop=""))
         options["gemm_config"] = astuple(replace(config, split_k=rng.choice([1, 1, 2, 5])))
     return options
 
@@ -229,6 +232,9 @@ def error(case, arrays, actual):
 def check(case, target, seed=0, **options):
     graph, _ = build(case, operands(case, seed))
     program = support.compile_with(graph, target, **options)
+    for kernel in program.kernels:
+        forced_to_spill = kernel.resources.spilled_registers and "gemm_config" in options
+        assert forced_to_spill or not machine_code.faults(kernel)
     for call in case.calls(seed):
         arrays = operands(call, seed)
         inputs = inputs_of(call, arrays)

@@ -101,7 +101,7 @@ class Kernel:
     resources: Resources
     fused: tuple[str, ...]
     solver: str
-    config: dict[str, int]
+    config: dict[str, int | str]
     source: str = field(repr=False, metadata=archive.OWN_MEMBER)
     code_object: bytes = field(repr=False, metadata=archive.OWN_MEMBER)
     assembly: str = field(repr=False, metadata=archive.OWN_MEMBER)

@@ -74,6 +74,16 @@ def test_a_missing_barrier_reads_lds_that_nothing_wrote(target):
     expect_fault(replace(program, kernels=(kernel,)), inputs, "which nothing wrote")
 
 
+@pytest.mark.parametrize("call", ["await_loads", "barrier"])
+def test_a_direct_load_has_not_landed_before_its_wait_and_a_barrier(call):
+    graph, inputs = support.graph_of(lambda _, a, b: a @ b, A, B)
+    config = (64, 64, 64, 2, 2, 2, 1, 0, "direct")
+    program = support.compile_with(graph, "gfx950", gemm_config=config)
+    text = str(llvm.parse_bitcode(program.kernels[0].simulator_bitcode))
+    kernel = with_code(program.kernels[0], re.sub(rf"call void @sim_{call}.*", "", text))
+    expect_fault(replace(program, kernels=(kernel,)), inputs, "not waited for|which nothing wrote")
+
+
 def test_a_barrier_that_one_lane_skips_is_a_fault():
     with pytest.raises(RunError, match="thread 70 of workgroup 0 is not at the barrier"):
         run_bare("""

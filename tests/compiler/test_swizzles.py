@@ -1,4 +1,4 @@
-"""A main loop's reads of LDS are free of bank conflicts, by each chip's own banks."""
+"""A main loop's accesses to LDS are free of bank conflicts, by each chip's own banks."""
 
 import itertools
 from collections import Counter
@@ -7,14 +7,14 @@ import pytest
 
 from rockfuse.hardware.chips import CHIPS
 from rockfuse.hardware.layouts import points
-from rockfuse.hardware.memory import swizzle_for
+from rockfuse.hardware.memory import WaveAccess, swizzle_for
 from rockfuse.hardware.tiled_mma import TiledMma
 
 
-def cycles(banks, addresses):
-    """The most different words that one bank serves to one lane group, for 16-byte reads."""
+def cycles(banks, addresses, groups=None):
+    """The most different words that one bank serves to one lane group, for 16-byte accesses."""
     words = {
-        (banks.groups[lane // 4], address // 4 + word)
+        ((groups or banks.groups)[lane // 4], address // 4 + word)
         for lane, address in enumerate(addresses)
         for word in range(4)
     }
@@ -33,17 +33,26 @@ def wave_reads(chip):
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("row_bytes", [64, 128, 256])
-def test_swizzled_reads_do_not_conflict(row_bytes, transposed):
+def test_swizzled_accesses_do_not_conflict(row_bytes, transposed):
+    """A transposing copy writes rows that are eight apart together."""
     cases = set().union(*(wave_reads(chip) for chip in CHIPS.values() if chip.vendor == "amd"))
     for banks, reads, rows, slab_bytes in cases:
-        swizzle = swizzle_for(banks, row_bytes, reads, transposed=transposed)
-        chunks = itertools.product(range(128), range(0, row_bytes, 16))
-        placed = sorted(swizzle.address(*chunk) for chunk in chunks)
-        assert placed == list(range(0, 128 * row_bytes, 16))
+        lanes = range(len(reads))
+        writes = tuple(
+            (n % 16 * 8, n // 16 * 16) if transposed else divmod(n * 16, row_bytes) for n in lanes
+        )
+        swizzle = swizzle_for(banks, row_bytes, WaveAccess(reads), WaveAccess(writes, 16, True))
+        for chunk in itertools.product(range(128), range(0, row_bytes, 16)):
+            assert (
+                divmod(swizzle.address(*divmod(swizzle.address(*chunk), row_bytes)), row_bytes)
+                == chunk
+            )
         for first, slab in itertools.product(range(0, 64, rows), range(0, row_bytes, slab_bytes)):
             assert (
                 cycles(banks, [swizzle.address(first + row, slab + at) for row, at in reads]) == 1
             )
+        in_order = [lane * 4 // banks.count for lane in lanes[::4]]
+        assert cycles(banks, [swizzle.address(*place) for place in writes], in_order) == 1
 
 
 def test_rows_without_a_swizzle_do_conflict():

@@ -8,8 +8,7 @@ from functools import cached_property
 
 from rockfuse.hardware.instructions import COPIES, ROW, Instruction, K, M, N
 from rockfuse.hardware.layouts import Digit, Digits, Layout, along, bits, count, packed
-from rockfuse_dialects import index
-from rockfuse_dialects.index import Index
+from rockfuse.hardware.memory import Number
 from rockfuse_dialects.sizes import ceil_div
 
 
@@ -116,10 +115,7 @@ class ColumnOrder:
     @cached_property
     def b(self) -> Layout:
         """Reads b in this order, where it lies in its true one."""
-        true = {
-            self.position(index.constant(1 << bit)).constant: 1 << bit
-            for bit in range(self.span.bit_length() - 1)
-        }
+        true = {self.position(1 << bit): 1 << bit for bit in range(self.span.bit_length() - 1)}
 
         def moved(digits: Digits) -> Digits:
             split = (bit for d in digits for bit in (bits([d]) if d.axis == 0 else [d]))
@@ -130,11 +126,21 @@ class ColumnOrder:
         b = self.tiled.b
         return replace(b, threads=moved(b.threads), fragments=moved(b.fragments))
 
-    def position(self, column: Index) -> Index:
+    def position(self, column: Number) -> Number:
         """The row in LDS for a column of the result."""
+        return self._renumbered(column, packed(self._held, 1, 1), self._held)
+
+    def column(self, position: Number) -> Number:
+        return self._renumbered(position, self._held, packed(self._held, 1, 1))
+
+    @cached_property
+    def _held(self) -> Digits:
+        """The digits of a row in LDS, in the order of those of its column."""
         one = self.tiled.instruction.c
-        held = along((*one.threads, N(self._joined, one.shape[1]), *one.vector), 1)
-        row = column // self.span * self.span
-        for digit, true in zip(held, packed(held, 1, 1), strict=True):
-            row += column // true.stride % true.extent * digit.stride
-        return row
+        return along((*one.threads, N(self._joined, one.shape[1]), *one.vector), 1)
+
+    def _renumbered(self, number: Number, old: Digits, new: Digits) -> Number:
+        result = number // self.span * self.span
+        for source, target in zip(old, new, strict=True):
+            result += number // source.stride % source.extent * target.stride
+        return result

@@ -19,6 +19,7 @@ class GemmProblem:
 
     An operand that is not K-contiguous is contiguous along m or n.
     `operand_bytes` is what both take in memory, which for a convolution is less than their size.
+    With `plain_loads`, both come 16 bytes at a time and without a prologue.
     A lane may have `max_accumulators`, where the epilogue needs the other registers.
     """
 
@@ -31,6 +32,7 @@ class GemmProblem:
     operand_bytes: int
     a_k_contiguous: bool = True
     b_k_contiguous: bool = True
+    plain_loads: bool = True
     max_accumulators: int = MAX_REGISTERS
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from mlir import ir
 
+from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.analysis.contiguity import contiguity
 from rockfuse.tiling.configs import GemmProblem
@@ -32,7 +33,11 @@ def problems_of(op: ir.OpView, points: Iterable[Point], *, swapped: bool) -> lis
     sizes = (*shape_of(a), shape_of(b)[1])
     k_limits, precision = attributes.get(op, "k_limits"), attributes.get(op, "precision")
     result_bytes, operand_bytes = (element_bytes(element_of(value)) for value in (op.result, a))
-    along_k = [contiguity(operand).k_contiguous for operand in (a, b)]
+    loads = [contiguity(operand) for operand in (a, b)]
+    along_k = (loads[0].k_contiguous, loads[1].k_contiguous)
+    plain = all(one.vector_width * operand_bytes == ACCESS_BYTES for one in loads)
+    if "fused" in op.parent.attributes:  # until then, an operand's producer may yet be stored
+        plain &= not any(rock.producer(rock.split_view(operand)[0]) for operand in (a, b))
     # A view covers no more memory than it shows at any link of its chain.
     covered = [rock.split_view(view)[1].shapes for view in (a, b)]
 
@@ -43,7 +48,7 @@ def problems_of(op: ir.OpView, points: Iterable[Point], *, swapped: bool) -> lis
         k = max(ceil_div(sum(k_limits), batches), 1) if k_limits else k
         elements = sum(min(typical_volume(shape, point) for shape in own) for own in covered)
         nbytes = elements * operand_bytes
-        problem = GemmProblem(batches, m, n, k, precision, result_bytes, nbytes, *along_k)
+        problem = GemmProblem(batches, m, n, k, precision, result_bytes, nbytes, *along_k, plain)
         most = LEAN_ACCUMULATORS // (2 if k <= _SHORT_K else 1)
         return replace(problem, max_accumulators=most) if heavy else problem
 

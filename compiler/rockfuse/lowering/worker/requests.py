@@ -89,7 +89,8 @@ def _build(source: str) -> tuple[Kernel, int]:
         list(pipeline.run_stages(module.operation, pipeline.KERNEL_STAGES))
         launch = attributes.get(_container(module), LAUNCH)
         code = target.machine_code(_llvm_ir(module), launch["lds_bytes"])
-        if not code.resources.spilled_registers:
+        is_forced = options_of(module.operation).gemm_config and "block_m" in launch["config"]
+        if not code.resources.spilled_registers or is_forced:
             break
     bitcode = b""
     if target.chip.simulated:

@@ -16,7 +16,7 @@ from rockfuse.lowering.emit.tensors import Tensors
 from rockfuse.lowering.emit.tiles.shared_masks import share_masks
 from rockfuse.lowering.emit.tiles.tile import Place, Tile, places
 from rockfuse.lowering.emit.values import Value
-from rockfuse_dialects import index
+from rockfuse_dialects import index, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.sizes import is_open
@@ -47,13 +47,23 @@ class GlobalTile:
         return moved, access.below(moved[-1:], [limit]), access.inside(moved[:-1], shape[:-1])
 
     def load(self, layout: Layout) -> Tile:
-        """All the workgroup's threads take part."""
+        return Tile(self.kernel, layout, list(map(self.fragment, self.prepared(layout))))
+
+    def prepared(self, layout: Layout) -> list[Place]:
+        """The places to load, whose masks lanes have now shared. All threads take part."""
         own = places(self.kernel, layout)
         for place in own if is_open(*shape_of(self.tensor)) else ():
             at, zeros, _ = self.locate(place.at)
             guards = zeros + access.stored_access(self.tensor, at).guards
             share_masks(self.kernel, guards, place.thread_tile)
-        return Tile(self.kernel, layout, list(map(self.fragment, own)))
+        return own
+
+    @property
+    def buffer(self) -> Buffer | None:
+        """The argument that it shows, unless it has a prologue or pads with more than zeros."""
+        base, view = rock.split_view(self.tensor)
+        paddings = view.locate(access.axes(view.shape))[1]
+        return None if any(padding.fill for padding in paddings) else self.buffers.get(base)
 
     def fragment(self, place: Place, loaded: Mapping[ir.Value, Value] | None = None) -> Value:
         """What has been `loaded` of an argument is not read again."""

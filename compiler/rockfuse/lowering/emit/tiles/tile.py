@@ -33,6 +33,15 @@ class Place:
         corner = dict.fromkeys(self.thread_tile.variables, index.ZERO)
         return tuple(coordinate.substitute(corner) for coordinate in self.at)
 
+    def part(self, *first: int) -> Place:
+        """The elements whose leading digits are these."""
+        digits, rest = (
+            self.thread_tile.variables,
+            ThreadTile(self.thread_tile.extents[len(first) :]),
+        )
+        values = dict(zip(digits, (*map(index.constant, first), *rest.offsets), strict=True))
+        return Place(rest, tuple(at.substitute(values) for at in self.at), self.owned)
+
 
 def places(kernel: KernelBuilder, layout: Layout) -> list[Place]:
     """This thread's, one for each fragment."""

@@ -15,9 +15,10 @@ from rockfuse.lowering.kernels.gemm.epilogue import Epilogue
 from rockfuse.lowering.kernels.gemm.main_loops import multiply_block
 from rockfuse.lowering.kernels.gemm.product import BlockProduct
 from rockfuse.lowering.kernels.gemm.schedule import GemmPlan
+from rockfuse.lowering.kernels.gemm.tile_order import order_for_chiplets
 from rockfuse.lowering.kernels.launch import Buffers, Launch
 from rockfuse.tiling.configs import GemmConfig
-from rockfuse_dialects import attributes, index
+from rockfuse_dialects import attributes, index, sizes
 from rockfuse_dialects.attributes import shape_of
 from rockfuse_dialects.sizes import Size, ceil_div
 
@@ -31,6 +32,7 @@ def launch(body: Body, chip: Chip) -> Launch:
     plan = GemmPlan(**attributes.get(body.function, "plan"))
     instruction = config.instruction(chip, attributes.get(body.gemm, "precision"))
     shown = {name: getattr(config, name) for name in _SHOWN}
+    shown |= {"main_loop": config.main_loop} if config.main_loop else {}
     emit = partial(_emit, body, config, plan)
     threads, occupancy = config.threads(instruction), 0
     if has_heavy_epilogue(body.gemm) and config.accumulators(instruction) <= LEAN_ACCUMULATORS:
@@ -49,7 +51,9 @@ def _emit(
     op = body.gemm
     assert op is not None
     kernel.narrows = True
-    digits = kernel.digits_of_workgroup(_grid(body, config, plan))
+    grid = _grid(body, config, plan)
+    order_for_chiplets(kernel, sizes.product(grid), grid[-1])
+    digits = kernel.digits_of_workgroup(grid)
     batch, tile_m, tile_n = (digits[plan.order.index(axis)] for axis in range(3))
     first_m, first_n = tile_m * config.block_m, tile_n * config.block_n
 

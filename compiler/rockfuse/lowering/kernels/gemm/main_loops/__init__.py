@@ -4,12 +4,15 @@ from functools import cache
 
 from rockfuse.hardware.chips import Chip
 from rockfuse.lowering.emit.tiles import Tile
+from rockfuse.lowering.kernels.gemm.main_loops.direct import Direct
+from rockfuse.lowering.kernels.gemm.main_loops.double_buffered import DoubleBuffered
+from rockfuse.lowering.kernels.gemm.main_loops.pipelined import Pipelined
 from rockfuse.lowering.kernels.gemm.main_loops.staged import Staged
 from rockfuse.lowering.kernels.gemm.main_loops.wgmma import Wgmma
 from rockfuse.lowering.kernels.gemm.product import BlockProduct, MainLoop
 from rockfuse.tiling.space import ConfigSpace
 
-MAIN_LOOPS = (Staged(), Wgmma())
+MAIN_LOOPS = (Staged(), Pipelined(), Direct(), DoubleBuffered(), Wgmma())
 
 
 @cache

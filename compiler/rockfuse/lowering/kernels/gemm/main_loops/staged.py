@@ -6,16 +6,17 @@ It serves every instruction whose operands lie in registers, from one FMA to an 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 from rockfuse.hardware.chips import Chip
 from rockfuse.hardware.instructions import Instruction, M, N
-from rockfuse.hardware.layouts import Layout, points
-from rockfuse.hardware.memory import ACCESS_BYTES, swizzle_for
+from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse.hardware.tiled_mma import ColumnOrder
 from rockfuse.lowering.emit.tiles import Accumulator, SharedTile, Tile, mma, to_layout
+from rockfuse.lowering.emit.values import Value
 from rockfuse.lowering.kernels.gemm.product import BlockProduct, MainLoop
-from rockfuse.lowering.kernels.gemm.staging import RegisterCopy
+from rockfuse.lowering.kernels.gemm.staging import LdsRows, RegisterCopy
 from rockfuse.tiling.configs import GemmConfig, GemmProblem
 from rockfuse.tiling.main_loop import Usage
 from rockfuse_dialects import index
@@ -79,17 +80,16 @@ class Staged(MainLoop):
         order = ColumnOrder(tiled, product.run_length)
         copy_a = RegisterCopy(product.a, config.block_m, config.block_k, product.instruction)
         copy_b = RegisterCopy(product.b, config.block_n, config.block_k, product.instruction)
-        shared_a, shared_b = (
-            _allocate(product, tiled.a, copy_a),
-            _allocate(product, tiled.b, copy_b),
-        )
+        rows_a = LdsRows.k_contiguous(product, tiled.a, copy_a.written)
+        rows_b = LdsRows.k_contiguous(product, tiled.b, copy_b.written, order.position)
+        shared_a, shared_b = rows_a.tile(), rows_b.tile()
 
         def fetch(step: Index) -> tuple[Tile, Tile]:
             return copy_a.fetch(step), copy_b.fetch(step)
 
         def stage(a: Tile, b: Tile) -> None:
             copy_a.stage(a, shared_a)
-            copy_b.stage(b, _reordered(shared_b, order.position))
+            copy_b.stage(b, rows_b.tile(order.position))
             kernel.barrier()
 
         stage(*fetch(index.ZERO))
@@ -104,10 +104,13 @@ class Staged(MainLoop):
                 stage(*upcoming)
             accumulator = accumulator.holding(loop.carried)
         accumulator = _multiply(product, shared_a, shared_b, accumulator)
+        return for_epilogue(product, order, accumulator.fragments)
 
-        rows = M(min(tiled.tiles_m, _EPILOGUE_ROWS), product.instruction.m)
-        for_epilogue = order.c.with_vector(rows, N(order.run_length))
-        return to_layout(Tile(kernel, order.c, accumulator.fragments), for_epilogue)
+
+def for_epilogue(product: BlockProduct, order: ColumnOrder, fragments: Sequence[Value]) -> Tile:
+    rows = M(math.gcd(product.tiled.tiles_m, _EPILOGUE_ROWS), product.instruction.m)
+    layout = order.c.with_vector(rows, N(order.run_length))
+    return to_layout(Tile(product.kernel, order.c, fragments), layout)
 
 
 def _wave_grids(
@@ -128,24 +131,6 @@ def _wave_grids(
         return block_m // grid[0] + block_n // grid[1], -grid[0]
 
     return [min(((m, n) for m, n in grids if m * n == waves), key=lds_reads) for waves in counts]
-
-
-def _allocate(product: BlockProduct, read_as: Layout, copy: RegisterCopy) -> SharedTile:
-    kernel, size = product.kernel, product.instruction.element_bytes
-    row_bytes = product.config.block_k * size
-    first_wave = points(read_as.threads, 2)[: kernel.chip.wave_size]
-    reads = tuple((row, k * size) for row, k in first_wave)
-    swizzle = swizzle_for(kernel.chip.banks, row_bytes, reads, transposed=copy.transposes)
-    start = kernel.lds.allocate(read_as.shape[0] * row_bytes)
-    return SharedTile(
-        kernel, product.instruction.element, lambda row, k: swizzle.address(row, k * size) + start
-    )
-
-
-def _reordered(shared: SharedTile, position: Callable[[Index], Index]) -> SharedTile:
-    return SharedTile(
-        shared.kernel, shared.element, lambda row, k: shared.address(position(row), k)
-    )
 
 
 def _multiply(

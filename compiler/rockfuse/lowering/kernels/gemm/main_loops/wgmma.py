@@ -138,7 +138,7 @@ class _Operand:
         loads = contiguity(source.tensor)
         # The argument that is copied, and its view. A prologue may follow once it has landed.
         base, view = rock.split_view(source.tensor)
-        self._is_plain = self._has_no_prologue()
+        self._is_plain = source.buffer is not None
         self._copied = (base, view) if self._is_plain else prologues.streamed(base, view)
         self._width = loads.vector_width
         whole_lines = _can_transpose(self._instruction) and instruction_rows % block_k == 0
@@ -190,12 +190,6 @@ class _Operand:
             | (stride << 32 | 1 << 62)
             for number in range(self._block_k // k)
         ]
-
-    def _has_no_prologue(self) -> bool:
-        """Whether it is an argument, seen through views that pad with zeros."""
-        base, view = rock.split_view(self._source.tensor)
-        paddings = view.locate(access.axes(view.shape))[1]
-        return base in self._source.buffers and not any(padding.fill for padding in paddings)
 
     def _copy_layout(self) -> Layout:
         rows, line, width = self._rows, self._block_k, self._width
