@@ -22,8 +22,8 @@ from rockfuse_dialects.sizes import (
     volume,
 )
 
-# Multiply-adds per clock and compute unit, with the loads and conversions around them.
-_RATE = 24
+# Multiply-adds per clock and vector lane, with the loads and conversions around them.
+_RATE = 3 / 16
 _MAX_NARROW = 8
 # Partial sums that fill a compute unit: where lanes share each, and where each is one thread's.
 _SHARED_SUMS, _OWN_SUMS = 1024, 8192
@@ -38,7 +38,8 @@ class Direct(Solver):
         conv, chip = convolution, convolution.options.chip
         if conv.groups > 1 and 1 in conv.widths:
             return cost.memory_seconds(conv.nbytes, chip)  # nothing else comes close
-        arithmetic = conv.multiply_adds / (_RATE * chip.compute_units * chip.gigahertz * 1e9)
+        lanes = chip.vector_lanes * chip.compute_units
+        arithmetic = conv.multiply_adds / (_RATE * lanes * chip.gigahertz * 1e9)
         return arithmetic + cost.memory_seconds(conv.nbytes, chip)
 
     def drawback(self, convolution: Convolution) -> str:
