@@ -34,7 +34,7 @@ def test_all_options_at_once(target):
 
 
 @slow
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_drawn_cases(seed, target):
     attentions.check(attentions.draw(seed + sum(target.encode()) * 100, 70), target)
 

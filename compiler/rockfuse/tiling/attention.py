@@ -47,7 +47,7 @@ _SLOTS_PER_SCORE, _SLOTS_PER_STEP = 16, 100
 # Clocks in which a workgroup only waits: in each step, and for its first loads and last stores.
 _STEP_LATENCY, _END_LATENCY = 400, 3500
 # How far a workgroup's own waves fall out of step, and the norm that stands for a maximum.
-_WAVES_OVERLAP, _SHARPNESS = 0.4, 2.5
+_WAVES_OVERLAP, _SHARPNESS = 0.25, 2.5
 
 
 @dataclass(frozen=True)
@@ -187,7 +187,7 @@ def _configs(problem: AttentionProblem, chip: Chip) -> Iterator[AttentionConfig]
     one, widest = chip.instructions[problem.precision], max(problem.summed)
     # Beside powers of two, what covers a short length in one step or in two.
     unit = max(one.slab_k, one.n)
-    covering = (round_up(ceil_div(problem.streamed, steps), unit) for steps in (1, 2))
+    covering = (round_up(ceil_div(problem.longest, steps), unit) for steps in (1, 2))
     choices = sorted(
         n for n in {8, 16, 32, 64, 128, *covering} if n % unit == 0 and n <= _MAX_COLUMNS
     )

@@ -93,18 +93,20 @@ def _merged_softmax(partials: list[ir.Value], element: str, safe: bool) -> list[
     outputs, logsumexps, remainders = partials
     peak = _over_parts(logsumexps, "max")
     level = _unless_equal(peak, -math.inf, 0)
-    below = _apply("arith.subf", logsumexps, _like(level, logsumexps))
-    shares = _apply("math.exp", _apply("arith.addf", below, remainders))
 
-    # Summed as widely as the outputs, the total shares their kernel.
-    wide = _like(shares, outputs)
+    def shares(model: ir.Value) -> ir.Value:
+        below = _apply("arith.subf", _like(logsumexps, model), _like(level, model))
+        return _apply("math.exp", _apply("arith.addf", below, _like(remainders, model)))
+
+    # Formed as widely as the outputs, the shares and their total need no kernel of their own.
+    wide = shares(outputs)
     total = _over_parts(wide, "sum")
     weighted = _over_parts(_apply("arith.mulf", wide, outputs), "sum")
     output = _apply("arith.divf", weighted, _unless_equal(total, 0, 1) if safe else total)
     if element != "f32":
         output = rock.create("arith.truncf", [output], shape_of(output), element)
 
-    logarithm = _apply("math.log", _unless_equal(_over_parts(shares, "sum"), 0, 1))
+    logarithm = _apply("math.log", _unless_equal(_over_parts(shares(logsumexps), "sum"), 0, 1))
     logsumexp = _apply("arith.addf", peak, logarithm)
     lost = _apply("arith.subf", level, _unless_equal(logsumexp, -math.inf, 0))
     return [output, logsumexp, _apply("arith.addf", lost, logarithm)]

@@ -38,7 +38,8 @@ def emit_query(block: Block) -> None:
     products = products_for(block, [keys, values])
     scores = Scores(block, products.scores)
     rows = products.scores.without(1)
-    known = _prepared(block, scores, [it and block.held(it).load(rows) for it in _tensors(block)])
+    loaded = [block.held(tensor).load(rows) for tensor in _tensors(block)]
+    known = _named(block, _with_levels(block, scores, loaded))
 
     sums = products.zeros(keys)
     with kernel.loop(block.steps, sums.fragments) as loop, products.step(loop.step):
@@ -66,11 +67,12 @@ def emit_key_value(block: Block) -> None:
     scores = Scores(block, products.scores)
     statistics = _StreamedStatistics(block, scores, products.scores)
 
-    sums = [products.zeros(queries), products.zeros(gradients)]
-    with kernel.loop(block.steps, fragments_of(sums)) as loop, products.step(loop.step):
-        step, (d_key, d_value) = block.step(loop.step), holding(sums, loop.carried)
+    state = [products.zeros(queries), products.zeros(gradients)]
+    state += statistics.fetch(block.after(index.ZERO))
+    with kernel.loop(block.steps, fragments_of(state)) as loop, products.step(loop.step):
+        step, (d_key, d_value, *fetched) = block.step(loop.step), holding(state, loop.carried)
         compared, d_weights = products.compare(queries), products.compare(gradients)
-        upcoming, mask = statistics.fetch(block.after(loop.step)), scores.load_mask(step)
+        mask = scores.load_mask(step)
         products.prefetch()
         known = statistics.load(loop.step)
         (compared,) = products.wait([compared], pending=1)
@@ -80,9 +82,10 @@ def emit_key_value(block: Block) -> None:
         (d_weights,) = products.wait([d_weights], pending=1)
         d_scores = _d_scores(block, weights, d_weights, known, kept)
         d_key = products.add(d_scores, queries, d_key)
-        statistics.stage(loop.step + 1, upcoming)
-        loop.carried = fragments_of(products.wait([d_key, d_value]))
-    d_key, d_value = holding(sums, loop.carried)
+        statistics.stage(loop.step + 1, fetched)
+        fetched = statistics.fetch(block.after(loop.step + 1))
+        loop.carried = fragments_of([*products.wait([d_key, d_value]), *fetched])
+    d_key, d_value, *_ = holding(state, loop.carried)
     block.store_slice(0, products.for_epilogue(d_key.map(lambda x: x * attention.scale)))
     block.store_slice(1, products.for_epilogue(d_value.map(lambda x: x * attention.gain)))
 
@@ -99,19 +102,27 @@ def _d_scores(
     return weights.map(operator.mul, d_weights.map(operator.sub, known.deltas))
 
 
-def _tensors(block: Block) -> list[ir.Value | None]:
+def _tensors(block: Block) -> list[ir.Value]:
     operands = block.operands
-    return [operands.logsumexp, operands.delta, operands.remainder, operands.seeds]
+    listed = (operands.logsumexp, operands.delta, operands.remainder, operands.seeds)
+    return [tensor for tensor in listed if tensor is not None]
 
 
-def _prepared(block: Block, scores: Scores, loaded: Sequence[Tile | None]) -> _Statistics:
-    known = _Statistics._make(loaded)
-    levels = known.levels.map(finite) if block.attention.safe else known.levels
-    return known._replace(levels=levels.map(scores.from_logarithm))
+def _with_levels(block: Block, scores: Scores, loaded: Sequence[Tile]) -> list[Tile]:
+    """In place of the log-sum-exps, which come first."""
+    logarithms = loaded[0].map(finite) if block.attention.safe else loaded[0]
+    return [logarithms.map(scores.from_logarithm), *loaded[1:]]
+
+
+def _named(block: Block, tiles: Sequence[Tile]) -> _Statistics:
+    remainders = None if block.operands.remainder is None else tiles[2]
+    return _Statistics(
+        tiles[0], tiles[1], remainders, None if block.operands.seeds is None else tiles[-1]
+    )
 
 
 class _StreamedStatistics:
-    """Those of a step's queries. A thread fetches one query's a step ahead, and LDS shares them.
+    """Those of a step's queries. A thread fetches one query's, and LDS shares them a step later.
 
     A query past the end has zeros, like its output's gradient, so it adds nothing to any sum.
     """
@@ -122,27 +133,21 @@ class _StreamedStatistics:
         self._fetched_as = Layout((queries, 1), (ROW(queries),), dealt_to=kernel.threads)
         self._read_as = layout.without(0).transposed
         first = self.fetch(index.ZERO)
-        self._shared = [
-            None if it is None else SharedTile.allocate(kernel, it.element, (2 * queries, 1))
-            for it in first
-        ]
+        self._shared = [SharedTile.allocate(kernel, it.element, (2 * queries, 1)) for it in first]
         self.stage(index.ZERO, first)
         kernel.barrier()
 
-    def fetch(self, step: Index) -> list[Tile | None]:
-        tensors = _tensors(self._block)
-        return [it and self._block.streamed(it, step).load(self._fetched_as) for it in tensors]
+    def fetch(self, step: Index) -> list[Tile]:
+        sources = (self._block.streamed(tensor, step) for tensor in _tensors(self._block))
+        return [source.load(self._fetched_as) for source in sources]
 
-    def stage(self, step: Index, fetched: Sequence[Tile | None]) -> None:
-        prepared = _prepared(self._block, self._scores, fetched)
-        for shared, tile in zip(self._in_turn(step), prepared, strict=True):
-            if shared and tile:
-                shared.store(tile)
+    def stage(self, step: Index, fetched: Sequence[Tile]) -> None:
+        tiles = _with_levels(self._block, self._scores, fetched)
+        for shared, tile in zip(self._slot(step), tiles, strict=True):
+            shared.store(tile)
 
     def load(self, step: Index) -> _Statistics:
-        return _Statistics._make(
-            it and it.load(self._read_as).transposed for it in self._in_turn(step)
-        )
+        return _named(self._block, [it.load(self._read_as).transposed for it in self._slot(step)])
 
-    def _in_turn(self, step: Index) -> list[SharedTile | None]:
-        return [it and it.window(step % 2 * self._block.config.columns, 0) for it in self._shared]
+    def _slot(self, step: Index) -> list[SharedTile]:
+        return [shared.window(step % 2 * self._block.config.columns, 0) for shared in self._shared]

@@ -136,9 +136,9 @@ class Block:
         return Step(number % self._groups, block * self.config.columns, self._row)
 
     def after(self, number: Index) -> Index:
-        """The step to prefetch: the next, or at the end the same again."""
+        """The step to prefetch: the next, or at the end the last again."""
         last = self.kernel.emit(self.steps - 1, "i32")
-        following = self.kernel.emit(number + 1, "i32").minimum(last)
+        following = self.kernel.emit(number + 1, "i32").minimum(last).maximum(0)
         return self.kernel.as_index(following, maximum(index.ends(self.steps)[1], 1))
 
     def of_queries(self, tensor: ir.Value, step: Step) -> Matrix:

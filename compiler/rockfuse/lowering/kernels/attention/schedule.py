@@ -10,9 +10,10 @@ from rockfuse.tiling import attention as tiling
 from rockfuse.tiling.attention import AttentionConfig, AttentionProblem
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import shape_of
-from rockfuse_dialects.sizes import Point, ceil_div, typical, typical_shape, volume
+from rockfuse_dialects.sizes import Size, bound, ceil_div, typical, typical_shape, volume
 
 _REGISTERS_PER_RETRY = 0.9
+_DECODED, _LEAST_OPEN = 8, 512
 
 
 def schedule(body: Body, options: Options, spill_retries: int) -> None:
@@ -21,11 +22,13 @@ def schedule(body: Body, options: Options, spill_retries: int) -> None:
     )
 
 
-def problem_of(op: ir.OpView, at: Point | None = None) -> AttentionProblem:
+def problem_of(op: ir.OpView) -> AttentionProblem:
     (attention, operands), direction = rock.attention_of(op), attributes.get(op, "direction")
-    batch, heads, group, queries, width = typical_shape(shape_of(operands.query), at)
-    keys, value_width = typical_shape(shape_of(operands.value)[-2:], at)
-    parts = typical(attributes.get(op, "parts", 1), at)
+    batch, heads, group, _, width = typical_shape(shape_of(operands.query))
+    queries, keys = (_length(shape_of(matrix)[-2]) for matrix in (operands.query, operands.key))
+    value_width, parts = map(
+        typical, (shape_of(operands.value)[-1], attributes.get(op, "parts", 1))
+    )
     heads, rows, streamed = (
         (batch * heads, keys, group * queries)
         if direction == "key_value"
@@ -43,9 +46,15 @@ def problem_of(op: ir.OpView, at: Point | None = None) -> AttentionProblem:
         width,
         value_width,
         longest=max(longest, 1),
-        causal=attention.causal and typical(attention.diagonal, at) < queries,
+        causal=attention.causal and typical(attention.diagonal) < queries,
         masked=operands.mask is not None or operands.seeds is not None,
     )
+
+
+def _length(size: Size) -> int:
+    """Any tiles are quick on short rows, so open ones get those for longer, unless very few."""
+    usual = typical(size)
+    return usual if usual <= _DECODED else min(max(usual, _LEAST_OPEN), bound(size))
 
 
 def _config(problem: AttentionProblem, options: Options, spill_retries: int) -> AttentionConfig:
