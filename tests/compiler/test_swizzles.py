@@ -55,6 +55,15 @@ def test_swizzled_accesses_do_not_conflict(row_bytes, transposed):
         assert cycles(banks, [swizzle.address(*place) for place in writes], in_order) == 1
 
 
+@pytest.mark.parametrize("row_bytes", [64, 128, 256])
+def test_the_few_rows_of_an_fma_all_lie_in_different_banks(row_bytes):
+    """NVIDIA merges the lanes that read the same row, and serves more than eight at once."""
+    chip = CHIPS["sm_90"]
+    reads = tuple(points(TiledMma(chip.instructions["f32"], 64, 64, 1, 1).b.threads, 2))
+    swizzle = swizzle_for(chip.banks, row_bytes, WaveAccess(reads))
+    assert cycles(chip.banks, [swizzle.address(*read) for read in reads], [0] * 8) == 1
+
+
 def test_rows_without_a_swizzle_do_conflict():
     for banks, reads, _, _ in wave_reads(CHIPS["gfx942"]):
         assert cycles(banks, [row * 128 + at for row, at in reads]) > 1

@@ -57,10 +57,12 @@ class Banks:
     def rivals(self, access: WaveAccess) -> Iterator[tuple[_Chunk, _Chunk]]:
         """The pairs of chunks that must not share banks. More than a line holds are left out."""
         met: defaultdict[tuple[int, int], dict[_Chunk, None]] = defaultdict(dict)
+        # Lanes that read the same bytes can be merged, so that several groups share a cycle.
+        fits_a_line = len(set(access.places)) * access.nbytes <= self.line_bytes
         for lane, (row, byte) in enumerate(access.places):
             group = lane * max(access.nbytes, _BANK_BYTES) // self.line_bytes
             if access.nbytes == ACCESS_BYTES and not access.is_write:
-                group = self.groups[lane // 4]
+                group = 0 if fits_a_line else self.groups[lane // 4]
             met[group, byte % ACCESS_BYTES // _BANK_BYTES][row, byte // ACCESS_BYTES] = None
         for chunks in met.values():
             yield from itertools.combinations(list(chunks)[: self.line_bytes // ACCESS_BYTES], 2)
