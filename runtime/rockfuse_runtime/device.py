@@ -115,14 +115,13 @@ class Device(ABC):
             self._spare[_size_class(nbytes), stream].append(address)
 
     def trim(self, least_bytes: int = 0) -> None:
-        """Gives released memory back to the driver, if there is so much of it."""
+        """Gives released memory back to the driver: the blocks of so many bytes or more."""
         self.clean_up()
         with self._spare_lock:
-            nbytes = sum(size * len(it) for (size, _), it in self._spare.items())
-            if nbytes < least_bytes:
-                return
-            spare, self._spare = self._spare, defaultdict(list)
-            self.allocated_bytes -= nbytes
+            spare = {
+                key: self._spare.pop(key) for key in list(self._spare) if key[0] >= least_bytes
+            }
+            self.allocated_bytes -= sum(size * len(it) for (size, _), it in spare.items())
         for addresses in spare.values():
             for address in addresses:
                 self.free(address)

@@ -10,8 +10,8 @@ from rockfuse_runtime.device import Device, Stream
 
 # It grows by at least this share, so that a size which creeps up does not allocate at each call.
 _GROWTH = 1 / 8
-# Freeing takes milliseconds, so outgrown arenas wait until they hold this share of the device.
-_IDLE_SHARE = 1 / 64
+# Each free stalls the call, so a block under this share of the device stays for later use.
+_IDLE_SHARE = 1 / 256
 
 
 class Workspace:
