@@ -14,7 +14,11 @@ from rockfuse_dialects.index import Index
 
 # The widest load or store of one lane, in global memory and in LDS.
 ACCESS_BYTES = 16
-_PADDINGS, _SKEWS = (0, ACCESS_BYTES, 2 * ACCESS_BYTES), (ACCESS_BYTES, 3 * ACCESS_BYTES)
+_PADDINGS, _SKEWS = (
+    (0, ACCESS_BYTES, 2 * ACCESS_BYTES),
+    (ACCESS_BYTES, 3 * ACCESS_BYTES, 2 * ACCESS_BYTES),
+)
+_SKEW_PERIOD = 8
 _BANK_BYTES = 4
 
 Number = TypeVar("Number", int, Index)
@@ -157,9 +161,9 @@ def pitch_for(
 ) -> Pitch:
     """The best for a wave's `reads`. A transposing copy writes rows `written_apart` together."""
     pitches = [
-        Pitch(row_bytes + padding, written_apart or 1, skew)
+        Pitch(row_bytes + padding, written_apart or _SKEW_PERIOD, skew)
+        for skew in (_SKEWS if written_apart else (0, *_SKEWS))
         for padding in _PADDINGS
-        for skew in (_SKEWS if written_apart else [0])
     ]
     return min(pitches, key=lambda pitch: banks.cycles([pitch.address(*read) for read in reads]))
 
