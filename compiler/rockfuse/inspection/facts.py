@@ -14,6 +14,9 @@ from rockfuse_runtime.program import AtMost, Launch, NoRoom
 from rockfuse_runtime.sizes import Sizes
 from rockfuse_runtime.soundness import MAX_ELEMENTS
 
+# Of a GEMM, and of an attention's scores.
+_TILE_SIDES = ("block_m", "block_n", "block_k", "rows", "columns")
+
 
 @dataclass(frozen=True)
 class Buffer:
@@ -56,7 +59,7 @@ def _by_size(launch: Launch, outer: tuple[str, ...] = ()) -> Iterator[tuple[Laun
 def _row(program: Program, number: int, launch: Launch) -> dict[str, object]:
     kernel = program.kernels[launch.kernel]
     used, config = kernel.resources, kernel.config
-    tile = "x".join(str(config[key]) for key in ("block_m", "block_n", "block_k") if key in config)
+    tile = "x".join(str(config[key]) for key in _TILE_SIDES if key in config)
     row = {
         "#": number,
         "kernel": kernel.name,
