@@ -67,12 +67,11 @@ def emit_key_value(block: Block) -> None:
     scores = Scores(block, products.scores)
     statistics = _StreamedStatistics(block, scores, products.scores)
 
-    state = [products.zeros(queries), products.zeros(gradients)]
-    state += statistics.fetch(block.after(index.ZERO))
-    with kernel.loop(block.steps, fragments_of(state)) as loop, products.step(loop.step):
-        step, (d_key, d_value, *fetched) = block.step(loop.step), holding(state, loop.carried)
+    sums = [products.zeros(queries), products.zeros(gradients)]
+    with kernel.loop(block.steps, fragments_of(sums)) as loop, products.step(loop.step):
+        step, (d_key, d_value) = block.step(loop.step), holding(sums, loop.carried)
         compared, d_weights = products.compare(queries), products.compare(gradients)
-        mask = scores.load_mask(step)
+        upcoming, mask = statistics.fetch(block.after(loop.step)), scores.load_mask(step)
         products.prefetch()
         known = statistics.load(loop.step)
         (compared,) = products.wait([compared], pending=1)
@@ -82,10 +81,9 @@ def emit_key_value(block: Block) -> None:
         (d_weights,) = products.wait([d_weights], pending=1)
         d_scores = _d_scores(block, weights, d_weights, known, kept)
         d_key = products.add(d_scores, queries, d_key)
-        statistics.stage(loop.step + 1, fetched)
-        fetched = statistics.fetch(block.after(loop.step + 1))
-        loop.carried = fragments_of([*products.wait([d_key, d_value]), *fetched])
-    d_key, d_value, *_ = holding(state, loop.carried)
+        statistics.stage(loop.step + 1, upcoming)
+        loop.carried = fragments_of(products.wait([d_key, d_value]))
+    d_key, d_value = holding(sums, loop.carried)
     block.store_slice(0, products.for_epilogue(d_key.map(lambda x: x * attention.scale)))
     block.store_slice(1, products.for_epilogue(d_value.map(lambda x: x * attention.gain)))
 

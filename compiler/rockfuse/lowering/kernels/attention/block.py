@@ -138,7 +138,7 @@ class Block:
     def after(self, number: Index) -> Index:
         """The step to prefetch: the next, or at the end the last again."""
         last = self.kernel.emit(self.steps - 1, "i32")
-        following = self.kernel.emit(number + 1, "i32").minimum(last).maximum(0)
+        following = self.kernel.emit(number + 1, "i32").minimum(last)
         return self.kernel.as_index(following, maximum(index.ends(self.steps)[1], 1))
 
     def of_queries(self, tensor: ir.Value, step: Step) -> Matrix:
