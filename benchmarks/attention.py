@@ -140,11 +140,13 @@ def measure(case: Case, programs: list[rf.Program]) -> list[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", action="store_true")
+    parser.add_argument("--lengths", type=int, nargs="+", help="only these of the grid")
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
     peer.prepare()
     warnings.simplefilter("ignore")  # of back ends that refuse a case
-    cases = MODELS if arguments.models else GRID
+    chosen = [case for case in GRID if case.keys in (arguments.lengths or [case.keys])]
+    cases = MODELS if arguments.models else chosen
     graphs = [graph_of(case, both) for case in cases for both in (False, True)[: 1 + case.trains]]
     programs = iter(peer.compile_all(graphs))
     rows = [
