@@ -74,7 +74,7 @@ class Timetable:
         """Those of the others: as late as can be, one to a slot if there is room."""
         own = [fragment for fragment in self._uses if fragment not in self.next_reads]
         # A barrier waits for reads, so the last one comes well before it.
-        slot: float = max(self.release - self.lead // 2, 0)
+        slot: float = max(self.release - max(self.lead // 2, 2), 0)
         spacing, found = min(slot / max(len(own) - 1, 1), 1), []
         for fragment in reversed(own):
             slot = min(slot, self._uses[fragment][0] - self.lead)
