@@ -66,6 +66,8 @@ class Chip:
     has_transposing_loads: bool = False
     # Whether two FMAs issue as one instruction, if their operands lie in different register banks.
     has_dual_issue: bool = False
+    # Whether LLVM has to wait for all of a wave's loads before a barrier, as it has up to CDNA1.
+    barrier_awaits_loads: bool = False
     # Chiplets (XCDs) with an L2 cache each. They take workgroups in turn.
     chiplets: int = 1
     # Names the cost model's weights for its matrix instructions.
@@ -178,6 +180,7 @@ _GCN5 = Chip(
     max_waves_per_simd=10,
     largest_memory_gb=16,
     has_dot_products=False,
+    barrier_awaits_loads=True,
 )
 _CDNA1 = replace(
     _GCN5,
@@ -197,6 +200,7 @@ _CDNA2 = replace(
     register_granule=8,
     max_waves_per_simd=8,
     separate_accumulators=False,
+    barrier_awaits_loads=False,
 )
 _CDNA3 = replace(
     _CDNA2,
@@ -228,6 +232,7 @@ _RDNA1 = replace(
     max_waves_per_simd=20,
     units_per_multiprocessor=2,
     has_lane_xor=True,
+    barrier_awaits_loads=False,
 )
 _RDNA2 = replace(
     _RDNA1, gigahertz=2.1, register_granule=16, max_waves_per_simd=16, has_dot_products=True

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from rockfuse.hardware.layouts import Layout
 from rockfuse.hardware.memory import ACCESS_BYTES
@@ -18,6 +19,10 @@ from rockfuse_dialects.index import Index
 
 # Emits one memory instruction or two, with the arithmetic that they need.
 Task = Callable[[], None]
+
+
+class Load(partial[None]):
+    """A task that loads into registers. It may wait until all the step's writes are done."""
 
 
 @dataclass(frozen=True)

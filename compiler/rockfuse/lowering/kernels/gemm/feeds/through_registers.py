@@ -14,7 +14,7 @@ from rockfuse.lowering.analysis.contiguity import contiguity
 from rockfuse.lowering.emit.intrinsics.amd import AmdIntrinsics
 from rockfuse.lowering.emit.tiles import GlobalTile, Place, as_operand, places
 from rockfuse.lowering.emit.values import Value, concat
-from rockfuse.lowering.kernels.gemm.feeds.feed import Feed, Operand, Task
+from rockfuse.lowering.kernels.gemm.feeds.feed import Feed, Load, Operand, Task
 from rockfuse.lowering.kernels.gemm.staging import LdsRows, RegisterCopy, RowOrder, in_order
 from rockfuse_dialects import index
 from rockfuse_dialects.attributes import shape_of
@@ -56,7 +56,7 @@ class RegisterFeed(Feed):
         for number, (loaded, written) in enumerate(pairs):
             first = number * self._loads
             tasks += self._writes(step, written, self.in_flight[first : first + self._loads])
-            tasks += [partial(load, *part) for part in enumerate(self._parts(loaded), first)]
+            tasks += [Load(load, *part) for part in enumerate(self._parts(loaded), first)]
         return tasks
 
     def read(self, step: Index, k: int, place: Place) -> Value:

@@ -133,9 +133,9 @@ class Pipeline:
             for fragment, slot in table.next_reads.items():
                 step.put(slot, partial(read, upcoming, step.number + 1, fragment))
             for slot, multiply in enumerate(table.multiplies):
+                step.put(slot, partial(self._multiply, multiply, current))
                 for task in step.slots[slot]:
                     self._run(task)
-                self._multiply(multiply, current)
             ahead[:] = [upcoming[fragment] for fragment in table.next_reads]
             loop.carried = _packed(state)
         self._sums = list(loop.carried[: len(self._sums)])
@@ -146,7 +146,6 @@ class Pipeline:
     def _run(self, task: Task) -> None:
         self._product.kernel.intrinsics.keep_order()
         task()
-        self._product.kernel.intrinsics.keep_order()
 
     def _read(self, step: Index, fragment: Fragment) -> Value:
         k = fragment.slab * self._product.instruction.slab_k

@@ -1,7 +1,8 @@
 """CDNA's main loop: one LDS buffer, loads two steps ahead, and fragments read ahead.
 
 A step reads its last fragments early. Between two barriers, and among the multiplications that
-remain, it then writes the next tile over its own, and loads the one after that.
+remain, it then writes the next tile over its own, and loads the one after that. Where a barrier
+would wait for those loads, they follow the second one.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from rockfuse.hardware.chips import Chip
 from rockfuse.hardware.instructions import Instruction
 from rockfuse.hardware.tiled_mma import ColumnOrder
 from rockfuse.lowering.emit.tiles import Tile
+from rockfuse.lowering.kernels.gemm.feeds.feed import Load
 from rockfuse.lowering.kernels.gemm.feeds.through_registers import RegisterFeed
 from rockfuse.lowering.kernels.gemm.main_loops.interleaved import (
     Interleaved,
@@ -47,9 +49,16 @@ class Pipelined(Interleaved):
         pipeline.fill_now(0)
         kernel.barrier()
         with pipeline.steps() as step:
+            tasks = pipeline.fill(step.number + 1)
+            late = [
+                one for one in tasks if isinstance(one, Load) and kernel.chip.barrier_awaits_loads
+            ]
             step.put(table.release, kernel.barrier)
             step.spread(
-                table.release, table.arrival - table.lead // 4, pipeline.fill(step.number + 1)
+                table.release,
+                table.arrival - table.lead // 4,
+                [one for one in tasks if one not in late],
             )
             step.put(table.arrival, kernel.barrier)
+            step.spread(table.arrival, len(table.multiplies), late)
         return pipeline.result(order)
