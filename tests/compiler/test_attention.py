@@ -9,6 +9,7 @@ import attentions
 import rockfuse as rf
 import support
 from attentions import Case
+from rockfuse.toolchain import machine_code
 from support import AMD_TARGETS, random
 
 slow = pytest.mark.slow
@@ -62,6 +63,12 @@ def test_few_queries_share_a_long_cache_out(mask, typical, one_target):
 
 
 @slow
+def test_gfx950_transposes_as_it_reads():
+    program, _ = attentions.check(Case(key_heads=3, queries=100, keys=70, width=32), "gfx950")
+    for kernel in attention_kernels(program):
+        assert "ds_read_b64_tr_b16" in kernel.assembly and not machine_code.faults(kernel)
+
+
 def test_few_keys_share_their_queries_out(one_target):
     program, _ = attentions.check(Case(queries=900, keys=9, causal=True), one_target)
     assert "parts = " in attention_kernels(program)[-1].source

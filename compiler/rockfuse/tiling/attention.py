@@ -39,6 +39,8 @@ _MAX_REGISTERS, _MAX_COLUMNS = 256, 256
 _OTHER_REGISTERS = {True: 30, False: 36}
 # How many times as long the cache takes for fragments, whose lanes each read another line.
 _SCATTERED = 4
+# AMD's loads return in order, so a wait for such fragments ends the prefetch too. An estimate.
+_DRAINED = 1.1
 # The rest were fitted to 100 configs on an H100, and rounded.
 # Bytes per clock and compute unit.
 _LDS_RATE, _CACHE_RATE = 128, 48
@@ -225,7 +227,8 @@ def _clocks(problem: AttentionProblem, config: AttentionConfig, chip: Chip) -> f
     waits = 1 + is_direct * sum(problem.compared) / one.slab_k / UNROLLED_SLABS
     alone += steps * waits * _STEP_LATENCY + _END_LATENCY
     limits = (products, vector, lds, cache, alone / together)
-    return per_unit * float(sum(limit**_SHARPNESS for limit in limits) ** (1 / _SHARPNESS))
+    stalls = _DRAINED if is_direct and chip.vendor == "amd" else 1
+    return stalls * per_unit * float(sum(limit**_SHARPNESS for limit in limits) ** (1 / _SHARPNESS))
 
 
 def _step_clocks(problem: AttentionProblem, config: AttentionConfig, chip: Chip) -> list[float]:

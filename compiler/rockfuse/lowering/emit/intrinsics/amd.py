@@ -81,20 +81,16 @@ class AmdIntrinsics(Intrinsics):
         """The wave's own. A barrier then shows them to the others."""
         rocdl.SWaitcntOp(ALL_LOADS_DONE)
 
-    def read_landed(self, pointer: ir.Value, element: str, *, transposed: bool = False) -> Value:
-        """16 bytes of LDS that no load in flight writes. Unless told so, LLVM waits for them all.
+    def read_landed(self, pointer: ir.Value, element: str) -> Value:
+        """16 bytes of LDS that no load in flight writes."""
+        return _landed(memory.load(pointer, element, ACCESS_BYTES // element_bytes(element)))
 
-        `transposed` reads four 16-bit elements. Each 16 lanes then hold a matrix with four rows of
-        16, in row-major order, and each lane receives one of its columns.
+    def read_transposed(self, pointer: ir.Value, element: str) -> Value:
+        """Likewise, four 16-bit elements. Each 16 lanes then hold a matrix with four rows of 16, in
+        row-major order, and each lane receives one of its columns.
         """
-        width = TRANSPOSED_READ if transposed else ACCESS_BYTES // element_bytes(element)
-        if transposed:
-            raw = rocdl.ds_read_tr16_b64(type_of(element, width), pointer).result
-        else:
-            raw = memory.load(pointer, element, width).raw
-        raw.owner.attributes["alias_scopes"] = _scopes("landed")
-        raw.owner.attributes["noalias_scopes"] = _scopes("arriving")
-        return Value(raw, element, width)
+        read = rocdl.ds_read_tr16_b64(type_of(element, TRANSPOSED_READ), pointer)
+        return _landed(Value(read.result, element, TRANSPOSED_READ))
 
     def load_transposed(self, builder: Builder, buffer: Buffer, access: Access) -> Value:
         """Of eight lanes' rows of eight 16-bit elements, each lane receives a column.
@@ -232,6 +228,13 @@ class AmdIntrinsics(Intrinsics):
             return intrinsic("llvm.amdgcn.ds.swizzle", word, word, like(mask << 10 | 0x1F))
         thread = Value.of(rocdl.ThreadIdXOp(type_of("i32")).result)
         return intrinsic("llvm.amdgcn.ds.bpermute", word, (thread ^ mask) << 2, word)
+
+
+def _landed(read: Value) -> Value:
+    """Unless it is told so, LLVM waits for every load to LDS before any read."""
+    read.raw.owner.attributes["alias_scopes"] = _scopes("landed")
+    read.raw.owner.attributes["noalias_scopes"] = _scopes("arriving")
+    return read
 
 
 def _scopes(name: str) -> ir.Attribute:

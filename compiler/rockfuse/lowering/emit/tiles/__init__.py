@@ -6,6 +6,7 @@ from rockfuse.lowering.emit.tiles.mma import Accumulator, as_operand, mma
 from rockfuse.lowering.emit.tiles.reduction import reduce, reduce_in_registers, reduce_together
 from rockfuse.lowering.emit.tiles.shared_tile import SharedTile
 from rockfuse.lowering.emit.tiles.tile import Place, Tile, fragments_of, holding, places, positions
+from rockfuse.lowering.emit.tiles.transposed_tile import TransposedTile
 
 __all__ = [
     "Accumulator",
@@ -13,6 +14,7 @@ __all__ = [
     "Place",
     "SharedTile",
     "Tile",
+    "TransposedTile",
     "as_operand",
     "fragments_of",
     "holding",

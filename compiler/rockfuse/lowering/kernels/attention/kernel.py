@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from rockfuse.hardware.chips import Chip
 from rockfuse.lowering.analysis.body import Body
+from rockfuse.lowering.emit.chiplets import order_for_chiplets
 from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.lowering.kernels.attention import backward, forward
 from rockfuse.lowering.kernels.attention.block import Block, grid_of
 from rockfuse.lowering.kernels.attention.schedule import problem_of
 from rockfuse.lowering.kernels.launch import Buffers, Launch
 from rockfuse.tiling.attention import AttentionConfig, occupancy
-from rockfuse_dialects import attributes
+from rockfuse_dialects import attributes, rock
+from rockfuse_dialects.sizes import product
 
 _SHOWN = ("rows", "columns", "waves", "slices", "stages")
 _DIRECTIONS = {
@@ -25,6 +27,9 @@ def launch(body: Body, chip: Chip) -> Launch:
     instruction = chip.instructions[attributes.get(body.attention, "precision")]
 
     def emit(kernel: KernelBuilder, buffers: Buffers) -> None:
+        # A causal grid has its heavy blocks first, which would all fall to one chiplet.
+        if not rock.attention_of(body.attention)[0].causal:
+            order_for_chiplets(kernel, product(grid))
         block = Block(kernel, buffers, body, config, instruction)
         _DIRECTIONS[attributes.get(body.attention, "direction")](block)
 

@@ -8,6 +8,7 @@ from rockfuse.hardware.chips import Chip
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.analysis.gemm_problems import LEAN_ACCUMULATORS, has_heavy_epilogue
+from rockfuse.lowering.emit.chiplets import order_for_chiplets
 from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.lowering.emit.tiles import GlobalTile
 from rockfuse.lowering.kernels.gemm.blocks import keep_blocks_apart
@@ -15,7 +16,6 @@ from rockfuse.lowering.kernels.gemm.epilogue import Epilogue
 from rockfuse.lowering.kernels.gemm.main_loops import multiply_block
 from rockfuse.lowering.kernels.gemm.product import BlockProduct
 from rockfuse.lowering.kernels.gemm.schedule import GemmPlan
-from rockfuse.lowering.kernels.gemm.tile_order import order_for_chiplets
 from rockfuse.lowering.kernels.launch import Buffers, Launch
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse_dialects import attributes, index, sizes

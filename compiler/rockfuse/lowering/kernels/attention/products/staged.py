@@ -13,13 +13,21 @@ from dataclasses import dataclass, replace
 
 from rockfuse.hardware.instructions import ROW, Instruction, K, N
 from rockfuse.hardware.layouts import Layout, points
-from rockfuse.hardware.memory import ACCESS_BYTES, pitch_for
+from rockfuse.hardware.memory import (
+    ACCESS_BYTES,
+    Pitch,
+    Swizzle,
+    WaveAccess,
+    pitch_for,
+    swizzle_for,
+)
 from rockfuse.hardware.tiled_mma import ColumnOrder, TiledMma
 from rockfuse.lowering.emit.tiles import (
     Accumulator,
     GlobalTile,
     SharedTile,
     Tile,
+    TransposedTile,
     as_operand,
     mma,
     to_layout,
@@ -48,6 +56,8 @@ class _Copy:
     layout: Layout
     plain: SharedTile | None
     transposed: SharedTile | None
+    # In place of `transposed`, where reads of LDS can transpose: the rows, and a way to read them.
+    turned: tuple[SharedTile, TransposedTile] | None = None
 
 
 class Staged(Products):
@@ -75,6 +85,10 @@ class Staged(Products):
         self._kernel.barrier()
         self._stage(upcoming)
 
+    def prefetch(self) -> None:
+        """LLVM would sink the step's loads to their use."""
+        self._kernel.intrinsics.keep_order()
+
     def compare(self, stream: Stream) -> Tile:
         order, config, one = self._order, self._config, self._comparing(stream)
         staged = (copy.plain for copy in self._copies if copy.stream is stream and copy.plain)
@@ -89,17 +103,21 @@ class Staged(Products):
         return to_layout(sums, self.scores)
 
     def zeros(self, stream: Stream) -> Tile:
-        return Tile.full(self._kernel, _flat(self._order_of(self._slice_width(stream)).c), 0, "f32")
+        return Tile.full(
+            self._kernel, _flat(self._sums_order(self._slice_width(stream)).c), 0, "f32"
+        )
 
     def add(self, weights: Tile, stream: Stream, sums: Tile) -> Tile:
-        order = self._order_of(self._slice_width(stream))
-        (shared,) = (it.transposed for it in self._copies if it.stream is stream and it.transposed)
+        order = self._sums_order(self._slice_width(stream))
+        copy = [copy for copy in self._copies if copy.stream is stream][-1]
+        shared = copy.turned[1] if copy.turned else copy.transposed
+        assert shared is not None
         slabs = self._config.columns // self._instruction.slab_k
         rows, columns = self._weights(weights), self._slabs(shared, order.b, order.tiled.b)
         return self._multiply(rows, columns, sums, order.tiled, slabs, slabs)
 
     def for_epilogue(self, sums: Tile) -> Tile:
-        return to_layout(sums, _in_runs(self._order_of(sums.layout.shape[1])))
+        return to_layout(sums, _in_runs(self._sums_order(sums.layout.shape[1])))
 
     def _comparing(self, stream: Stream) -> Instruction:
         """FP16 ALT leaves the scores in f16, or they would not fit the forward pass's sums."""
@@ -112,6 +130,15 @@ class Staged(Products):
         config, one = self._config, self._instruction
         run = ACCESS_BYTES // one.element_bytes if one.is_matrix else _VECTOR_RUN
         return ColumnOrder(TiledMma(one, config.rows, columns, config.waves, 1), run)
+
+    def _sums_order(self, width: int) -> ColumnOrder:
+        """With longer runs than an MFMA's own, a transposing read would use half of the banks."""
+        order = self._order_of(width)
+        return replace(order, wanted=1) if self._reads_transpose(width) else order
+
+    def _reads_transpose(self, width: int) -> bool:
+        is_16_bit = self._instruction.is_matrix and self._instruction.element_bytes == 2
+        return self._kernel.chip.has_direct_loads and is_16_bit and width.bit_count() == 1
 
     def _multiply(
         self, a: Slabs, b: Slabs, sums: Tile, tiled: TiledMma, slabs: int, unrolled: int
@@ -128,7 +155,7 @@ class Staged(Products):
 
     def _slabs(
         self,
-        source: SharedTile | GlobalTile,
+        source: SharedTile | TransposedTile | GlobalTile,
         read_as: Layout,
         used_as: Layout,
         instruction: Instruction | None = None,
@@ -189,7 +216,10 @@ class Staged(Products):
         if plain and not (stream.summed and part == whole and self._config.slices == 1):
             yield _Copy(stream, index.ZERO, self._by_rows(rows, whole), plain, None)
             plain = None
-        if stream.summed:
+        if stream.summed and self._reads_transpose(part):
+            first, turned = self._block.slice * part, self._allocate_turned(rows, part)
+            yield _Copy(stream, first, self._by_rows(rows, part), plain, None, turned)
+        elif stream.summed:
             shared = self._allocate(
                 (part, rows), self._order_of(part).b, self._instruction, transposed=True
             )
@@ -209,6 +239,8 @@ class Staged(Products):
                 copy.plain.store(
                     _converted(tile, self._comparing(copy.stream)), where=lambda place: ()
                 )
+            if copy.turned:
+                copy.turned[0].store(_converted(tile, self._instruction), where=lambda place: ())
             if copy.transposed:
                 tile = _converted(tile, self._instruction)
                 by_columns = to_layout(tile, replace(tile.layout, vector=tile.layout.vector[::-1]))
@@ -240,10 +272,30 @@ class Staged(Products):
         first_wave = points(read_as.threads, 2)[: kernel.chip.wave_size]
         reads = tuple((row, k * size) for row, k in first_wave)
         apart = ACCESS_BYTES // size if transposed else 0
-        pitch = pitch_for(kernel.chip.banks, shape[1] * size, reads, written_apart=apart)
-        start = kernel.lds.allocate(pitch.address(shape[0], 0))
+        banks, row_bytes = kernel.chip.banks, shape[1] * size
+        pitch: Pitch | Swizzle = pitch_for(banks, row_bytes, reads, written_apart=apart)
+        nbytes = pitch.address(shape[0], 0)
+        conflicts = banks.cycles([pitch.address(*read) for read in reads]) > 1
+        if conflicts and not transposed and row_bytes.bit_count() == 1:
+            # A swizzle takes a few more registers.
+            pitch, nbytes = swizzle_for(banks, row_bytes, WaveAccess(reads)), shape[0] * row_bytes
+        start = kernel.lds.allocate(nbytes)
         element = instruction.element
         return SharedTile(kernel, element, lambda row, k: pitch.address(row, k * size) + start)
+
+    def _allocate_turned(self, rows: int, width: int) -> tuple[SharedTile, TransposedTile]:
+        kernel, element, size = (
+            self._kernel,
+            self._instruction.element,
+            self._instruction.element_bytes,
+        )
+        read = TransposedTile.first_read(self._sums_order(width).b, kernel.chip.wave_size)
+        swizzle = swizzle_for(kernel.chip.banks, width * size, read)
+        start = kernel.lds.allocate(rows * width * size)
+        shared = SharedTile(
+            kernel, element, lambda row, at: swizzle.address(row, at * size) + start
+        )
+        return shared, TransposedTile(kernel, element, lambda at, row: shared.address(row, at))
 
 
 def _converted(tile: Tile, instruction: Instruction) -> Tile:

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 from functools import partial
 
-from rockfuse.hardware.memory import ACCESS_BYTES, Number, WaveAccess, swizzle_for
+from rockfuse.hardware.memory import ACCESS_BYTES, WaveAccess, swizzle_for
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.access import Access
 from rockfuse.lowering.analysis.contiguity import contiguity
-from rockfuse.lowering.emit.intrinsics.amd import TRANSPOSED_READ, AmdIntrinsics
-from rockfuse.lowering.emit.tiles import Place
-from rockfuse.lowering.emit.values import Value, concat
+from rockfuse.lowering.emit.intrinsics.amd import AmdIntrinsics
+from rockfuse.lowering.emit.tiles import Place, TransposedTile
+from rockfuse.lowering.emit.values import Value
 from rockfuse.lowering.kernels.gemm.feeds.feed import Feed, Operand, Task
 from rockfuse.lowering.kernels.gemm.staging import LdsRows, first_wave
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.sizes import ceil_div
-
-# The lanes that trade elements in a transposing read.
-_TRADING_LANES = 16
 
 
 class DirectFeed(Feed):
@@ -34,10 +31,7 @@ class DirectFeed(Feed):
 
         reads = WaveAccess(first_wave(product, operand.layout))
         if self._transposed:
-            own = ((lane, row, at // self._size) for lane, (row, at) in enumerate(reads.places))
-            reads = WaveAccess(
-                tuple(self._supplied(*one) for one in own), TRANSPOSED_READ * self._size
-            )
+            reads = TransposedTile.first_read(operand.layout, kernel.chip.wave_size)
         lines, length = (operand.rows, product.config.block_k)[:: -1 if self._transposed else 1]
         self._lds = LdsRows(
             product, lines, swizzle_for(kernel.chip.banks, length * self._size, reads)
@@ -59,14 +53,18 @@ class DirectFeed(Feed):
         ]
 
     def read(self, step: Index, k: int, place: Place) -> Value:
-        element, (row, own_k) = self.operand.product.instruction.element, place.first
-        spots = [(row, (own_k + k) * self._size)]
+        element, order = self.operand.product.instruction.element, self.operand.order
+
+        def address(row: Index, own_k: Index) -> Index:
+            if not self._transposed:
+                return self._lds.offset(step, row, (own_k + k) * self._size)
+            return self._lds.offset(
+                step, own_k + k, (order.column(row) if order else row) * self._size
+            )
+
         if self._transposed:
-            starts = range(k, k + place.thread_tile.size, TRANSPOSED_READ)
-            spots = [self._supplied(self.kernel.thread, row, own_k + start) for start in starts]
-        offsets = (self._lds.offset(step, *spot) for spot in spots)
-        read = partial(self._amd.read_landed, element=element, transposed=self._transposed)
-        return concat([read(self.kernel.lds.pointer(offset)) for offset in offsets])
+            return TransposedTile(self.kernel, element, address).fragment(place)
+        return self._amd.read_landed(self.kernel.lds.pointer(address(*place.first)), element)
 
     def _load(self, step: Index, first: int) -> None:
         """Spare waves load the tile's start again, which costs less than a branch."""
@@ -86,10 +84,3 @@ class DirectFeed(Feed):
         piece = (self._wave * wave_size * ACCESS_BYTES + first) % self._lds.stage_bytes
         target = kernel.lds.pointer(piece + self._lds.start(step))
         self._amd.load_to_lds(kernel, buffer, guarded, target, kernel.thread % wave_size)
-
-    def _supplied(self, lane: Number, row: Number, k: Number) -> tuple[Number, Number]:
-        """The line and the byte that a lane reads, so that it receives `row` from `k` on."""
-        line, run = lane % _TRADING_LANES // TRANSPOSED_READ, lane % TRANSPOSED_READ
-        first = row // _TRADING_LANES * _TRADING_LANES + run * TRANSPOSED_READ
-        order = self.operand.order
-        return k + line, (order.column(first) if order else first) * self._size
