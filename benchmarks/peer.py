@@ -72,7 +72,7 @@ def print_launches(model: rf.Model, inputs: Mapping[str, torch.Tensor], repeats:
     """The time of each kernel, the slowest first."""
     program, times = model.program, defaultdict(list)
     shapes = [tuple(inputs[port.name].shape) for port in program.inputs]
-    sizes = binding.sizes_of(program.inputs, shapes, program.open_sizes, ())
+    sizes = program.typical_sizes | binding.told_sizes(program, shapes)
     call = Situation(sizes, None, lacks_room=lambda _: False)
     for step, time in zip(
         program.launches, model.time_launches(inputs, repeats=repeats), strict=True

@@ -154,6 +154,11 @@ class StandIn(StandInLibrary):
         assert nbytes <= self._room(device)
         ctypes.memmove(host, device, nbytes)
 
+    def hipMemcpyDtoDAsync(self, target, source, nbytes, stream):
+        self._check_stream(stream)
+        assert nbytes <= min(self._room(target), self._room(source))
+        ctypes.memmove(target, source, nbytes)
+
     def hipModuleLoadData(self, out, image):
         self._may_stall()
         header = ctypes.string_at(image, 64)

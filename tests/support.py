@@ -67,8 +67,10 @@ def load(program, **options):
 def run(program, inputs, **options):
     """Outputs start as NaNs or -1, so an element that no kernel writes cannot pass."""
     model = load(program, **options)
+    if program.steps:  # their shapes are not known yet; the simulator poisons all fresh memory
+        return model.run(inputs)
     shapes = [np.shape(inputs[port.name]) for port in program.inputs]
-    sizes = binding.sizes_of(program.inputs, shapes, program.open_sizes, program.requirements)
+    sizes = binding.told_sizes(program, shapes)
     out = {}
     for port in program.outputs:
         shape, dtype = resolve(port.shape, sizes), np.dtype(port.dtype)

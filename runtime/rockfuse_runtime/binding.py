@@ -13,7 +13,7 @@ from rockfuse_runtime.arrays import DeviceArray
 from rockfuse_runtime.device import Device, Stream
 from rockfuse_runtime.dtypes import Array
 from rockfuse_runtime.errors import Error, unknown
-from rockfuse_runtime.program import Port
+from rockfuse_runtime.program import Port, Program
 from rockfuse_runtime.sizes import Extent, OpenSize, Requirement, Sizes, listed, solve
 
 
@@ -56,6 +56,10 @@ def on_host(label: str, value: Any) -> Array:
     if array.dtype.kind in "OSU" and not isinstance(value, np.ndarray):
         raise Error(f"{label} is a {type(value).__name__}, not an array")
     return array
+
+
+def told_sizes(program: Program, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+    return sizes_of(program.inputs, shapes, program.input_sizes, program.requirements)
 
 
 def sizes_of(

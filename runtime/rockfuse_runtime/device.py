@@ -175,6 +175,12 @@ class Device(ABC):
     def download(self, array: Array, address: int, stream: Stream) -> None:
         """Fills a contiguous array, after the work that is queued on `stream`."""
 
+    def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
+        """From one address of the device to another, in the order of `stream`."""
+        staged = np.empty(nbytes, np.uint8)
+        self.download(staged, source, stream)
+        self.upload(target, staged, stream)
+
     @abstractmethod
     def load(self, kernel: Kernel) -> tuple[Any, Callable[[], None]]:
         """The kernel's function, and what unloads it."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -23,8 +24,24 @@ from rockfuse_runtime.workspace import Workspace
 # How many sets of addresses and sizes are remembered, each with its recorded graph.
 _REMEMBERED_CALLS = 16
 
-# The inputs and then the outputs, in the program's order.
+# The inputs and then the outputs, in the program's order; and then a segment's kept arrays.
 Arrays = Sequence[DeviceArray]
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """Launches with no host step between them. `places` has each array's space and name."""
+
+    numbers: range
+    places: tuple[tuple[str, str], ...]
+
+    @property
+    def kept(self) -> list[str]:
+        return [name for space, name in self.places if space == "kept"]
+
+
+# The segments that one call launches, in order.
+Trace = list[tuple[Segment, Arrays, Sizes]]
 
 
 @dataclass
@@ -84,7 +101,9 @@ class Executor:
         self.workspace = workspace or Workspace(device)
         self.lock = self.workspace.lock
         self._alt = settings.fp16_alt_override(fp16_alt)
-        self._replays: OrderedDict[tuple[int, ...], _Replay] = OrderedDict()
+        self._replays: OrderedDict[tuple[object, ...], _Replay] = OrderedDict()
+        self._segments: dict[tuple[int, int, bool], Segment] = {}
+        self.whole = self.segment(0, len(program.launches), with_outputs=True)
         # The arrays that callers' graphs refer to.
         self._captured: dict[int, DeviceArray] = {}
         self._stream = device.loading_stream
@@ -93,51 +112,79 @@ class Executor:
         self._load_kernels()
         self._load_memory()
 
+    def segment(self, first: int, stop: int, *, with_outputs: bool) -> Segment:
+        if (key := (first, stop, with_outputs)) not in self._segments:
+            program = self.program
+            places = [("input", port.name) for port in program.inputs]
+            places += [("output", port.name) for port in program.outputs if with_outputs]
+            forms = (form for launch in program.launches[first:stop] for form in launch.forms())
+            used = ((buffer.space, buffer.name) for form in forms for buffer in form.arguments)
+            places += sorted({place for place in used if place[0] == "kept"})
+            self._segments[key] = Segment(range(first, stop), tuple(places))
+        return self._segments[key]
+
     def enqueue(self, arrays: Arrays, sizes: Sizes, stream: Stream) -> None:
+        """A call of a program that has no host steps."""
         if stream and self.device.is_capturing(stream):
             self.enqueue_for_capture(arrays, sizes, stream)
             return
-        key = (self.signals.failed, *[array.address for array in arrays], *sizes.values())
         with self.lock:
-            if stream != self._stream:
-                self._move_to(stream)
-            replay = self._replays.get(key)
-            if replay is None or replay.generation != self.workspace.generation:
-                dispatches = self._launch_each(arrays, sizes, stream)
-                self._replays[key] = _Replay(dispatches, self.workspace.generation)
-                if len(self._replays) > _REMEMBERED_CALLS:
-                    self._replays.popitem(last=False)
-                return
-            if replay.launch_graph is None:
-                self.device.clean_up()
-                replay.launch_graph, destroy = self.device.record_graph(replay.dispatches)
-                self.device.clean_up_after(replay, destroy)
-            self._replays.move_to_end(key)
-            self.workspace.take(0, stream)
-            replay.launch_graph(stream)
+            self.enqueue_segment(self.whole, arrays, sizes, stream)
+
+    def enqueue_segment(
+        self, segment: Segment, arrays: Arrays, sizes: Sizes, stream: Stream
+    ) -> None:
+        """The caller holds `lock`."""
+        key = (segment, self.signals.failed, *[array.address for array in arrays], *sizes.values())
+        if stream != self._stream:
+            self._move_to(stream)
+        replay = self._replays.get(key)
+        if replay is None or replay.generation != self.workspace.generation:
+            dispatches = self._launch_each(segment, arrays, sizes, stream)
+            self._replays[key] = _Replay(dispatches, self.workspace.generation)
+            if len(self._replays) > _REMEMBERED_CALLS:
+                self._replays.popitem(last=False)
+            return
+        if replay.launch_graph is None:
+            self.device.clean_up()
+            replay.launch_graph, destroy = self.device.record_graph(replay.dispatches)
+            self.device.clean_up_after(replay, destroy)
+        self._replays.move_to_end(key)
+        self.workspace.take(0, stream)
+        replay.launch_graph(stream)
 
     def enqueue_for_capture(self, arrays: Arrays, sizes: Sizes, stream: Stream) -> None:
         """A stream that the caller records takes neither our graphs nor a wait for another."""
         with self.lock:
             self._captured |= {array.address: array for array in arrays}
-            self._launch_each(arrays, sizes, stream, captured=True)
+            self._launch_each(self.whole, arrays, sizes, stream, captured=True)
 
-    def time(self, arrays: Arrays, sizes: Sizes, repeats: int, *, apart: bool) -> list[float]:
-        """The seconds of each launch `apart`, or of all together. Parameters keep their values."""
-        with self.lock:
-            self._move_to(0)
-            before = [(parameter, parameter.numpy()) for parameter in self.parameters.values()]
-            try:
-                if self.program.signal_bytes:  # only a launch shows whether the driver takes it
-                    self._launch_each(arrays, sizes, 0)
-                call = self._call(arrays, sizes, 0)
-                steps = [self._dispatches(step, call) for step in self.program.launches]
-                runs = steps if apart else [list(chain(*steps))]
-                return [timing.median_seconds(self.device, run * repeats) / repeats for run in runs]
-            finally:
-                for parameter, array in before:
-                    parameter.write(array)
-                self.signals.check()
+    @contextmanager
+    def keeping_parameters(self) -> Iterator[None]:
+        """They get their values back after the block. The caller holds `lock`."""
+        self._move_to(0)
+        before = [(parameter, parameter.numpy()) for parameter in self.parameters.values()]
+        try:
+            yield
+        finally:
+            for parameter, array in before:
+                parameter.write(array)
+            self.signals.check()
+
+    def time(self, trace: Trace, repeats: int, *, apart: bool) -> list[float]:
+        """The seconds of each launch `apart`, or of all together. The caller holds `lock`."""
+        if self.program.signal_bytes:  # only a launch shows whether the driver takes it
+            for segment, arrays, sizes in trace:
+                self._launch_each(segment, arrays, sizes, 0)
+        launches, in_order = self.program.launches, []
+        by_launch: list[list[Dispatch]] = [[] for _ in launches]
+        for segment, arrays, sizes in trace:
+            call = self._call(segment, arrays, sizes, 0)
+            for number in segment.numbers:
+                in_order += (dispatches := self._dispatches(launches[number], call))
+                by_launch[number] += dispatches
+        runs = by_launch if apart else [in_order]
+        return [timing.median_seconds(self.device, run * repeats) / repeats for run in runs]
 
     def _load_kernels(self) -> None:
         """Those that calls are expected to need; and refuses a program that no call could run."""
@@ -182,10 +229,17 @@ class Executor:
         self._stream = stream
 
     def _launch_each(
-        self, arrays: Arrays, sizes: Sizes, stream: Stream, *, captured: bool = False
+        self,
+        segment: Segment,
+        arrays: Arrays,
+        sizes: Sizes,
+        stream: Stream,
+        *,
+        captured: bool = False,
     ) -> list[Dispatch]:
         """Gives what it has launched. All is chosen first, so that a refusal changes nothing."""
-        call, steps = self._call(arrays, sizes, stream, captured), self.program.launches
+        call = self._call(segment, arrays, sizes, stream, captured)
+        steps = self.program.launches[segment.numbers.start : segment.numbers.stop]
         chosen = [self._dispatches(step, call) for step in steps]
         for number, step in enumerate(steps):
             try:
@@ -217,18 +271,18 @@ class Executor:
                 raise refusal
         return launches
 
-    def _call(self, arrays: Arrays, sizes: Sizes, stream: Stream, captured: bool = False) -> _Call:
+    def _call(
+        self, segment: Segment, arrays: Arrays, sizes: Sizes, stream: Stream, captured: bool = False
+    ) -> _Call:
         program = self.program
         assert not any(size.objection(sizes[size.name]) for size in program.open_sizes)
-        places = [("input", port.name) for port in program.inputs]
-        places += [("output", port.name) for port in program.outputs]
         blocks, nbytes = program.arena(sizes)
         arenas = {
             "workspace": self.workspace.take(nbytes, stream, captured=captured),
             "signals": self.signals.counters.address,
         }
         spans = ((array.address, array.nbytes) for array in arrays)
-        buffers = self._resident_spans | dict(zip(places, spans, strict=True))
+        buffers = self._resident_spans | dict(zip(segment.places, spans, strict=True))
         return _Call(sizes, buffers, arenas, blocks, captured)
 
     def _dispatches(self, step: Launch, call: _Call) -> list[Dispatch]:

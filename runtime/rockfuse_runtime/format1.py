@@ -35,6 +35,8 @@ def convert(program: dict[str, Any]) -> dict[str, Any]:
         ],
         "requirements": [],
         "blocks": [],
+        "steps": [],
+        "kept": [],
         "kernels": [_kernel(kernel) for kernel in program["kernels"]],
         "multiprocessor": _MULTIPROCESSORS[program["target"]],
         "launches": [_launch(**launch) for launch in program["launches"]],

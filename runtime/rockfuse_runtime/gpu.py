@@ -124,12 +124,15 @@ class GpuDevice(Device):
             return True
 
     def upload(self, address: int, array: Array, stream: Stream) -> None:
-        self._copy("MemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, stream)
+        self._transfer("MemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, stream)
 
     def download(self, array: Array, address: int, stream: Stream) -> None:
-        self._copy("MemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, stream)
+        self._transfer("MemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, stream)
 
-    def _copy(self, name: str, to: int, source: int, nbytes: int, stream: Stream) -> None:
+    def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
+        self.call("MemcpyDtoDAsync", target, source, nbytes, stream)
+
+    def _transfer(self, name: str, to: int, source: int, nbytes: int, stream: Stream) -> None:
         if self.is_capturing(stream):
             raise Error(
                 "a copy to or from the host would break the stream capture that is under way: "

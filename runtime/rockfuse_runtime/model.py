@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from rockfuse_runtime import checkpoint
 from rockfuse_runtime.device import Device, Stream
 from rockfuse_runtime.dtypes import Array
 from rockfuse_runtime.errors import Error
-from rockfuse_runtime.executor import Executor
+from rockfuse_runtime.executor import Executor, Trace
+from rockfuse_runtime.interpreter import Interpreter
 from rockfuse_runtime.program import Program
 from rockfuse_runtime.signature import Signature
 
@@ -41,10 +43,17 @@ class Model:
         inputs they stay on the device, and the call returns once the work is queued on `stream`.
         """
         stream, out, program = _stream_handle(stream), {} if out is None else out, self.program
-        arrays, sizes, on_device = self._signature.bind(inputs, out, stream)
-        self._executor.enqueue(arrays, sizes, stream)
+        arrays, sizes, on_device = self._signature.bind_inputs(inputs, out, stream)
+        if program.steps:
+            with self._executor.lock:
+                outputs = Interpreter(self._executor, arrays, sizes, stream).run(
+                    partial(self._signature.bind_outputs, arrays, out, stream)
+                )
+        else:
+            outputs = self._signature.bind_outputs(arrays, out, stream, sizes)
+            self._executor.enqueue(arrays + outputs, sizes, stream)
         results: dict[str, Any] = {}
-        for port, array in zip(program.outputs, arrays[len(program.inputs) :], strict=True):
+        for port, array in zip(program.outputs, outputs, strict=True):
             array.check = self._executor.signals.check if program.signal_bytes else None
             given = out.get(port.name)
             if isinstance(given, np.ndarray):
@@ -82,7 +91,10 @@ class Model:
             checkpoint.write(path, self._executor.parameters)
 
     def time(self, inputs: Mapping[str, Any], *, repeats: int = 10) -> float:
-        """The seconds that the device takes for one call. Parameters keep their values."""
+        """The seconds that the device takes for one call. Parameters keep their values.
+
+        What the host does between launches, such as reading a size back, is not counted.
+        """
         return self._time(inputs, repeats, apart=False)[0]
 
     def time_launches(self, inputs: Mapping[str, Any], *, repeats: int = 10) -> list[float]:
@@ -92,8 +104,18 @@ class Model:
     def _time(self, inputs: Mapping[str, Any], repeats: int, *, apart: bool) -> list[float]:
         if not isinstance(repeats, int) or repeats < 1:
             raise Error(f"repeats must be a positive integer, not {repeats!r}")
-        arrays, sizes, _ = self._signature.bind(inputs, {}, 0)
-        return self._executor.time(arrays, sizes, repeats, apart=apart)
+        arrays, sizes, _ = self._signature.bind_inputs(inputs, {}, 0)
+        executor, bind_outputs = (
+            self._executor,
+            partial(self._signature.bind_outputs, arrays, {}, 0),
+        )
+        with executor.lock, executor.keeping_parameters():
+            trace: Trace = []
+            if self.program.steps:
+                Interpreter(executor, arrays, sizes, 0, trace).run(bind_outputs)
+            else:
+                trace.append((executor.whole, arrays + bind_outputs(sizes), sizes))
+            return executor.time(trace, repeats, apart=apart)
 
     def __repr__(self) -> str:
         return f"<Model on {self.device.name}: {self.program!r}>"

@@ -15,6 +15,7 @@ import numpy as np
 from rockfuse_runtime import archive
 from rockfuse_runtime.dtypes import Array, DType
 from rockfuse_runtime.errors import Error, unknown
+from rockfuse_runtime.host_steps import HostStep, sizes_set_by
 from rockfuse_runtime.layout import Layout
 from rockfuse_runtime.sizes import Extent as Extent
 from rockfuse_runtime.sizes import OpenSize, Requirement, Sizes, value_of
@@ -127,7 +128,7 @@ class Argument:
     One that has a `block` takes that one's offset and size in each call.
     """
 
-    space: Literal["input", "output", "parameter", "constant", "workspace", "signals"]
+    space: Literal["input", "output", "parameter", "constant", "kept", "workspace", "signals"]
     name: str
     offset: int
     nbytes: int
@@ -251,6 +252,7 @@ class Program:
 
     `weights` holds the constants, and the start of the parameter number `n` as "p{n}".
     `workspace_bytes` is that at the bounds. Without `blocks`, every call takes as much.
+    Without `steps`, a call runs all `launches` in order.
     """
 
     target: str
@@ -267,6 +269,8 @@ class Program:
     signal_bytes: int
     simulator_abi: int
     weights: dict[str, Array] = field(compare=False, metadata=archive.OWN_MEMBER)
+    steps: tuple[HostStep, ...] = ()
+    kept: tuple[Port, ...] = ()
 
     LISTED = ("symbols",)
 
@@ -274,6 +278,12 @@ class Program:
     def symbols(self) -> dict[str, int]:
         """The bound of each open size."""
         return {size.name: size.max for size in self.open_sizes}
+
+    @property
+    def input_sizes(self) -> tuple[OpenSize, ...]:
+        """The open sizes that the inputs' shapes tell. The others follow the data."""
+        later = sizes_set_by(self.steps)
+        return tuple(size for size in self.open_sizes if size.name not in later)
 
     @property
     def typical_sizes(self) -> dict[str, int]:
@@ -301,8 +311,8 @@ class Program:
         return lay_out(self.blocks, sizes) if self.blocks else ([], self.workspace_bytes)
 
     def bytes_of(self, argument: Argument, sizes: Sizes) -> int:
-        ports = {"input": self.inputs, "output": self.outputs}.get(argument.space, ())
-        for port in ports:
+        ports = {"input": self.inputs, "output": self.outputs, "kept": self.kept}
+        for port in ports.get(argument.space, ()):
             if port.name == argument.name:
                 return port.nbytes(sizes)
         if argument.block is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,8 @@ from rockfuse_runtime.arrays import DeviceArray
 from rockfuse_runtime.device import Device, Stream
 from rockfuse_runtime.dtypes import Array
 from rockfuse_runtime.errors import Error
-from rockfuse_runtime.program import Port, Program, resolve
+from rockfuse_runtime.program import Port, Program
+from rockfuse_runtime.sizes import Sizes, resolve
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,6 @@ class _Fit:
 
     input_shapes: list[tuple[int, ...]]
     sizes: dict[str, int]
-    output_shapes: list[tuple[int, ...]]
 
 
 class Signature:
@@ -30,11 +30,12 @@ class Signature:
         self._program, self._device = program, device
         self._labels = {port.name: f"input {port.name!r}" for port in program.inputs}
         self._last: _Fit | None = None
+        self._last_outputs: tuple[Sizes | None, list[tuple[int, ...]]] = (None, [])
 
-    def bind(
+    def bind_inputs(
         self, inputs: Mapping[str, Any], out: Mapping[str, Any], stream: Stream
     ) -> tuple[list[DeviceArray], dict[str, int], bool]:
-        """The inputs and outputs, the symbolic sizes, and whether any input was on the device."""
+        """The inputs, the open sizes that they tell, and whether any of them was on the device."""
         program, device = self._program, self._device
         if not isinstance(inputs, dict | Mapping) or not isinstance(out, dict | Mapping):
             raise Error("inputs and outputs go by name: pass a dictionary of arrays")
@@ -53,23 +54,28 @@ class Signature:
             # Lengths only mask steps, so those of a capture, which we cannot read, are safe.
             if port.largest is not None and not device.is_capturing(stream):
                 self._check_lengths(port, array, resolve((port.largest,), fit.sizes)[0])
-        for port, shape in zip(program.outputs, fit.output_shapes, strict=True):
-            own = out.get(port.name)
-            placed = None if own is None else self._given_output(port, own, fit, arrays, stream)
-            arrays.append(
-                placed or DeviceArray.allocate(device, shape, port.element, port.layout, stream)
-            )
         return arrays, fit.sizes, on_device
+
+    def bind_outputs(
+        self, inputs: Sequence[DeviceArray], out: Mapping[str, Any], stream: Stream, sizes: Sizes
+    ) -> list[DeviceArray]:
+        ports, arrays = self._program.outputs, list[DeviceArray]()
+        if (last := self._last_outputs)[0] is not sizes:
+            last = self._last_outputs = sizes, [resolve(port.shape, sizes) for port in ports]
+        for port, shape in zip(ports, last[1], strict=True):
+            placed = None
+            if (own := out.get(port.name)) is not None:
+                placed = self._given_output(port, own, sizes, [*inputs, *arrays], stream)
+            arrays.append(
+                placed
+                or DeviceArray.allocate(self._device, shape, port.element, port.layout, stream)
+            )
+        return arrays
 
     def _fit(self, shapes: list[tuple[int, ...]]) -> _Fit:
         """Most calls have the shapes of the one before."""
         if (fit := self._last) is None or fit.input_shapes != shapes:
-            program = self._program
-            sizes = binding.sizes_of(
-                program.inputs, shapes, program.open_sizes, program.requirements
-            )
-            outputs = [resolve(port.shape, sizes) for port in program.outputs]
-            fit = self._last = _Fit(shapes, sizes, outputs)
+            fit = self._last = _Fit(shapes, binding.told_sizes(self._program, shapes))
         return fit
 
     def _check_lengths(self, port: Port, array: Array | DeviceArray, largest: int) -> None:
@@ -77,12 +83,12 @@ class Signature:
         binding.check_counts(label, binding.on_host(label, array), largest)
 
     def _given_output(
-        self, port: Port, given: Any, fit: _Fit, others: list[DeviceArray], stream: Stream
+        self, port: Port, given: Any, sizes: Sizes, others: list[DeviceArray], stream: Stream
     ) -> DeviceArray | None:
         """None for a host array, which is filled afterwards."""
         label = f"output {port.name!r}"
         array = binding.as_array(label, given, self._device, stream)
-        binding.match_shape(label, port, array.shape, fit.sizes)
+        binding.match_shape(label, port, array.shape, sizes)
         binding.match_dtype(label, port, array)
         if isinstance(array, np.ndarray):
             if array is not given or not array.flags.writeable:

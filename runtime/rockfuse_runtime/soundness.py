@@ -8,8 +8,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping
 
+from rockfuse_runtime import host_steps
 from rockfuse_runtime.dtypes import SPELLINGS
 from rockfuse_runtime.errors import Error
+from rockfuse_runtime.host_steps import Assign, HostStep, Loop, Move, Read, Run
 from rockfuse_runtime.program import MAX_WORKGROUPS, AtMost, Kernel, Launch, Port, Program
 from rockfuse_runtime.sizes import Extent, Requirement, Sizes, listed, resolve, value_of
 
@@ -51,12 +53,11 @@ def check_launch(kernel: Kernel, sizes: Sizes) -> None:
 
 def _faults(program: Program) -> Iterator[str]:
     """Only the first may be drawn: each check relies on those before it."""
-    symbols, ports = program.symbols, (*program.inputs, *program.outputs, *program.parameters)
+    symbols = program.symbols
+    ports = (*program.inputs, *program.outputs, *program.parameters, *program.kept)
     for size in program.open_sizes:
         if not 0 <= size.min <= size.typical <= size.max < 1 << 31 or size.multiple_of < 1:
             yield f"the range of its open size {size.name!r} is impossible"
-    if not _are_sound_requirements(program.requirements, symbols):
-        yield "it has an impossible requirement"
     for number, block in enumerate(program.blocks):
         if not _are_sound_sizes([block.nbytes], symbols) or not set(block.below) <= set(
             range(number)
@@ -70,8 +71,14 @@ def _faults(program: Program) -> Iterator[str]:
         if not _is_sound_port(port, symbols):
             yield f"{port.name!r} has an impossible type, shape or layout"
     given = (size for port in program.inputs for size in port.shape if isinstance(size, Extent))
-    if set().union(*(size.symbols for size in given)) != symbols.keys():
+    if set().union(*(size.symbols for size in given)) != (
+        told := {size.name for size in program.input_sizes}
+    ):
         yield f"its symbolic sizes {symbols} do not fit its inputs"
+    if not _are_sound_requirements(program.requirements, dict.fromkeys(told, 0)):
+        yield "it has an impossible requirement"
+    if not _are_sound_steps(program):
+        yield "it has an impossible host step"
     for kernel in program.kernels:
         if not _is_sound_kernel(kernel, program):
             yield f"kernel {kernel.name} has an impossible grid or workgroup"
@@ -88,6 +95,7 @@ def _faults(program: Program) -> Iterator[str]:
             if (space, port.name) in room:
                 yield f"it has two {space}s named {port.name!r}"
             room[space, port.name] = port.nbytes(symbols)
+    room |= {("kept", port.name): port.nbytes(symbols) for port in program.kept}
     yield from _launch_faults(program, room)
 
 
@@ -119,6 +127,45 @@ def _launch_faults(program: Program, room: Mapping[tuple[str, str], int]) -> Ite
                     f"launch {number} has {it.nbytes:,} bytes at offset {it.offset:,}, "
                     f"outside the {size:,} bytes of its {it.space}"
                 )
+
+
+def _are_sound_steps(program: Program) -> bool:
+    """Whether a kept array is there and fits is left to each call."""
+    if not program.steps:
+        return not program.kept
+    steps = list(host_steps.nested(program.steps))
+    runs = (
+        program.launches[step.first : step.stop] for step in steps[:-1] if isinstance(step, Run)
+    )
+    forms = (form for launches in runs for launch in launches for form in launch.forms())
+    return (
+        isinstance(program.steps[-1], Run)
+        and host_steps.sizes_set_by(program.steps) <= program.symbols.keys()
+        and all(_is_sound_step(step, program) for step in steps)
+        and all(buffer.space != "output" for form in forms for buffer in form.arguments)
+    )
+
+
+def _is_sound_step(step: HostStep, program: Program) -> bool:
+    symbols, kept = program.symbols, {port.name for port in program.kept}
+
+    def are_kept(moves: Iterable[Move]) -> bool:
+        return all({move.source, move.target} <= kept for move in moves)
+
+    match step:
+        case Run():
+            return (
+                0 <= step.first <= step.stop <= len(program.launches)
+                and kept.issuperset(step.writes)
+                and _are_sound_requirements(step.requirements, symbols)
+            )
+        case Read():
+            return step.array in kept
+        case Assign():
+            values = (new.value for new in step.sizes)
+            return are_kept(step.arrays) and _are_sound_sizes(values, symbols)
+    stacks = step.stacks if isinstance(step, Loop) else ()
+    return are_kept(stacks) and _are_sound_sizes([step.condition], symbols)
 
 
 def _is_sound_port(port: Port, symbols: Mapping[str, int]) -> bool:

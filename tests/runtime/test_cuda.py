@@ -142,7 +142,7 @@ class LoadingDriver(Driver):
     def cuMemcpyHtoDAsync(self, to, source, nbytes):
         ctypes.memmove(to, source, nbytes)
 
-    cuMemcpyDtoHAsync = cuMemcpyHtoDAsync
+    cuMemcpyDtoHAsync = cuMemcpyDtoDAsync = cuMemcpyHtoDAsync
 
     def cuLaunchKernelEx(self, config):
         self.launches.append((ctypes.c_uint.from_address(config).value, False))

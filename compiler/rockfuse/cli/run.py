@@ -113,7 +113,7 @@ def _print_times(model: Model, arrays: dict[str, Array]) -> None:
     repeats, program = 1 if simulated else 10, model.program
     times = model.time_launches(arrays, repeats=repeats)
     shapes = [arrays[port.name].shape for port in program.inputs]
-    sizes = binding.sizes_of(program.inputs, shapes, program.open_sizes, program.requirements)
+    sizes = program.typical_sizes | binding.told_sizes(program, shapes)
     situation = Situation(sizes, fp16_alt=False, lacks_room=lambda _: False)
     names = (
         " + ".join(program.kernels[form.kernel].name for form in situation.choose(launch))

@@ -63,7 +63,7 @@ class Prepared(base.BackendRep):  # type: ignore[misc]
             program = model.program
             binding.check_names("input", shapes, program.inputs, all_needed=True)
             given = [shapes[port.name] for port in program.inputs]
-            binding.sizes_of(program.inputs, given, program.open_sizes, program.requirements)
+            binding.told_sizes(program, given)
         except Error as error:
             model = self._built(shapes, fixed)
             if not self._has_warned:
