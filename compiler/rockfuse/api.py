@@ -9,8 +9,7 @@ import rockfuse_runtime
 from rockfuse.build import compilation
 from rockfuse.build.options import Options
 from rockfuse.build.tuning_database import Database
-from rockfuse.build.workers.pool import POOL
-from rockfuse.build.workers.protocol import ListSolvers, Offer
+from rockfuse.build.workers.protocol import Offer
 from rockfuse.graph.graph import Graph
 from rockfuse.hardware import chips
 from rockfuse.tuning import search
@@ -62,7 +61,7 @@ def solvers(
 ) -> dict[str, list[Offer]]:
     """For each distinct convolution, whether each solver applies, and the reason if not."""
     options = Options(resolve_target(target), bool(allow_tf32))
-    return POOL.ask(ListSolvers(compilation.Source.of(graph).code, options))
+    return compilation.offers(compilation.Source.of(graph), options)
 
 
 def load(

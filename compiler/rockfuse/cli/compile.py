@@ -61,7 +61,7 @@ def _write_stage(source: Source, options: Options, stage: str, output: Path | No
         print(text)
         return
     files.write(output, text.encode())
-    if stage == "rock" and source.weights:
+    if stage == "rock" and source.weights and source.script is None:
         tensor_files.save(output.with_suffix(".safetensors"), source.weights)
 
 

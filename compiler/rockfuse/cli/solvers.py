@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import asdict
 
 from rockfuse import api
+from rockfuse.build import compilation
 from rockfuse.build.options import Options
-from rockfuse.build.workers.pool import POOL
-from rockfuse.build.workers.protocol import ListSolvers, Offer
+from rockfuse.build.workers.protocol import Offer
 from rockfuse.cli import models, subjects
 from rockfuse.cli.output import print_json, print_table
 
@@ -24,7 +24,7 @@ def command(
     for source, options in subjects.read(
         subject, Options(api.resolve_target(target), allow_tf32), None, input_shape
     ):
-        found |= POOL.ask(ListSolvers(source.code, options))
+        found |= compilation.offers(source, options)
     if as_json:
         print_json({problem: list(map(asdict, offers)) for problem, offers in found.items()})
         return

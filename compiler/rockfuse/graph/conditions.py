@@ -14,8 +14,8 @@ from rockfuse_runtime.soundness import MAX_ELEMENTS
 class Conditions:
     """They keep their order, so that a call is told of the first op that it does not fit."""
 
-    def __init__(self) -> None:
-        self.symbols: dict[str, Symbol] = {}
+    def __init__(self, outer: Conditions | None = None) -> None:
+        self.symbols: dict[str, Symbol] = {} if outer is None else outer.symbols
         self._unproven: dict[Condition, str] = {}
         self._seen: set[Shape | Size] = set()
 

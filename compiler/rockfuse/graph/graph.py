@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import count, groupby
 from numbers import Integral
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from rockfuse.graph.conditions import Conditions
 from rockfuse.graph.limits import check_node_count, check_shape
-from rockfuse.graph.nodes import Network, Node, Terminal
+from rockfuse.graph.nodes import Network, Node, Region, Terminal
 from rockfuse.graph.ports import check_sizes_are_told
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import (
@@ -24,6 +25,7 @@ from rockfuse_dialects.sizes import (
     bound,
     is_open,
     round_up,
+    symbols_in,
 )
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.binding import check_counts
@@ -62,6 +64,19 @@ class Dim(Expression):
         super().__init__(Symbol(name, self.min, self.max, step, self.typical).size.terms)
 
 
+@dataclass
+class Scope:
+    """What is added to a graph, or within it to an arm of a branch or to a loop's body."""
+
+    conditions: Conditions
+    host_nodes: list[int] = field(default_factory=list)
+    # Once it has ended, the last value of each parameter that it updated.
+    updates: dict[str, int] = field(default_factory=dict)
+
+    def region(self, results: Sequence[int]) -> Region:
+        return Region(tuple(results), tuple(self.host_nodes), self.conditions.listed())
+
+
 class Graph:
     """Declare inputs and constants, apply ops to them, and name the results as outputs.
 
@@ -80,7 +95,8 @@ class Graph:
         self._outputs: dict[str, Terminal] = {}
         self._parameters: dict[str, Terminal] = {}
         self._updates: dict[str, Terminal] = {}
-        self._conditions: Conditions = Conditions()
+        self._scope: Scope = Scope(Conditions())
+        self._host_sizes: set[str] = set()
 
     def input(
         self,
@@ -96,8 +112,10 @@ class Graph:
         _check_name("an input", name, self._inputs)
         node = Node("input", (), _as_shape(name, shape), dtypes.as_dtype(dtype), {"name": name})
         check_shape(node.shape)
+        if self._follows_data(*node.shape):
+            raise Error(f"the shape of the input {name!r} cannot depend on the graph's data")
         order = _terminal_layout(node.shape, layout)
-        self._conditions.add_shape(node.shape)
+        self._scope.conditions.add_shape(node.shape)
         self._inputs[name] = Terminal(name, len(self.nodes), order)
         if node.dtype != dtypes.UINT8:
             return self.add(node)
@@ -146,7 +164,7 @@ class Graph:
             check_counts("the lengths", self.weights[name], bound(largest))
             longest = int(self.weights[name].max(initial=0))
             self.require(Condition(longest, "<=", largest, "no length may be past the steps"))
-        elif counts.node.kind == "input":
+        elif counts.node.kind == "input" and not self._follows_data(largest):
             self._inputs[name] = replace(self._inputs[name], largest=largest)
 
     @property
@@ -173,30 +191,58 @@ class Graph:
 
     def require(self, condition: Condition) -> None:
         """Refuses it now if no call could meet it, and else at each call that does not."""
-        self._conditions.add(condition)
+        self._scope.conditions.add(condition)
 
     @property
     def conditions(self) -> tuple[Condition, ...]:
-        return self._conditions.listed()
+        return self._scope.conditions.listed()
 
     def add(self, node: Node) -> Tensor:
         check_shape(node.shape)
         if is_open(*node.shape):
-            self._conditions.add_shape(node.shape)
+            self._scope.conditions.add_shape(node.shape)
         if node.kind == "size":
-            self._conditions.add_value(node.settings["size"])
+            self._scope.conditions.add_value(node.settings["size"])
         check_node_count(len(self.nodes) + 1)
         self.nodes.append(node)
         return Tensor(self, len(self.nodes) - 1)
+
+    def add_host_node(self, node: Node) -> Tensor:
+        self._scope.host_nodes.append(len(self.nodes))
+        return self.add(node)
+
+    def host_size_name(self, stem: str) -> str:
+        """A new name for a size that a host node sets."""
+        taken = self._host_sizes | self._scope.conditions.symbols.keys()
+        names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
+        self._host_sizes.add(name := next(name for name in names if name not in taken))
+        return name
+
+    def _follows_data(self, *sizes: Size) -> bool:
+        return any(symbol.name in self._host_sizes for symbol in symbols_in(sizes))
+
+    @contextmanager
+    def scope(self) -> Iterator[Scope]:
+        """The conditions, host nodes and updates of the block go to the scope, not the graph."""
+        outer, updates = self._scope, dict(self._updates)
+        inner = self._scope = Scope(Conditions(outer.conditions))
+        try:
+            yield inner
+        finally:
+            changed = (new for name, new in self._updates.items() if new != updates.get(name))
+            inner.updates = {terminal.name: terminal.node for terminal in changed}
+            self._scope, self._updates = outer, updates
 
     def network(self) -> Network:
         if not self._outputs and not self._updates:
             raise Error("the graph has no outputs: name one with graph.output(name, tensor)")
         inputs, outputs = tuple(self._inputs.values()), tuple(self._outputs.values())
         parameters, updates = tuple(self._parameters.values()), tuple(self._updates.values())
-        conditions = self._conditions.listed()
-        network = Network(tuple(self.nodes), inputs, outputs, parameters, updates, conditions)
-        check_sizes_are_told(network, self._conditions.symbols)
+        conditions, host_nodes = self.conditions, tuple(self._scope.host_nodes)
+        ports = (inputs, outputs, parameters, updates)
+        network = Network(tuple(self.nodes), *ports, conditions, host_nodes)
+        names = (name for name in self._scope.conditions.symbols if name not in self._host_sizes)
+        check_sizes_are_told(network, names)
         return network
 
     def __repr__(self) -> str:

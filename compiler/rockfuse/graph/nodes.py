@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +35,15 @@ class Terminal:
 
 
 @dataclass(frozen=True)
+class Region:
+    """An arm of a branch, or a loop's body. Its conditions matter only in a call that runs it."""
+
+    results: tuple[int, ...]
+    host_nodes: tuple[int, ...]
+    conditions: tuple[Condition, ...]
+
+
+@dataclass(frozen=True)
 class Network:
     """A whole graph, without the data of its constants."""
 
@@ -45,16 +54,18 @@ class Network:
     # The value that each of these parameters takes at the end of a call.
     updates: tuple[Terminal, ...]
     conditions: tuple[Condition, ...] = ()
+    # Read-backs, branches and loops. They all run, in this order, since each sets open sizes.
+    host_nodes: tuple[int, ...] = ()
 
     @property
     def terminals(self) -> tuple[tuple[Terminal, ...], ...]:
         return self.inputs, self.outputs, self.parameters, self.updates
 
 
-def ancestors(nodes: Sequence[Node], roots: Iterable[int]) -> list[int]:
-    """The roots and all that they depend on, operands first."""
+def ancestors(nodes: Sequence[Node], roots: Iterable[int], ends: Container[int] = ()) -> list[int]:
+    """The roots and all that they depend on, operands first, but for what lies behind `ends`."""
     needed = set(roots)
     for position in range(max(needed, default=-1), -1, -1):
-        if position in needed:
+        if position in needed and position not in ends:
             needed.update(nodes[position].operands)
     return sorted(needed)

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, MutableMapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from rockfuse.graph import numpy_attention, pointwise
 from rockfuse.graph.graph import Graph
-from rockfuse.graph.nodes import Network, Node, ancestors
+from rockfuse.graph.nodes import Network, Node, Region, ancestors
 from rockfuse.graph.numpy_convolutions import convolve
 from rockfuse.graph.numpy_views import apply_view, concrete
 from rockfuse.graph.ports import input_sizes, open_sizes_in, port_of, requirement_of
 from rockfuse_dialects.attention import in_slots
-from rockfuse_dialects.sizes import ceil_div
+from rockfuse_dialects.sizes import Condition, ceil_div, resolve, symbols_in
 from rockfuse_dialects.transforms import View
 from rockfuse_runtime import Error, binding, dtypes
 from rockfuse_runtime.dtypes import Array, DType
@@ -39,41 +39,103 @@ def reference(
     ports = [port_of(network, terminal) for terminal in network.inputs]
     binding.check_names("input", inputs, ports, all_needed=True)
     arrays = [np.asarray(inputs[port.name]) for port in ports]
-    sizes = binding.sizes_of(
-        ports,
-        [array.shape for array in arrays],
-        open_sizes_in(input_sizes(network)),
-        map(requirement_of, network.conditions),
-    )
+    shapes = [array.shape for array in arrays]
+    sizes = binding.sizes_of(ports, shapes, open_sizes_in(input_sizes(network)), ())
     given = {
         port.name: binding.convert(f"input {port.name!r}", port, array)
         for port, array in zip(ports, arrays, strict=True)
     }
 
-    wanted = {terminal.node for terminal in (*network.outputs, *network.updates)}
-    order = ancestors(network.nodes, wanted)
-    last_use = {operand: user for user in order for operand in network.nodes[user].operands}
-    values: dict[int, Any] = {}
-    for position in order:
-        node = network.nodes[position]
-        if node.kind in ("input", "constant", "parameter"):
-            known = {"input": given, "constant": graph.weights, "parameter": state}[node.kind]
-            name = node.settings["name"]
-            data = known[name] if name in known else graph.weights[node.settings["start"]]
-            values[position] = np.asarray(data).astype(working_type(node.dtype))
-            continue
-        operands = [values[operand] for operand in node.operands]
-        if node.kind == "rnn":
-            values[position] = _recur(node.settings["recurrence"], operands)
-        elif node.kind == "attention":
-            values[position] = _attend(node.settings, operands, sizes)
+    sources = {"input": given, "constant": graph.weights, "parameter": state}
+    ports_out = (*network.outputs, *network.updates)
+    whole = Region(tuple(port.node for port in ports_out), network.host_nodes, network.conditions)
+    found = map(np.array, _Evaluation(network.nodes, sources).region(whole, {}, sizes))
+    outputs = {terminal.name: next(found) for terminal in network.outputs}
+    state.update({terminal.name: next(found) for terminal in network.updates})
+    return outputs
+
+
+@dataclass(frozen=True)
+class _Evaluation:
+    """`sources` has the data of inputs, constants and parameters, by kind and name."""
+
+    nodes: Sequence[Node]
+    sources: Mapping[str, Mapping[str, Array]]
+
+    def region(self, region: Region, values: dict[int, Any], sizes: dict[str, int]) -> list[Any]:
+        """Its results, given the `values` outside. Its host nodes add to `sizes`."""
+        order = ancestors(self.nodes, (*region.results, *region.host_nodes), values)
+        order = [position for position in order if position not in values]
+        last_use = {operand: user for user in order for operand in self.nodes[user].operands}
+        unchecked = _checked(region.conditions, sizes)
+        for position in order:
+            node = self.nodes[position]
+            values[position] = self._node(node, [values[at] for at in node.operands], sizes)
+            if position in region.host_nodes:
+                unchecked = _checked(unchecked, sizes)
+            for operand in set(node.operands) - set(region.results):
+                if last_use[operand] == position:
+                    del values[operand]
+        return [values[position] for position in region.results]
+
+    def _node(self, node: Node, operands: list[Any], sizes: dict[str, int]) -> Any:
+        settings = node.settings
+        match node.kind:
+            case "input" | "constant" | "parameter":
+                known, name = self.sources[node.kind], settings["name"]
+                data = known[name] if name in known else self.sources["constant"][settings["start"]]
+                return np.asarray(data).astype(working_type(node.dtype))
+            case "rnn":
+                return _recur(settings["recurrence"], operands)
+            case "attention":
+                return _attend(settings, operands, sizes)
+            case "read":
+                return _set_sizes(node, np.ravel(operands[0]).tolist(), sizes)
+            case "branch":
+                arm, own = int(not resolve(settings["condition"], sizes)), dict(sizes)
+                outside = dict(zip(node.operands, operands, strict=True))
+                results = self.region(settings["arms"][arm], outside, own)
+                _set_sizes(node, concrete(settings["values"][arm], own), sizes)
+                return results
+            case "loop":
+                return self._loop(node, operands, sizes)
+        return evaluate(self.nodes, node, operands, sizes)
+
+    def _loop(self, node: Node, operands: list[Any], sizes: dict[str, int]) -> list[Array]:
+        carried, (before, after) = node.settings["carried"], node.settings["values"]
+        count, iterations = len(carried), []
+        current, outside = operands[:count], dict(zip(node.operands, operands, strict=True))
+        _set_sizes(node, concrete(before, sizes), sizes)
+        while resolve(node.settings["condition"], sizes):
+            own, values = dict(sizes), outside | dict(zip(carried, current, strict=True))
+            iterations.append(self.region(node.settings["body"], values, own))
+            current = iterations[-1][:count]
+            _set_sizes(node, concrete(after, own), sizes)
+        stacked = (
+            np.array([results[number] for results in iterations], working_type(dtype)).reshape(
+                concrete(shape, sizes)
+            )
+            for number, (shape, dtype) in enumerate(node.settings["results"][count:], count)
+        )
+        return [*current, *stacked]
+
+
+def _set_sizes(node: Node, values: Sequence[int], sizes: dict[str, int]) -> None:
+    for size, value in zip(open_sizes_in(node.settings["sizes"]), values, strict=True):
+        if objection := size.objection(value):
+            raise Error(f"the data gives {size.name} = {value}, but {objection}")
+        sizes[size.name] = value
+
+
+def _checked(conditions: Sequence[Condition], sizes: Mapping[str, int]) -> list[Condition]:
+    """Gives those that have to wait for a size."""
+    waiting = []
+    for condition in conditions:
+        if all(symbol.name in sizes for symbol in symbols_in([condition.left, condition.right])):
+            requirement_of(condition).check(sizes)
         else:
-            values[position] = evaluate(network.nodes, node, operands, sizes)
-        for operand in set(node.operands) - wanted:
-            if last_use[operand] == position:
-                del values[operand]
-    state.update({terminal.name: np.array(values[terminal.node]) for terminal in network.updates})
-    return {terminal.name: np.array(values[terminal.node]) for terminal in network.outputs}
+            waiting.append(condition)
+    return waiting
 
 
 def working_type(dtype: DType) -> DType:

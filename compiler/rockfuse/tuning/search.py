@@ -69,7 +69,8 @@ def tune(
     with database.writing():  # a path that will not do must show before the work, not after
         pass
     known, timed = database.results(options.target), device is not None and device.kind != "sim"
-    for site in POOL.ask(ListSites(source.code, options)):
+    sites = (site for part in source.parts for site in POOL.ask(ListSites(part.code, options)))
+    for site in {site.key: site for site in sites}.values():
         result = known.get(site.key)
         if result and not again and (result.seconds is not None or not timed):
             yield Outcome(site, result, [])

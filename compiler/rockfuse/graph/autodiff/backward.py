@@ -78,6 +78,8 @@ def backward(seeds: Sequence[tuple[Tensor, Tensor]], xs: Iterable[Tensor]) -> di
                     ):
                         add(operand, part)
                 continue
+            if node.kind in ("branch", "loop"):
+                raise Error(f"a {node.kind} that the data decides has no gradient")
             with labelled(f"{node.label.removesuffix('_backward')}_backward"):
                 if node.kind in _OF_BUNDLES:
                     parts = _OF_BUNDLES[node.kind](backward, bundles[position], y, *operands)
