@@ -105,6 +105,7 @@ from rockfuse.graph.ops.losses import (
     soft_margin_loss,
     triplet_margin_loss,
 )
+from rockfuse.graph.ops.masks import masked_select, nonzero
 from rockfuse.graph.ops.normalization import batch_norm, group_norm, layer_norm
 from rockfuse.graph.ops.pooling import (
     adaptive_avg_pool1d,
@@ -325,6 +326,7 @@ __all__ = [
     "lstm_cell",
     "lt",
     "margin_ranking_loss",
+    "masked_select",
     "matmul",
     "max_pool1d",
     "max_pool2d",
@@ -343,6 +345,7 @@ __all__ = [
     "ne",
     "neg",
     "nll_loss",
+    "nonzero",
     "norm",
     "normalize",
     "one_hot",

@@ -184,9 +184,13 @@ def flip(input: Tensor, dims: Ints) -> Tensor:
 
 @operation
 def index(input: Tensor, key: Any) -> Tensor:
-    """`input[key]`, with integers, slices, None and an ellipsis."""
+    """`input[key]`, with integers, slices, None, an ellipsis and one boolean mask."""
     keys = list(key) if isinstance(key, tuple) else [key]
+    masks = [item for item in keys if isinstance(item, Tensor) and item.dtype == dtypes.BOOL]
+    if len(masks) > 1:
+        raise Error("only one index may be a mask: combine them, or index twice")
     spare = input.ndim - sum(item is not None and item is not ... for item in keys)
+    spare -= sum(mask.ndim - 1 for mask in masks)
     if spare < 0:
         raise Error(f"{input.ndim - spare} indices are too many for shape {input.shape}")
     x, axis = input, 0
@@ -199,10 +203,14 @@ def index(input: Tensor, key: Any) -> Tensor:
             x, axis = _slice(x, axis, item), axis + 1
         elif is_size(item) and not isinstance(item, bool):
             x = _select(x, axis, as_size("an index", item))
+        elif masks and item is masks[0]:
+            from rockfuse.graph.ops.masks import selected  # which is written with these ops
+
+            x, axis = selected(x, item, axis), axis + 1
         else:
             raise Error(
-                f"cannot index with {item!r:.60}: use integers, slices, None or ...; "
-                "rf.index_select and rf.gather take a tensor"
+                f"cannot index with {item!r:.60}: use integers, slices, None, ... or a mask; "
+                "rf.index_select and rf.gather take a tensor of integers"
             )
     return x
 
