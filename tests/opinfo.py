@@ -26,6 +26,18 @@ OPS = [
 _SWAPPED = ("where", "embedding")
 
 
+def _stable_sort(x, dim=-1, descending=False, stable=True):
+    return torch.sort(x, dim=dim, descending=descending, stable=True)
+
+
+def _stable_topk(x, k, dim=-1, largest=True, sorted=True):
+    return [part.narrow(dim, 0, k) if x.ndim else part for part in _stable_sort(x, dim, largest)]
+
+
+# PyTorch leaves the order of equal elements open, where ours is the stable one.
+_STABLE = {"sort": _stable_sort, "topk": _stable_topk}
+
+
 @dataclass
 class Sample:
     op: object
@@ -73,6 +85,7 @@ class Sample:
             for tensor in self.tensors
         ]
         function = getattr(TORCH, self.name) if self.name in _SWAPPED else self.op.op
+        function = _STABLE.get(self.name, function)
         with warnings.catch_warnings(action="ignore"):
             results = [torch.as_tensor(result) for result in self.call(function, tensors)]
             sources = [tensor for tensor in tensors if tensor.requires_grad]

@@ -175,6 +175,7 @@ from rockfuse.graph.ops.shapes import (
     unbind,
     unsqueeze,
 )
+from rockfuse.graph.ops.sorting import sort, topk
 from rockfuse.graph.ops.transcendental import (
     acos,
     asin,
@@ -384,6 +385,7 @@ __all__ = [
     "softmax",
     "softplus",
     "solvers",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -396,6 +398,7 @@ __all__ = [
     "tanh",
     "tensordot",
     "tile",
+    "topk",
     "transpose",
     "triplet_margin_loss",
     "unbind",

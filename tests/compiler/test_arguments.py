@@ -19,6 +19,8 @@ OPS = [name for name in rf.__all__ if name in rf.Tensor.ops]
 OWN = {"lstm", "gru", "rnn", "cast", "conv_backward_data", "conv_backward_weight"}
 # Parameters of PyTorch's that no op has under that name.
 ALIASED, REFUSED = {"out", "size", "input"}, {"out_dtype"}
+# The names of `out`, where an op has two results.
+OUTS = dict.fromkeys(["sort", "topk"], ("values", "indices"))
 
 
 def pytorch_signatures(name):
@@ -38,7 +40,8 @@ def pytorch_signatures(name):
 def test_the_signature_is_pytorchs(name):
     own = inspect.signature(getattr(rf, name)).parameters
     for signature in pytorch_signatures(name):
-        theirs = [p for p in signature.parameters.values() if p.name not in ("out", *REFUSED)]
+        refused = (*OUTS.get(name, ["out"]), *REFUSED)
+        theirs = [p for p in signature.parameters.values() if p.name not in refused]
         assert {p.name for p in theirs} - ALIASED <= set(own)
         for parameter in theirs:
             if parameter.name in own and isinstance(parameter.default, int | float):

@@ -281,6 +281,22 @@ def move_rows(source: Tensor, rows: Tensor, inverse: Tensor) -> Tensor:
     return emit("gather", [source, rows, inverse], shape, source.dtype, fill=0.0)
 
 
+def stored(x: Tensor) -> Tensor:
+    """`x`, the same to the last bit for all its readers.
+
+    Kernels that each compute a float again may round it differently, which a rank or a floor would
+    magnify. A gather reads its source from memory.
+    """
+    same = splat(x, 0, (1, 1), dtypes.INT32)
+    whole = move_rows(view(x, transforms.Merge(0, x.ndim))[None, None], same, same)
+    return view(whole[0, 0], transforms.Unmerge(0, x.shape))
+
+
+def sort_words(words: Tensor, bits: range) -> Tensor:
+    """Each row of (B, N) int64 `words`, stably ascending in `bits`, above which they are zero."""
+    return emit("sort", [words], words.shape, words.dtype, bits=bits)
+
+
 def scatter_rows(values: Tensor, rows: Tensor, count: Size, combine: str = "sum") -> Tensor:
     """Combines (B, N, D) at rows (B, N) of (B, count, D). Skips a row out of range.
 

@@ -178,6 +178,9 @@ def _evaluate(
             totals = np.full(shape, pointwise.neutral(kind, node.dtype), values.dtype)
             _UFUNCS[kind].at(totals, (np.nonzero(inside)[0], rows[inside]), values[inside])
             return totals
+        case "sort":
+            order = np.argsort(operands[0] >> settings["bits"].start, stable=True)
+            return np.take_along_axis(operands[0], order, 1)
         case "bin_sums":
             return functools.reduce(
                 _bin_sums, list(enumerate(shape))[-settings["rank"] :], operands[0]

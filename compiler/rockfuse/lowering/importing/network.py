@@ -11,6 +11,7 @@ from mlir.dialects import func, gpu
 
 from rockfuse.graph.nodes import Network, Node, Terminal
 from rockfuse.graph.recurrence.primitive import Recurrence
+from rockfuse.lowering import sorting
 from rockfuse.lowering.importing import activations
 from rockfuse.lowering.importing.bins import bin_sums
 from rockfuse.lowering.importing.elementwise import convert, elementwise
@@ -109,6 +110,8 @@ def _node(node: Node, operands: Sequence[ir.Value]) -> ir.Value:
             return rock.create(f"rock.{node.kind}", operands[:2], node.shape, element, **settings)
         case "scatter":
             return rock.create("rock.scatter", operands, node.shape, element, **settings)
+        case "sort":
+            return sorting.sort(operands[0], settings["bits"])
         case "bin_sums":
             return bin_sums(operands[0], node.shape, settings["rank"])
         case "view":
