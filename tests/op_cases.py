@@ -175,6 +175,7 @@ WIDEST = {
         np.array([1, 1, 4, 1]),
         (4, 5),
     ),
+    "grid_sample": call("grid_sample", (1, 2, 4, 5), (1, 3, 2, 2), align_corners=False),
     "cat": (lambda o, a, b: o.cat([a, b, a], 1), M, (6, 2)),
     "stack": (lambda o, a, b: o.stack([a, b]), M, M),
 }

@@ -155,6 +155,7 @@ from rockfuse.graph.ops.reductions import (
     var,
 )
 from rockfuse.graph.ops.resampling import interpolate
+from rockfuse.graph.ops.sampling import grid_sample
 from rockfuse.graph.ops.scans import cumprod, cumsum
 from rockfuse.graph.ops.scattering import index_put, scatter, scatter_add
 from rockfuse.graph.ops.shapes import (
@@ -296,6 +297,7 @@ __all__ = [
     "ge",
     "gelu",
     "grad",
+    "grid_sample",
     "group_norm",
     "gru",
     "gru_cell",

@@ -28,7 +28,8 @@ _OPS = {
         soft_margin_loss multi_margin_loss multilabel_margin_loss
         binary_cross_entropy_with_logits""",
     "widest": """
-        addcdiv addcmul atan2 bilinear cross dot tensordot index_put scatter_add cat stack equal""",
+        addcdiv addcmul atan2 bilinear cross dot tensordot index_put scatter_add cat stack equal
+        grid_sample""",
     "refused": "binary_cross_entropy",
 }
 POLICY = {name: rule for rule, names in _OPS.items() for name in names.split()}
