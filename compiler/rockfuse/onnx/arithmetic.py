@@ -13,6 +13,7 @@ from onnx import TensorProto
 import rockfuse as rf
 from rockfuse.graph.operation import axes_of, axis_of
 from rockfuse.graph.ops.reductions import moments
+from rockfuse.graph.ops.remainders import remainder
 from rockfuse.graph.primitives import convert, is_real, positions, reduce, size_of, widen
 from rockfuse.graph.tensor import Tensor
 from rockfuse.onnx.values import Converter, Known, Node, element_type, held_as
@@ -61,13 +62,6 @@ def _cast(x: Tensor, dtype: DType) -> Tensor:
     """A float becomes an 8-bit integer by way of int32, so that it wraps as in ONNX Runtime."""
     narrows = is_real(x) and dtype == dtypes.INT8
     return (x.to(dtypes.INT32) if narrows else x).to(held_as(dtypes.as_dtype(dtype)))
-
-
-def _mod(n: Node) -> Tensor:
-    a, b = n.tensors
-    if is_real(a):
-        raise Error("it is supported on integers, and on floats that are known at import")
-    return a - rf.div(a, b, rounding_mode="trunc" if n.get("fmod") else "floor") * b
 
 
 def _pow(n: Node) -> Tensor:
@@ -256,7 +250,7 @@ OPS: dict[str, Converter] = {
     "Mean": lambda n: functools.reduce(rf.add, n.tensors) / len(n.inputs),
     "Div": lambda n: rf.div(n[0], n[1], rounding_mode=None if is_real(n[0]) else "trunc"),
     "Sign": lambda n: rf.where(n[0].isnan(), n[0], n[0].sign()),
-    "Mod": _mod,
+    "Mod": lambda n: remainder(n[0], n[1], truncates=bool(n.get("fmod"))),
     "Pow": _pow,
     "Clip": _clip,
     "Cast": lambda n: _cast(n[0], element_type(n.get("to"))),
