@@ -225,6 +225,13 @@ def _layer_norm(n: Node) -> list[Tensor]:
     ]
 
 
+def _rms_norm(n: Node) -> Tensor:
+    x = widen(n[0])
+    axes = list(range(axis_of(n.get("axis", -1), x.ndim), x.ndim))
+    scale = ((x * x).mean(axes, True) + n.get("epsilon", 1e-5)).rsqrt()
+    return convert(x * scale * n[1], n[1].dtype)
+
+
 def _group_norm(n: Node) -> Tensor:
     x, groups = n[0], n.get("num_groups", n[0].shape[1])
     # Before opset 21, GroupNormalization had a scale for each group.
@@ -282,6 +289,7 @@ OPS: dict[str, Converter] = {
     "Gemm": _gemm,
     "BatchNormalization": _batch_norm,
     "LayerNormalization": _layer_norm,
+    "RMSNormalization": _rms_norm,
     "GroupNormalization": _group_norm,
     "InstanceNormalization": _group_norm,
     "LRN": _local_response,
