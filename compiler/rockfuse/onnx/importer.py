@@ -259,4 +259,5 @@ def _as_declared(node: Node, number: int, result: Tensor) -> Value:
     result = convert(result, held_as(dtypes.as_dtype(dtype)))
     if dtype != dtypes.UINT8:
         return result
-    return Unsigned(result if node.proto.op_type in shapes.OPS else result & 0xFF)
+    only_moves = node.proto.op_type in shapes.OPS and node.get("reduction", "none") == "none"
+    return Unsigned(result if only_moves else result & 0xFF)

@@ -1,23 +1,29 @@
-"""ONNX's ops that rearrange, pick or fill."""
+"""ONNX's ops that rearrange, pick, place or fill."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 import rockfuse as rf
 from rockfuse.graph.operation import axes_of, axis_of, fixed, require_at_most
 from rockfuse.graph.ops.indexing import take_rows
+from rockfuse.graph.ops.scattering import put, scatter_along
 from rockfuse.graph.ops.shapes import flatten_front, unflatten_front
 from rockfuse.graph.primitives import (
+    agree,
     agree_along,
     broadcast_shapes,
     convert,
     expand,
     iota,
+    is_real,
     positions,
     size_of,
+    splat,
     view,
 )
 from rockfuse.graph.tensor import Tensor
@@ -52,6 +58,18 @@ def fills_much(n: Node) -> bool:
         return bool((limit - start) / step > _MAX_FOLDED_RANGE)
     fills = n.proto.op_type in ("ConstantOfShape", "Expand")
     return fills and math.prod(n.numbers(len(n.inputs) - 1)) > _MAX_FOLDED_FILL
+
+
+def with_fixed_ends(n: Node) -> Node:
+    """A Slice of a constant is one too, if its open ends can only lie past the constant's."""
+    x, ends = n.value(0), n.value(2)
+    if n.proto.op_type != "Slice" or not isinstance(x, Known) or not isinstance(ends, Sizes):
+        return n
+    longest = max(x.array.shape, default=0)
+    if ends.at_run_time is not None or not all(is_at_most(longest, it) for it in ends.array.flat):
+        return n
+    known = Known(np.full(ends.array.shape, longest, ends.dtype))
+    return replace(n, inputs=[x, n.inputs[1], known, *n.inputs[3:]])
 
 
 def _extents(n: Node) -> list[Size]:
@@ -174,6 +192,49 @@ def _gather_nd(n: Node) -> Tensor:
     return take_rows(flatten_front(x, len(places)), rows)
 
 
+def _scattered(
+    n: Node, x: Tensor, updates: Tensor, write: Callable[[Tensor, Tensor, str | None], Tensor]
+) -> Tensor:
+    """`write` places updates in a tensor, and combines them by a kind of reduction."""
+    chosen = n.choice("reduction", "none", "add", "mul", "max", "min", "mean")
+    if chosen != "mean":
+        return write(x, updates, {"none": None, "add": "sum", "mul": "prod"}.get(chosen, chosen))
+    wide = dtypes.FLOAT32 if is_real(x) else dtypes.INT64
+    data, terms = convert(x, wide), convert(updates, wide)
+    totals, counts = write(data, terms, "sum"), write(data.ones_like(), terms.ones_like(), "sum")
+    return convert(rf.div(totals, counts, rounding_mode=None if is_real(x) else "floor"), x.dtype)
+
+
+def _scatter_elements(n: Node) -> Tensor:
+    x, axis = n[0], axis_of(n.get("axis", 0), n[0].ndim)
+    index = _wrapped(n[1], x, axis)
+    return _scattered(n, x, n[2], lambda data, *rest: scatter_along(data, axis, index, *rest))
+
+
+def _scatter_nd(n: Node) -> Tensor:
+    x, indices = n[0], n[1]
+    if not indices.ndim or fixed(indices.shape[-1], "the last axis of the indices") > x.ndim:
+        raise Error(f"indices {indices.shape} do not fit {x.shape}")
+    updates = agree(n[2], (*indices.shape[:-1], *x.shape[indices.shape[-1] :]))
+    # A leading axis of one serves indices of no length, which name the whole tensor.
+    places = [splat(x, 0, indices.shape[:-1], dtypes.INT64), *indices.unbind(-1)]
+    return _scattered(n, x[None], updates, lambda data, *rest: put(data, places, *rest))[0]
+
+
+def _one_hot(n: Node) -> Tensor:
+    indices, (depth,), (off, on) = convert(n[0], dtypes.INT64), n.sizes(1), n[2].unbind()
+    classes = iota(indices, int(depth) if isinstance(depth, float) else depth, dtypes.INT64)
+    axis = axis_of(n.get("axis", -1), indices.ndim + 1)
+    chosen = _wrapped(indices, classes, 0) if n.opset >= 11 else indices
+    along = view(classes, *[Merge(1, 0)] * (indices.ndim - axis))
+    return rf.where(chosen.unsqueeze(axis) == along, on, off)
+
+
+def _top_k(n: Node) -> tuple[Tensor, Tensor]:
+    (count,) = n.sizes(1, default=[n.get("k")])
+    return rf.topk(n[0], count, n.get("axis", -1), bool(n.get("largest", 1)))
+
+
 def _triangle(n: Node) -> Tensor:
     x, diagonal = n[0], 0 if n[1] is None else n[1].reshape(())
     if x.ndim < 2:
@@ -289,6 +350,10 @@ OPS: dict[str, Converter] = {
         n[0], n.get("axis", 0), _wrapped(n[1], n[0], n.get("axis", 0))
     ),
     "GatherND": _gather_nd,
+    **dict.fromkeys(["Scatter", "ScatterElements"], _scatter_elements),
+    "ScatterND": _scatter_nd,
+    "OneHot": _one_hot,
+    "TopK": _top_k,
     "Trilu": _triangle,
     "DepthToSpace": _depth_to_space,
     "SpaceToDepth": _space_to_depth,

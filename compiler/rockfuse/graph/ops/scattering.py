@@ -120,7 +120,8 @@ def index_put(
     if is_mask:
         result = _put_masked(view(input, order), given[first], values, accumulate)
     else:
-        result = _put(view(input, order), list(given.values()), values, accumulate)
+        combine = "sum" if accumulate else None
+        result = put(view(input, order), list(given.values()), values, combine)
     return view(result, order.undo())
 
 
@@ -152,8 +153,8 @@ def _winners(values: Tensor, rows: Tensor, count: Size) -> tuple[Tensor, Tensor]
     return expand((last >= 0)[..., None], shape), move_rows(values, last, where(wins, rows, -1))
 
 
-def _put(x: Tensor, indices: list[Tensor], values: Tensor, accumulate: bool) -> Tensor:
-    """Along the leading axes."""
+def put(x: Tensor, indices: Sequence[Tensor], values: Tensor, combine: str | None) -> Tensor:
+    """Along the leading axes. `combine` is a kind of reduction, or None to overwrite."""
     front, rest = x.shape[: len(indices)], x.shape[len(indices) :]
     flat: Tensor | int = 0
     inside = splat(x, True, (), dtypes.BOOL)
@@ -170,8 +171,8 @@ def _put(x: Tensor, indices: list[Tensor], values: Tensor, accumulate: bool) -> 
     def placed(part: Tensor) -> Tensor:
         return view(part[0], Unmerge(1, rest), Unmerge(0, front))
 
-    if accumulate:
-        return x + placed(scatter_rows(values, rows, product(front)))
+    if combine is not None:
+        return _COMBINE[combine](x, placed(scatter_rows(values, rows, product(front), combine)))
     written, chosen = _winners(values, rows, product(front))
     return where(placed(written), placed(chosen), x)
 
