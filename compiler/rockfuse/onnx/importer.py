@@ -18,6 +18,7 @@ from rockfuse.graph.tensor import Tensor
 from rockfuse.onnx import (
     arithmetic,
     attention,
+    einsum,
     folding,
     opsets,
     recurrent,
@@ -47,6 +48,7 @@ from rockfuse_runtime.dtypes import Array, DType
 
 CONVERTERS: dict[str, Converter] = (
     arithmetic.OPS | shapes.OPS | windows.OPS | resizing.OPS | recurrent.OPS | attention.OPS
+    | einsum.OPS
 )
 # ONNX's reference ignores some attributes or opsets of these, or picks other pixels. On constants
 # they are converted too, so that an op means the same whether or not it is folded.
