@@ -20,6 +20,7 @@ from rockfuse.onnx import (
     attention,
     einsum,
     folding,
+    fourier,
     opsets,
     recurrent,
     resizing,
@@ -51,11 +52,12 @@ CONVERTERS: dict[str, Converter] = (
     arithmetic.OPS | shapes.OPS | windows.OPS | resizing.OPS | recurrent.OPS | attention.OPS
     | einsum.OPS
     | sampling.OPS
+    | fourier.OPS
 )
 # ONNX's reference ignores some attributes or opsets of these, or picks other pixels. On constants
 # they are converted too, so that an op means the same whether or not it is folded.
 _FOLDED_BY_CONVERTER = {
-    *(windows.OPS | resizing.OPS | recurrent.OPS | sampling.OPS),
+    *(windows.OPS | resizing.OPS | recurrent.OPS | fourier.OPS | sampling.OPS),
     *"BatchNormalization Dropout GroupNormalization LogSoftmax LRN Selu Softmax".split(),
 }
 # What a node that does not fit its inputs raises, in our code or in NumPy.
