@@ -21,6 +21,8 @@ TYPES = {
 }
 # Their reference rounds each step to float16. A test of attention holds them against float64.
 ROUNDED_AT_EACH_STEP = ["test_attention_4d_fp16", "test_attention_4d_causal_fp16"]
+# The noise is above the cases' own tolerance. Other tests hold the transforms against float64.
+NOISY_ZEROS = ["test_dft_inverse", "test_dft_inverse_opset19"]
 
 
 def exclusion(case):
@@ -30,12 +32,13 @@ def exclusion(case):
         return "a sequence or an optional value"
     if not TYPES.issuperset(it.tensor_type.elem_type for it in terminals):
         return "another element type"
-    if graph.node[0].op_type == "Mod" and "float" in case.name:
-        return "Mod of floats"
-    if case.name.startswith("test_training_dropout") and "zero_ratio" not in case.name:
+    drops = case.name.startswith("test_training_dropout") and "zero_ratio" not in case.name
+    if drops or graph.node[0].op_type == "Bernoulli":
         return "masks from NumPy's random generator"
     if case.name in ROUNDED_AT_EACH_STEP:
         return "attention that was rounded to float16 at each step"
+    if case.name in NOISY_ZEROS:
+        return "a transform whose expected zeros hold float32 noise"
     return ""
 
 

@@ -22,6 +22,7 @@ from rockfuse.onnx import (
     folding,
     fourier,
     opsets,
+    random,
     recurrent,
     resizing,
     sampling,
@@ -53,6 +54,7 @@ CONVERTERS: dict[str, Converter] = (
     | einsum.OPS
     | sampling.OPS
     | fourier.OPS
+    | random.OPS
 )
 # ONNX's reference ignores some attributes or opsets of these, or picks other pixels. On constants
 # they are converted too, so that an op means the same whether or not it is folded.
@@ -169,12 +171,11 @@ def _array(initializer: onnx.TensorProto) -> Array:
 
 def _can_fold(proto: onnx.NodeProto) -> bool:
     has_subgraph = any(own.type == onnx.AttributeProto.GRAPH for own in proto.attribute)
-    draws = proto.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
     return (
         proto.domain in STANDARD_DOMAINS
         and onnx.defs.has(proto.op_type)
         and not has_subgraph
-        and not draws
+        and proto.op_type not in random.OPS
     )
 
 
@@ -194,7 +195,8 @@ def _check_ops(steps: Sequence[Step], known: set[str]) -> None:
 
 def _results(node: Node) -> Sequence[Value]:
     given = [value for value in node.inputs if value is not None]
-    if not all(isinstance(value, Known | Sizes) for value in given) or shapes.fills_much(node):
+    is_known = all(isinstance(value, Known | Sizes) for value in given)
+    if not is_known or node.proto.op_type in random.OPS or shapes.fills_much(node):
         return _converted(node)
     if all(isinstance(value, Known) for value in given):
         return _folded(node)

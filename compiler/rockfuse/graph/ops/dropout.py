@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from rockfuse.graph.graph import Graph
@@ -33,9 +35,22 @@ def dropout2d(
     return _dropped(input, input.shape[:2] + (1,) * (input.ndim - 2), p, training)
 
 
-def uniform(like: Tensor) -> Tensor:
-    """float32 values in [0, 1)."""
-    return (elementwise("shift_right", _draw(like, like.shape), 40) + 2**23).float() * 2.0**-24
+def uniform(like: Tensor, stream: int = 0) -> Tensor:
+    """float32 values in [0, 1). Each `stream` is another sequence."""
+    bits = _draw(like, like.shape, stream)
+    return (elementwise("shift_right", bits, 40) + 2**23).float() * 2.0**-24
+
+
+def uniform_in_type(like: Tensor, stream: int = 0) -> Tensor:
+    """Cut to the precision of `like`, so that none rounds up to 1."""
+    steps = 2 ** {"float16": 11, "bfloat16": 8}.get(like.dtype.name, 24)
+    return (uniform(like, stream) * steps).floor() / steps
+
+
+def normal(like: Tensor, stream: int = 0) -> Tensor:
+    """Standard normal float32 values, by the Box-Muller transform."""
+    radius = ((1 - uniform(like, stream)).log() * -2).sqrt()
+    return radius * (uniform(like, stream) * math.tau).cos()
 
 
 def row_seeds(beside: Tensor, shape: Shape) -> Tensor:
@@ -53,13 +68,13 @@ def _dropped(x: Tensor, shape: Shape, p: float, training: bool) -> Tensor:
     return where(_draw(x, shape) >= int(p * 2**64) - 2**63, x * (1 / (1 - p)), 0)
 
 
-def _draw(beside: Tensor, shape: Shape) -> Tensor:
+def _draw(beside: Tensor, shape: Shape, stream: int = 0) -> Tensor:
     """Uniform int64 values: the next ones of the graph's sequence."""
     count = size_of(beside, product(shape))
     distance = count * _signed(_STEP) if isinstance(count, Tensor) else _signed(count * _STEP)
     state = _advance(beside.graph, distance)
     bits = view(iota(beside, product(shape), dtypes.INT64), Unmerge(0, shape))
-    bits = bits * _signed(_STEP) + state
+    bits = bits * _signed(_STEP) + (state + _signed(stream) if stream else state)
     for shift, multiplier in _ROUNDS:  # the last shift would change no bit that decides
         upper = elementwise("shift_right", bits, shift) & ((1 << 64 - shift) - 1)
         bits = (bits ^ upper) * _signed(multiplier)
