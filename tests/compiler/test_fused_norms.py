@@ -89,6 +89,13 @@ def test_a_total_that_another_row_needs_is_not_taken_for_its_own(function, one_t
     check(function, random((24, 24)), target=one_target)
 
 
+def test_totals_of_bytes_and_of_booleans_are_used_in_their_own_type(one_target):
+    def function(ops, x):
+        return x == x.amax(1, keepdim=True), (x > 120).any(1, keepdim=True) & (x < 0)
+
+    check(function, random((33, 40), "int8"), target=one_target)
+
+
 def test_open_rows_are_one_kernel(one_target):
     g, shape = rf.Graph(), (rf.Dim("rows", 1 << 20), rf.Dim("length", 4096, typical=100))
     g.output("y", rf.softmax(g.input("x0", shape), -1))

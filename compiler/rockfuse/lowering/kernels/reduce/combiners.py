@@ -117,7 +117,10 @@ class _Total(Combiner):
         return [self._combine(first[0], second[0])]
 
     def results(self, state: State) -> dict[ir.Value, Value]:
-        return {self._op.result: state[0]}
+        (total,), element = state, element_of(self._op.result)
+        if not is_float(element):  # a later sweep of this kernel takes it in its own type
+            total = total.differs(0) if element == "i1" else total.astype(element)
+        return {self._op.result: total}
 
     def _combine(self, total: Value, part: Value) -> Value:
         if self._kind == "sum" and is_float(self._element):
