@@ -62,6 +62,8 @@ def _longest_run(nest: LoopNest, axis: int) -> float:
     along = [touch for touch in nest.epilogue_footprints if touch.strides[axis] == 1]
     if axis != nest.kept - 1 or not along:
         return math.inf
+    if math.prod(nest.sizes[nest.kept :]) > _MAX_TERMS:  # the loop's reads outweigh the stores
+        along += [read for read in nest.loop_footprints if read.strides[axis] == 1]
     return ACCESS_BYTES // min(touch.element_bytes for touch in along)
 
 
