@@ -163,6 +163,7 @@ WIDEST = {
     "cross": call("cross", (4, 3), (1, 3), dim=1),
     "dot": call("dot", V, V),
     "tensordot": call("tensordot", (3, 4, 5, 2), (4, 6, 3, 2), dims=([1, 0], [0, 2])),
+    "scatter_add": (lambda o, x, i, v: o.scatter_add(x, 1, i, v), M, labels(5, 4, 3), (4, 3)),
     "index_put": (
         lambda o, x, i, j, v: (
             o.index_put(x, (i, j), v[:, 0]),
