@@ -24,6 +24,7 @@ from rockfuse.onnx import (
     opsets,
     random,
     recurrent,
+    refusals,
     resizing,
     sampling,
     shapes,
@@ -32,6 +33,7 @@ from rockfuse.onnx import (
 from rockfuse.onnx.formulas import Formula
 from rockfuse.onnx.inputs import InputShapes
 from rockfuse.onnx.reading import STANDARD_DOMAINS, ModelSource, Step, read, reads, steps_of
+from rockfuse.onnx.selections import Selected, Selections, whole
 from rockfuse.onnx.values import (
     Converter,
     Known,
@@ -49,13 +51,10 @@ from rockfuse_dialects.sizes import Condition, Size, at_typical
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.dtypes import Array, DType
 
-CONVERTERS: dict[str, Converter] = (
-    arithmetic.OPS | shapes.OPS | windows.OPS | resizing.OPS | recurrent.OPS | attention.OPS
-    | einsum.OPS
-    | sampling.OPS
-    | fourier.OPS
-    | random.OPS
-)
+CONVERTERS: dict[str, Converter] = {
+    **(arithmetic.OPS | shapes.OPS | windows.OPS | resizing.OPS | recurrent.OPS | attention.OPS),
+    **(einsum.OPS | fourier.OPS | random.OPS | sampling.OPS),
+}
 # ONNX's reference ignores some attributes or opsets of these, or picks other pixels. On constants
 # they are converted too, so that an op means the same whether or not it is folded.
 _FOLDED_BY_CONVERTER = {
@@ -97,7 +96,8 @@ class _Walk:
     ) -> None:
         self.graph, self.inputs, self._model = Graph(), inputs, model
         # A map for the model's graph, and one for each branch that the walk is in.
-        self._values: ChainMap[str, Value] = ChainMap(dict(constants))
+        self._values: ChainMap[str, Value | Selected] = ChainMap(dict(constants))
+        self._selections = Selections(_converted)
         self._used = {name for step in steps for name in reads(step.proto)}
         self._used |= {info.name for info in model.graph.output}
         for info in model.graph.input:
@@ -118,8 +118,8 @@ class _Walk:
         where = f"{proto.op_type} node {proto.name or ', '.join(proto.output[:1])!r}"
         try:
             given = [self._value(name) if name else None for name in proto.input]
-            node = opsets.checked(Node(proto, step.opset, given, self.graph, self._used))
-            results = self._branch(node) if proto.op_type == "If" else _results(node)
+            node = Node(proto, step.opset, list(map(whole, given)), self.graph, self._used)
+            results = self._results(opsets.checked(node), given)
         except NeedsValueError as error:
             raise NeedsValueError(f"{where}: {error}", error.inputs) from None
         except _FAULTS as error:
@@ -128,7 +128,18 @@ class _Walk:
             raise Error(f"{where}: only its first {len(results)} outputs are supported")
         self._values.update(zip(proto.output, results, strict=False))
 
-    def _branch(self, node: Node) -> Sequence[Value]:
+    def _results(
+        self, node: Node, given: Sequence[Value | Selected | None]
+    ) -> Sequence[Value | Selected]:
+        if selection := self._selections.behind(given):
+            return self._selections.results(node, given, selection)
+        if node.proto.op_type == "NonZero" and not isinstance(given[0], Known):
+            return [self._selections.select(node[0])]
+        if node.proto.op_type == "If":
+            return self._branch(node)
+        return _results(shapes.with_fixed_ends(node))
+
+    def _branch(self, node: Node) -> Sequence[Value | Selected]:
         """Exporters write an If for `squeeze`. One that open sizes decide goes the typical way."""
         (condition,) = node.sizes(0)
         taken = at_typical(condition)
@@ -147,13 +158,13 @@ class _Walk:
         return results
 
     def _add_output(self, name: str) -> None:
-        value = self._value(name)
+        value = self._selections.plain(self._value(name))
         result = as_tensor(value, self.graph)
         if value.dtype == dtypes.UINT8:
             result = emit("convert", [result], result.shape, dtypes.UINT8, rounds=True)
         self.graph.output(name, result)
 
-    def _value(self, name: str) -> Value:
+    def _value(self, name: str) -> Value | Selected:
         if name not in self._values:
             raise Error(f"nothing in the model gives {name!r}")
         return self._values[name]
@@ -181,16 +192,17 @@ def _can_fold(proto: onnx.NodeProto) -> bool:
 
 def _check_ops(steps: Sequence[Step], known: set[str]) -> None:
     missing: Counter[str] = Counter()
+    scatters = any(proto.op_type == "ScatterND" for proto, _ in steps)
+    supported = {*CONVERTERS, *["NonZero"] * scatters}  # which may then be a select
     for proto, _ in steps:
         is_branch = proto.op_type == "If" and proto.domain in STANDARD_DOMAINS
         reads_known = proto.op_type in ("Shape", "Size") or known.issuperset(reads(proto))
         if (is_branch and known.issuperset(proto.input)) or (_can_fold(proto) and reads_known):
             known.update(proto.output)
-        elif proto.domain not in STANDARD_DOMAINS or proto.op_type not in CONVERTERS:
+        elif proto.domain not in STANDARD_DOMAINS or proto.op_type not in supported:
             missing[f"{proto.domain}.{proto.op_type}".lstrip(".")] += 1
     if missing:
-        listed = ", ".join(f"{name} ({count})" for name, count in sorted(missing.items()))
-        raise Error(f"the model has ops that are not supported: {listed}")
+        raise refusals.unsupported(missing)
 
 
 def _results(node: Node) -> Sequence[Value]:

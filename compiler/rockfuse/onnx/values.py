@@ -18,6 +18,7 @@ from rockfuse.graph.ops.arithmetic import where
 from rockfuse.graph.primitives import as_element, expand, splat
 from rockfuse.graph.tensor import Tensor
 from rockfuse.onnx.formulas import Formula, NoFormulaError
+from rockfuse.onnx.refusals import CUT
 from rockfuse_dialects.sizes import Expression, Shape, Size
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.dtypes import Array, DType
@@ -132,7 +133,8 @@ class Node:
             nodes = (self.graph.nodes[place] for place in places)
             names = [node.settings["name"] for node in nodes if node.kind == "input"]
             cause = "depends on data" if names else "follows an open size, or is too large to fold"
-            raise NeedsValueError(f"{needed}, but {cause}", names)
+            way_out = f"make it a constant of the model, or {CUT}"
+            raise NeedsValueError(f"{needed}, but {cause}: {way_out}", names)
         elements = value.array.ravel().tolist()
         if isinstance(value, Known):
             return elements
