@@ -32,7 +32,7 @@ def pytorch_signatures(name):
     return [
         schema
         for schema in schemas or get_signature_for_torch_op(torch.ops.aten.log_sigmoid)
-        if "Tensor" in str(schema) and "a" not in schema.parameters
+        if "Tensor" in str(schema) and {"a", "reverse"}.isdisjoint(schema.parameters)
     ]
 
 
