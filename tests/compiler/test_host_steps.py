@@ -173,11 +173,12 @@ def test_what_cannot_be_done_is_refused():
         x[x[0, :3] > 0]
     with pytest.raises(rf.Error, match="differ in rank or type"):
         control.branch(g, 1, lambda: [x], lambda: [x[0]])
-    with pytest.raises(rf.Error, match="need one shape"):
-        control.loop(g, 1, [], lambda number, _: Iteration(0, [], [x[:number]]))
     (y,) = control.branch(g, 1, lambda: [x], lambda: [-x])
     with pytest.raises(rf.Error, match="a branch that the data decides has no gradient"):
         rf.grad(y.sum(), x)
+    g.output("y", control.loop(g, 1, [], lambda number, _: Iteration(1, [], [x[:number]]))[1][0])
+    with pytest.raises(rf.Error, match="need one shape"):
+        rf.reference(g, {"x": random((4, 4))})
 
 
 def test_damaged_steps_are_refused_before_they_reach_outside_an_array():

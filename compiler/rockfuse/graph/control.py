@@ -6,20 +6,22 @@ needs no read-back. The nodes of an arm or a body lie in the same graph, as a `R
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from rockfuse.graph.graph import Dim, Graph
 from rockfuse.graph.nodes import Node, Region, ancestors
-from rockfuse.graph.operation import current_label, fixed
-from rockfuse.graph.primitives import agree, convert, emit
+from rockfuse.graph.operation import current_label, fixed, require_equal
+from rockfuse.graph.primitives import convert, emit
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import (
     Shape,
     Size,
     bound,
     lowest,
+    minimum,
     product,
     symbols_in,
     typical,
@@ -31,10 +33,6 @@ from rockfuse_runtime.dtypes import DType
 LARGEST = 2**31 - 1
 # How far an axis that a loop changes may grow, and its length for the choice of tiles.
 _GROWN, _TYPICALLY_GROWN = 2**24, 64
-
-
-class MismatchError(Error):
-    """The results of two paths through a graph cannot be one tensor."""
 
 
 def new_size(graph: Graph, stem: str, most: int, *, least: int = 0, usual: int = 1) -> Dim:
@@ -87,7 +85,7 @@ def branch(
         for arm, state in zip(arms, states, strict=True)
     ]
     if len(arms[0].results) != len(arms[1].results):
-        raise MismatchError("its branches give different numbers of results")
+        raise Error("its branches give different numbers of results")
 
     joined: dict[tuple[Size, Size], Dim] = {}
 
@@ -140,6 +138,8 @@ def loop(
                 _carried(graph, number, first, changing) for number, first in enumerate(firsts)
             ]
             iteration = body(count, _with_updates(graph, given, updated))
+            inner = (graph.nodes[at].settings["sizes"] for at in scope.host_nodes)
+            settled = _row_sizes(iteration.rows, count, chain([count], changing.values(), *inner))
         if more := [name for name in scope.updates if name not in updated]:
             updated += more
             continue
@@ -148,14 +148,10 @@ def loop(
             break
         changing |= found
 
-    inner = {symbol.name for symbol in symbols_in([count, *changing.values()])}
-    inner |= {size.name for at in scope.host_nodes for size in graph.nodes[at].settings["sizes"]}
-    for row in iteration.rows:
-        if any(symbol.name in inner for symbol in symbols_in(row.shape)):
-            raise Error(f"the rows that a loop stacks need one shape, but {row.shape} may change")
     region = scope.region([result.position for result in (*lasts, *iteration.rows)])
     types = [(value.shape, value.dtype) for value in given]
-    types += [((count, *row.shape), row.dtype) for row in iteration.rows]
+    for row in iteration.rows:
+        types.append(((count, *(settled.get(size, size) for size in row.shape)), row.dtype))
     node = _add_host_node(
         graph,
         "loop",
@@ -163,13 +159,10 @@ def loop(
         condition=running,
         body=region,
         carried=tuple(value.position for value in given),
-        sizes=(count, running, *changing.values()),
-        values=tuple(
-            (number, goes_on, *(values[which].shape[axis] for which, axis in changing))
-            for number, goes_on, values in (
-                (0, starts, firsts),
-                (count + 1, iteration.goes_on, lasts),
-            )
+        sizes=(count, running, *changing.values(), *settled.values()),
+        values=(
+            (0, starts, *_lengths(firsts, changing), *[0] * len(settled)),
+            (count + 1, iteration.goes_on, *_lengths(lasts, changing), *settled),
         ),
         results=tuple(types),
     )
@@ -177,9 +170,20 @@ def loop(
     return _with_updates(graph, results[: len(firsts)], updated), results[len(firsts) :]
 
 
-def with_length(stacked: Tensor, length: Size) -> Tensor:
-    """The rows of a loop that always runs `length` times."""
-    return agree(stacked, (length, *stacked.shape[1:]))
+def _row_sizes(rows: Sequence[Tensor], count: Dim, inner: Iterable[Dim]) -> dict[Size, Dim]:
+    """What stands for each size of the rows that is set within the loop. It must not change."""
+    within, found = set(symbols_in(inner)), dict[Size, Dim]()
+    for row in rows:
+        for size in row.shape:
+            if size not in found and not within.isdisjoint(symbols_in([size])):
+                found[size] = new_size(row.graph, "row", bound(size), usual=typical(size))
+                change = minimum(count, 1) * (size - found[size])
+                require_equal(row, change, 0, "the rows that a loop stacks need one shape")
+    return found
+
+
+def _lengths(values: Sequence[Tensor], axes: Iterable[tuple[int, int]]) -> list[Size]:
+    return [values[number].shape[axis] for number, axis in axes]
 
 
 def _carried(
@@ -204,7 +208,7 @@ def _changed_axes(
 
 def _check_alike(first: Tensor, second: Tensor, who: str) -> None:
     if (first.ndim, first.dtype) != (second.ndim, second.dtype):
-        raise MismatchError(f"{who} {first.type} and {second.type}, which differ in rank or type")
+        raise Error(f"{who} {first.type} and {second.type}, which differ in rank or type")
 
 
 def _captured(graph: Graph, regions: Sequence[Region], start: int) -> list[int]:

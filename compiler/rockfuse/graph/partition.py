@@ -147,10 +147,8 @@ class _Partition:
         inner = _Scope([*scope.sizes, *node.settings["sizes"]], homes, list(body.conditions))
         lasts = self._add_region(body, inner)
         # A row may be a carried value, whose name is about to pass to the next iteration's.
-        rows = [
-            self._name(f"{position}.row{number}", self._nodes[row].shape, self._nodes[row].dtype)
-            for number, row in enumerate(body.results[count:])
-        ]
+        types = enumerate(node.settings["results"][count:])
+        rows = [self._name(f"{position}.row{n}", shape[1:], dtype) for n, (shape, dtype) in types]
         inner.steps.append(_assign(node, after, lasts, [*targets[:count], *rows]))
         stacks = tuple(map(Move, rows, targets[count:]))
         scope.steps.append(Loop(extent_of(node.settings["condition"]), tuple(inner.steps), stacks))
