@@ -22,7 +22,7 @@ _MAX_TABLED = 1 << 22
 
 
 def _dft(n: Node) -> Tensor:
-    x, inverse, onesided = _signal(n), bool(n.get("inverse")), bool(n.get("onesided"))
+    x, inverse, onesided = _signal(n[0]), bool(n.get("inverse")), bool(n.get("onesided"))
     axis = axis_of(n.numbers(2, default=[-2])[0] if n.opset >= 20 else n.get("axis", 1), x.ndim)
     if axis == x.ndim - 1:
         raise Error("the last axis holds the real and imaginary parts, and cannot be transformed")
@@ -40,7 +40,9 @@ def _dft(n: Node) -> Tensor:
 
 
 def _stft(n: Node) -> Tensor:
-    x, window, step = _signal(n), n[2], fixed(n.sizes(1)[0], "frame_step")
+    # PyTorch's exporter leaves out the last axis of a real signal, and ONNX Runtime takes that.
+    x = _signal(n[0][..., None] if n[0].ndim == 2 else n[0])
+    window, step = n[2], fixed(n.sizes(1)[0], "frame_step")
     if x.ndim != 3 or step < 1:
         raise Error(f"it needs a signal of 3 axes and a positive step, not {x.shape} and {step}")
     (length,) = n.sizes(3, default=[x.shape[1] if window is None else window.shape[0]])
@@ -52,10 +54,10 @@ def _stft(n: Node) -> Tensor:
     return convert(_transform(frames, length, bins, -1), n[0].dtype)
 
 
-def _signal(n: Node) -> Tensor:
-    if n[0].ndim < 2 or n[0].shape[-1] not in (1, 2):
-        raise Error(f"the last axis must be 1 for real numbers or 2 for complex, in {n[0].shape}")
-    return widen(n[0])
+def _signal(x: Tensor) -> Tensor:
+    if x.ndim < 2 or x.shape[-1] not in (1, 2):
+        raise Error(f"the last axis must be 1 for real numbers or 2 for complex, in {x.shape}")
+    return widen(x)
 
 
 def _transform(x: Tensor, length: Size, bins: Size, sign: int) -> Tensor:
