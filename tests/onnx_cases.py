@@ -12,9 +12,10 @@ import onnx
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
-from rockfuse.onnx import backend
+from rockfuse.onnx import backend, control_flow
 from rockfuse.onnx.importer import CONVERTERS
 
+OPS = {*CONVERTERS, *control_flow.OPS}
 TYPES = {
     getattr(onnx.TensorProto, it)
     for it in "FLOAT FLOAT16 BFLOAT16 INT8 UINT8 INT32 INT64 BOOL".split()
@@ -51,7 +52,7 @@ def cases():
         it
         for it in found
         if len(it.model.graph.node) == 1
-        and it.model.graph.node[0].op_type in CONVERTERS
+        and it.model.graph.node[0].op_type in OPS
         and "_expanded" not in it.name
     ]
 
@@ -74,4 +75,4 @@ def check(case, device="sim"):
 
 
 if __name__ == "__main__":
-    print(len(CONVERTERS), "ops;", Counter(exclusion(it) or "run" for it in cases()))
+    print(len(OPS), "ops;", Counter(exclusion(it) or "run" for it in cases()))

@@ -20,4 +20,4 @@ def from_onnx(model: Any, input_shapes: Mapping[str, Sequence[Size | str]] | Non
         from rockfuse.onnx.importer import import_model
     except ModuleNotFoundError as error:
         raise Error(f"reading ONNX needs the package {error.name}: pip install onnx") from None
-    return import_model(model, input_shapes or {}, {})
+    return import_model(model, input_shapes or {})

@@ -132,9 +132,9 @@ def test_a_constant_folds_by_the_rules_of_its_own_opset():
 
 
 def test_one_error_lists_all_unsupported_ops():
-    steps = [("Det", "x", "a"), ("Relu", "a", "b"), ("NonZero", "b", "c"), ("Det", "c", "y")]
+    steps = [("Det", "x", "a"), ("Relu", "a", "b"), ("Unique", "b", "c"), ("Det", "c", "y")]
     nodes = [helper.make_node(op, [source], [result]) for op, source, result in steps]
-    with pytest.raises(rf.Error, match=r"supported: Det \(2\), NonZero \(1\)\n.*mask.*\n.*cut"):
+    with pytest.raises(rf.Error, match=r"supported: Det \(2\), Unique \(1\)\n.*mask.*\n.*cut"):
         rf.from_onnx(model_of(nodes, (2, 2)))
 
 

@@ -85,6 +85,7 @@ def test_rows_that_are_gathered_and_scattered_back_are_a_select(middle, chip):
     calls = [{"x": random(shape), "w": random((*shape, 4), seed=1)} for shape in SIZES]
     calls.append(calls[1] | {"x": abs(calls[1]["x"])})
     check(masked(middle), *calls, target=chip)
+    assert not rf.from_onnx(masked(middle)).network().host_nodes
 
 
 @pytest.mark.parametrize(
@@ -96,5 +97,6 @@ def test_rows_that_are_gathered_and_scattered_back_are_a_select(middle, chip):
     ],
 )
 def test_rows_that_meet_are_no_select(middle):
-    with pytest.raises(rf.Error, match="depends on data"):
-        rf.from_onnx(masked(middle))
+    calls = [{"x": random(shape), "w": random((*shape, 4), seed=1).round()} for shape in SIZES]
+    check(masked(middle), *calls)
+    assert rf.from_onnx(masked(middle)).network().host_nodes

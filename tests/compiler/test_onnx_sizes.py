@@ -168,10 +168,10 @@ def test_a_branch_on_sizes_is_taken_at_import(axis):
             rf.reference(graph, {"x": random((1, 1, 3))})
 
 
-def test_a_branch_on_data_is_refused():
+def test_a_branch_on_data_needs_results_of_one_rank():
     body = SQUEEZE_IF_ONE.replace("s = Shape(x)", "")
-    with pytest.raises(rf.Error, match=r"not supported: If \(1\)"):
-        rf.from_onnx(parse("float[n, 1, 3] x, int64[3] s", body, axis=[0], one=[1]))
+    with pytest.raises(rf.Error, match="differ in rank"):
+        rf.from_onnx(parse("float[n, 1, 3] x, int64[3] s", body, axis=[1], one=[1]))
 
 
 class Images(nn.Module):

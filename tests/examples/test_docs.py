@@ -8,8 +8,8 @@ import pytest
 
 import onnx_cases
 from command import rockfuse
+from onnx_cases import OPS
 from rockfuse.hardware import chips
-from rockfuse.onnx.importer import CONVERTERS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -40,6 +40,6 @@ def test_the_links_hold(page):
 
 def test_the_tables_are_complete():
     onnx, targets = ((ROOT / "docs" / it).read_text() for it in ("onnx.md", "targets.md"))
-    assert set(CONVERTERS) <= set(re.findall(r"\w+", onnx)) and f"{len(CONVERTERS)} ops" in onnx
+    assert set(OPS) <= set(re.findall(r"\w+", onnx)) and f"{len(OPS)} ops" in onnx
     assert f"| {sum(not onnx_cases.exclusion(it) for it in onnx_cases.cases())} | run |" in onnx
     assert set(chips.CHIPS) <= set(re.findall(r"\w+", targets))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +18,8 @@ from rockfuse.graph.tensor import Tensor
 from rockfuse.onnx import (
     arithmetic,
     attention,
+    computed_sizes,
+    control_flow,
     einsum,
     folding,
     fourier,
@@ -32,8 +34,9 @@ from rockfuse.onnx import (
 )
 from rockfuse.onnx.formulas import Formula
 from rockfuse.onnx.inputs import InputShapes
+from rockfuse.onnx.read_backs import Key, ReadBacks
 from rockfuse.onnx.reading import STANDARD_DOMAINS, ModelSource, Step, read, reads, steps_of
-from rockfuse.onnx.selections import Selected, Selections, whole
+from rockfuse.onnx.selections import NoSelectError, Selected, Selections, whole
 from rockfuse.onnx.values import (
     Converter,
     Known,
@@ -47,13 +50,13 @@ from rockfuse.onnx.values import (
     held_as,
     of_elements,
 )
-from rockfuse_dialects.sizes import Condition, Size, at_typical
+from rockfuse_dialects.sizes import Size, Symbol
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.dtypes import Array, DType
 
 CONVERTERS: dict[str, Converter] = {
     **(arithmetic.OPS | shapes.OPS | windows.OPS | resizing.OPS | recurrent.OPS | attention.OPS),
-    **(einsum.OPS | fourier.OPS | random.OPS | sampling.OPS),
+    **(einsum.OPS | fourier.OPS | random.OPS | sampling.OPS | computed_sizes.OPS),
 }
 # ONNX's reference ignores some attributes or opsets of these, or picks other pixels. On constants
 # they are converted too, so that an op means the same whether or not it is folded.
@@ -68,20 +71,32 @@ _FAULTS = (Error, ArithmeticError, AttributeError, LookupError, MemoryError, Typ
 def import_model(
     source: ModelSource,
     input_shapes: Mapping[str, Sequence[Size | str]],
-    fixed: Mapping[str, Array],
+    fixed: Mapping[str, Array] | None = None,
 ) -> Graph:
-    """`fixed` gives inputs that are to be constants."""
+    """`fixed` gives inputs that are to be constants. With it, more may be asked for."""
     model = read(source)
     steps = steps_of(model)
     constants = _constants(model.graph)
-    constants |= {name: Known(np.asarray(array)) for name, array in fixed.items()}
+    constants |= {name: Known(np.asarray(array)) for name, array in (fixed or {}).items()}
     _check_ops(steps, set(constants))
     inputs = [info for info in model.graph.input if info.name not in constants]
     declared = InputShapes.of(inputs, input_shapes, steps)
-    graph = _Walk(model, steps, constants, declared).graph
+    # The outputs of the NonZero nodes that are no part of a select.
+    counted: set[str] = set()
+
+    def walk(shapes: InputShapes, ranges: Mapping[Key, Symbol]) -> _Walk:
+        while True:
+            read_backs = ReadBacks(ranges, fixes_inputs=fixed is not None)
+            try:
+                return _Walk(model, steps, constants, shapes, read_backs, counted)
+            except NoSelectError as error:
+                counted.update(error.names)
+
     # A second walk starts from what the first found out about the sizes, and so can prove more.
-    fitted = declared.fitted(graph.conditions)
-    return graph if fitted == declared else _Walk(model, steps, constants, fitted).graph
+    first = walk(declared, {})
+    conditions = first.graph.conditions
+    fitted, ranges = declared.fitted(conditions), first.read_backs.fitted(conditions)
+    return first.graph if fitted == declared and not ranges else walk(fitted, ranges).graph
 
 
 class _Walk:
@@ -93,9 +108,13 @@ class _Walk:
         steps: Sequence[Step],
         constants: Mapping[str, Value],
         inputs: InputShapes,
+        read_backs: ReadBacks,
+        counted: Collection[str],
     ) -> None:
         self.graph, self.inputs, self._model = Graph(), inputs, model
-        # A map for the model's graph, and one for each branch that the walk is in.
+        self.read_backs, self._counted = read_backs, counted
+        self._may_select = any(step.proto.op_type == "ScatterND" for step in steps)
+        # A map for the model's graph, and one for each subgraph that the walk is in.
         self._values: ChainMap[str, Value | Selected] = ChainMap(dict(constants))
         self._selections = Selections(_converted)
         self._used = {name for step in steps for name in reads(step.proto)}
@@ -118,7 +137,8 @@ class _Walk:
         where = f"{proto.op_type} node {proto.name or ', '.join(proto.output[:1])!r}"
         try:
             given = [self._value(name) if name else None for name in proto.input]
-            node = Node(proto, step.opset, list(map(whole, given)), self.graph, self._used)
+            inputs = list(map(whole, given))
+            node = Node(proto, step.opset, inputs, self.graph, self._used, self.read_backs)
             results = self._results(opsets.checked(node), given)
         except NeedsValueError as error:
             raise NeedsValueError(f"{where}: {error}", error.inputs) from None
@@ -133,29 +153,33 @@ class _Walk:
     ) -> Sequence[Value | Selected]:
         if selection := self._selections.behind(given):
             return self._selections.results(node, given, selection)
-        if node.proto.op_type == "NonZero" and not isinstance(given[0], Known):
-            return [self._selections.select(node[0])]
-        if node.proto.op_type == "If":
-            return self._branch(node)
-        return _results(shapes.with_fixed_ends(node))
+        kind, name = node.proto.op_type, node.proto.output[0]
+        may_select = kind == "NonZero" and self._may_select and name not in self._counted
+        if may_select and not isinstance(given[0], Known) and node[0].ndim:
+            return [self._selections.select(node[0], name)]
+        if kind in control_flow.OPS:
+            return control_flow.OPS[kind](node, self._subgraph)
+        for number, sizes in computed_sizes.read_sizes(node).items():
+            self._values[node.proto.input[number]] = sizes  # so that they are read only once
+            node = replace(node, inputs=[*node.inputs[:number], sizes, *node.inputs[number + 1 :]])
+        return _results(computed_sizes.with_known_elements(shapes.with_fixed_ends(node)))
 
-    def _branch(self, node: Node) -> Sequence[Value | Selected]:
-        """Exporters write an If for `squeeze`. One that open sizes decide goes the typical way."""
-        (condition,) = node.sizes(0)
-        taken = at_typical(condition)
-        reason = f"If node {node.proto.name!r} is compiled for the branch that typical sizes take"
-        self.graph.require(Condition(condition, "==", taken, reason))
-        branch = node.get("then_branch" if taken else "else_branch")
-        steps = steps_of(self._model, branch)
+    def _subgraph(self, body: onnx.GraphProto, arguments: Sequence[Value]) -> list[Value]:
+        if len(arguments) != len(body.input):
+            raise Error(f"its subgraph takes {len(body.input)} inputs, not {len(arguments)}")
+        steps, outer = steps_of(self._model, body), self._values
         self._used |= {name for step in steps for name in reads(step.proto)}
-        self._values = self._values.new_child(_constants(branch))
-        known = {name for name, value in self._values.items() if isinstance(value, Known | Sizes)}
-        _check_ops(steps, known)
-        for step in steps:
-            self._add_step(step)
-        results = [self._value(info.name) for info in branch.output]
-        self._values = self._values.parents
-        return results
+        self._used |= {info.name for info in body.output}
+        given = dict(zip((info.name for info in body.input), arguments, strict=True))
+        self._values = outer.new_child({**_constants(body), **given})
+        try:
+            values = self._values.items()
+            _check_ops(steps, {name for name, value in values if isinstance(value, Known | Sizes)})
+            for step in steps:
+                self._add_step(step)
+            return [self._selections.plain(self._value(info.name)) for info in body.output]
+        finally:
+            self._values = outer
 
     def _add_output(self, name: str) -> None:
         value = self._selections.plain(self._value(name))
@@ -192,8 +216,7 @@ def _can_fold(proto: onnx.NodeProto) -> bool:
 
 def _check_ops(steps: Sequence[Step], known: set[str]) -> None:
     missing: Counter[str] = Counter()
-    scatters = any(proto.op_type == "ScatterND" for proto, _ in steps)
-    supported = {*CONVERTERS, *["NonZero"] * scatters}  # which may then be a select
+    supported = {*CONVERTERS, *control_flow.OPS}
     for proto, _ in steps:
         is_branch = proto.op_type == "If" and proto.domain in STANDARD_DOMAINS
         reads_known = proto.op_type in ("Shape", "Size") or known.issuperset(reads(proto))

@@ -41,7 +41,8 @@ def checked(node: Node) -> Node:
             raise Error(f"it lacks the attribute {name!r}")
     # Exporters leave out the inputs that Resize 11 requires and does not read.
     needed = 1 if kind == "Resize" else own.min_input
-    if any(node.value(number) is None for number in range(needed)):
+    optional = [formal.option == own.FormalParameterOption.Optional for formal in own.inputs]
+    if any(node.value(n) is None and optional[n : n + 1] != [True] for n in range(needed)):
         raise Error(f"it needs its first {needed} inputs")
     if node.get("is_test") == 0:
         raise Error(f"is_test=0, the training mode of opset {node.opset}, is not supported")

@@ -11,11 +11,10 @@ CUT = (
     'compile its PyTorch source with torch.compile(backend="rockfuse")'
 )
 _ADVICE = {
-    "the size of a result depends on data, so keep a mask or a fixed TopK instead": (
-        "Compress NonMaxSuppression NonZero Unique"
-    ),
-    "control flow must be known at import, so export by tracing, with fixed input shapes": (
-        "If Loop Scan"
+    "keep a mask or a TopK instead": "NonMaxSuppression Unique",
+    "sequences are not supported, so have a Loop stack its results, or export by tracing": (
+        "ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceErase "
+        "SequenceInsert SequenceLength SequenceMap SplitToSequence"
     ),
 }
 

@@ -8,7 +8,7 @@ goes its own way and nothing uses the count of rows as a number, which is proven
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -17,12 +17,12 @@ import rockfuse as rf
 from rockfuse.graph.operation import axis_of
 from rockfuse.graph.primitives import agree, expand, positions, view
 from rockfuse.graph.tensor import Tensor
-from rockfuse.onnx import folding, refusals
+from rockfuse.onnx import folding
 from rockfuse.onnx.formulas import Formula
-from rockfuse.onnx.values import Known, Node, Sizes, Unsigned, Value, of_elements
+from rockfuse.onnx.values import Known, NeedsValueError, Node, Sizes, Unsigned, Value, of_elements
 from rockfuse_dialects.sizes import Expression, Shape, Size, product, symbols_in
 from rockfuse_dialects.transforms import Merge, Unmerge
-from rockfuse_runtime import Error, dtypes
+from rockfuse_runtime import dtypes
 from rockfuse_runtime.dtypes import DType
 
 _ELEMENTWISE = """Abs Acos Add And Asin Atan Cast Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp
@@ -42,10 +42,21 @@ Content = Literal["data", "places", "indices", "numbers", "keys", "unknown"]
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """`count` stands for how many places the mask selects. It never reaches the graph."""
+    """`count` stands for how many places the mask selects. It never reaches the graph.
+
+    `names` are the outputs of the NonZero nodes that take this mask.
+    """
 
     mask: Tensor
     count: Size
+    names: list[str] = field(default_factory=list)
+
+
+class NoSelectError(Exception):
+    """The import has to start again, and read back the count of these NonZero outputs."""
+
+    def __init__(self, *selections: Selection) -> None:
+        self.names = [name for selection in selections for name in selection.names]
 
 
 @dataclass(frozen=True)
@@ -77,12 +88,11 @@ class Selections:
         self._convert = convert
         self._by_mask: dict[int, Selection] = {}
 
-    def select(self, mask: Tensor) -> Selected:
+    def select(self, mask: Tensor, name: str) -> Selected:
         """NonZero."""
-        if not mask.ndim:
-            raise _refusal("its mask has no axes")
         count = rf.Dim(f"selected{mask.position}", 2**31 - 1, min=0)
         selection = self._by_mask.setdefault(mask.position, Selection(mask.to("bool"), count))
+        selection.names.append(name)
         along = (positions(mask, axis, dtypes.INT64) for axis in range(mask.ndim))
         places = rf.stack([expand(it, mask.shape).flatten() for it in along])
         return Selected(places, selection, "places")
@@ -95,12 +105,13 @@ class Selections:
                 used = set(symbols_in(it for it in value.array.flat if isinstance(it, Expression)))
                 found |= {it for it in self._by_mask.values() if used & {*symbols_in([it.count])}}
         if len(found) > 1:
-            raise _refusal("it mixes the rows of two masks")
+            raise NoSelectError(*found)
         return found.pop() if found else None
 
     def plain(self, value: Value | Selected) -> Value:
-        if isinstance(value, Selected) or self.behind([value]):
-            raise _refusal("it is never scattered back")
+        if selection := self.behind([value]):
+            raise NoSelectError(selection)
+        assert not isinstance(value, Selected)
         return value
 
     def results(
@@ -118,8 +129,12 @@ class Selections:
         if takes_places and (moved := _moved(node, operands)) is not None:
             return [moved]
         content = _content(node, operands)
-        if not _keeps_rows_apart(node, operands, selection.count):
-            raise _refusal("this node may mix its rows, or use their count")
+        try:
+            is_sound = _keeps_rows_apart(node, operands, selection.count)
+        except NeedsValueError:
+            is_sound = False
+        if content is None or not is_sound:
+            raise NoSelectError(selection)
         node = replace(node, inputs=[_for_all(value, selection) for value in node.inputs])
         if kind == "ScatterND" and not isinstance(first, Selected):
             return self._convert(_skipping(node, selection))
@@ -128,13 +143,6 @@ class Selections:
 
 def whole(operand: Operand) -> Value | None:
     return operand.whole if isinstance(operand, Selected) else operand
-
-
-def _refusal(reason: str) -> Error:
-    return Error(
-        f"the size of NonZero's result depends on data, and {reason}. Only y[mask] = f(x[mask]) "
-        f"with an f of each row alone is supported: export it with torch.where, or {refusals.CUT}"
-    )
 
 
 def _on_sizes(node: Node) -> list[Value] | None:
@@ -169,12 +177,13 @@ def _moved(node: Node, operands: Sequence[Operand]) -> Value | Selected | None:
     return rf.where(view(mask, *[Merge(mask.ndim, 0)] * (data.ndim - mask.ndim)), values, data)
 
 
-def _content(node: Node, operands: Sequence[Operand]) -> Content:
+def _content(node: Node, operands: Sequence[Operand]) -> Content | None:
+    """None if it takes NonZero's own result, or writes to rows other than their own."""
     kind = node.proto.op_type
     first, *others = (it.content if isinstance(it, Selected) else "data" for it in operands)
     given = {first, *others} - {"data", "indices"}
     if "places" in given:
-        raise _refusal("this node takes it without a Transpose")
+        return None
     if kind == "Range" or (kind in _RESHAPING and first == "numbers"):
         return "numbers"
     if kind == "Concat" and first == "numbers" and set(others) <= {"data"}:
@@ -183,7 +192,7 @@ def _content(node: Node, operands: Sequence[Operand]) -> Content:
     if kind == "ScatterND":
         wanted = ("keys",) if isinstance(operands[0], Selected) else ("data", "indices")
         if others[0] not in wanted or not {first, others[1]} <= {"data", "indices"}:
-            raise _refusal("this node writes to rows other than their own")
+            return None
         return "data"
     return "unknown" if given else "data"
 

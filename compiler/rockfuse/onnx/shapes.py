@@ -27,6 +27,7 @@ from rockfuse.graph.primitives import (
     view,
 )
 from rockfuse.graph.tensor import Tensor
+from rockfuse.onnx.computed_sizes import computed_range, computed_slice
 from rockfuse.onnx.formulas import NoFormulaError, less, magnitude, range_length
 from rockfuse.onnx.values import Converter, Known, Node, Sizes, of_elements
 from rockfuse_dialects.sizes import (
@@ -117,18 +118,21 @@ def _unsqueeze(n: Node) -> Tensor:
 
 
 def _slice(n: Node) -> Tensor:
-    x, starts, ends = n[0], n.sizes(1, "starts"), n.sizes(2, "ends")
+    x, starts, ends = n[0], n.elements(1, "starts"), n.elements(2, "ends")
     axes = n.numbers(3, "axes") or range(len(starts))
     steps = n.sizes(4) or [1] * len(starts)
     if 0 in steps or not len(starts) == len(ends) == len(axes) == len(steps):
         raise Error("it needs a start, an end and a step other than 0 for each axis")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        if highest(step) < 0 and end in (2**31 - 1, 2**63 - 1):
+        axis = axis_of(axis, x.ndim)
+        if highest(step) < 0 and isinstance(end, int) and end in (2**31 - 1, 2**63 - 1):
             raise Error(
                 f"backwards to {end} is empty in ONNX, but goes to the start in ONNX Runtime: "
                 f"for that, write {-end}"
             )
-        axis = axis_of(axis, x.ndim)
+        if isinstance(start, Tensor) or isinstance(end, Tensor):
+            x = computed_slice(n, x, axis, (start, end), fixed(step, "beside such ends, the step"))
+            continue
         if highest(step) < 0:
             # Unlike Python, ONNX walks backwards from the first element if it starts before it.
             start = maximum(start + less(start, 0) * x.shape[axis], 0)
@@ -318,6 +322,8 @@ def _constant_of_shape(n: Node) -> Tensor:
 
 def _range(n: Node) -> Tensor:
     """Of an open length, or too long to fold."""
+    if n.follows_data(0, 1, 2):
+        return computed_range(n)
     (start,), (limit,), (step,) = n.sizes(0), n.sizes(1), n.numbers(2)
     if not step or any(isinstance(number, float) and number % 1 for number in (start, limit, step)):
         raise NoFormulaError("a range that is open or long must go by whole numbers")

@@ -13,11 +13,11 @@ from onnx import helper, numpy_helper
 
 from rockfuse.graph.graph import Graph
 from rockfuse.graph.nodes import Node as GraphNode
-from rockfuse.graph.nodes import ancestors
 from rockfuse.graph.ops.arithmetic import where
 from rockfuse.graph.primitives import as_element, expand, splat
 from rockfuse.graph.tensor import Tensor
 from rockfuse.onnx.formulas import Formula, NoFormulaError
+from rockfuse.onnx.read_backs import ReadBacks, sources_of
 from rockfuse.onnx.refusals import CUT
 from rockfuse_dialects.sizes import Expression, Shape, Size
 from rockfuse_runtime import Error, dtypes
@@ -90,6 +90,7 @@ class Node:
     graph: Graph
     # The names that other nodes read, or that the model gives out.
     used: Collection[str]
+    read_backs: ReadBacks
 
     @cached_property
     def _attributes(self) -> dict[str, Any]:
@@ -119,6 +120,19 @@ class Node:
     def tensors(self) -> list[Tensor]:
         return [self[number] for number in range(len(self.inputs))]
 
+    def follows_data(self, *numbers: int) -> bool:
+        """Whether only a call's data tells some element of these inputs."""
+        return any(map(follows_data, map(self.value, numbers)))
+
+    def elements(self, number: int, attribute: str = "") -> list[Size | Tensor]:
+        """As `sizes`, but an element that follows data is a scalar tensor."""
+        if not self.follows_data(number):
+            return list(self.sizes(number, attribute))
+        value, scalars = self.inputs[number], self[number].flatten().unbind()
+        known = value.array.flat if isinstance(value, Sizes) else scalars
+        pairs = zip(known, scalars, strict=True)
+        return [own if isinstance(own, int | Expression) else scalar for own, scalar in pairs]
+
     def sizes(self, number: int, attribute: str = "", default: Any = None) -> Any:
         """A list that later opsets take as an input, and earlier ones as an attribute.
 
@@ -128,11 +142,12 @@ class Node:
         if value is None:
             return self.get(attribute, default)
         needed = f"{self.proto.input[number]!r} must be known at import"
-        if isinstance(value, Tensor | Unsigned):
-            places = ancestors(self.graph.nodes, [self[number].position])
-            nodes = (self.graph.nodes[place] for place in places)
-            names = [node.settings["name"] for node in nodes if node.kind == "input"]
-            cause = "depends on data" if names else "follows an open size, or is too large to fold"
+        if isinstance(value, Tensor | Unsigned) or self.follows_data(number):
+            sources = sources_of(self[number])
+            names = [node.settings["name"] for node in sources if node.kind == "input"]
+            cause = (
+                "depends on data" if sources else "follows an open size, or is too large to fold"
+            )
             way_out = f"make it a constant of the model, or {CUT}"
             raise NeedsValueError(f"{needed}, but {cause}: {way_out}", names)
         elements = value.array.ravel().tolist()
@@ -165,6 +180,15 @@ class Node:
 
 
 Converter = Callable[[Node], Tensor | Known | Sizes | Sequence[Tensor]]
+
+
+def follows_data(value: Value | None) -> bool:
+    if isinstance(value, Sizes):
+        return any(it is None for it in value.array.flat) and (
+            isinstance(value.at_run_time, Tensor) and follows_data(value.at_run_time)
+        )
+    tensor = value.tensor if isinstance(value, Unsigned) else value
+    return isinstance(tensor, Tensor) and bool(sources_of(tensor))
 
 
 def of_elements(elements: Array, dtype: DType) -> Known | Sizes:
