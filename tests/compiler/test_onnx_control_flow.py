@@ -29,11 +29,14 @@ def scalar(number, dtype=np.int64):
 
 def test_durations_are_expanded_as_a_synthesizer_does(chip):
     body = """d = Ceil(x) ends = CumSum(d, zero) total = ReduceSum<keepdims = 0>(d)
-        n = Cast<to = 7>(total) frames = Range(zero, n, one) f = Cast<to = 1>(frames)
+        n = Cast<to = 7>(total) frames = Range(zero, n, one)
+        m = Shape(frames) r = Cast<to = 1>(m)
+        f = Range(real_zero, r, real_one)
         column = Unsqueeze(ends, last) before = Less(f, column) path = Cast<to = 1>(before)
         s = MatMul(x, path) shape = Shape(s) wide = Concat<axis = 0>(two, shape)
         y = Expand(s, wide)"""
-    model = parse("float[n] x", body, zero=0, one=1, last=[1], two=[2])
+    constants = {"zero": 0, "one": 1, "real_zero": 0.0, "real_one": 1.0, "last": [1], "two": [2]}
+    model = parse("float[n] x", body, **constants)
     check(model, *({"x": abs(random((n,))) * 3} for n in (1, 7, 60)), target=chip)
     assert steps_of(model, host_steps.Read) == 1
 

@@ -329,7 +329,7 @@ def _range(n: Node) -> Tensor:
         raise NoFormulaError("a range that is open or long must go by whole numbers")
     start, limit = (int(end) if isinstance(end, float) else end for end in (start, limit))
     first, length = n[0], range_length(start, limit, int(step))
-    if (start, step) == (0, 1):
+    if (start, step) == (0, 1) and first.dtype in (dtypes.INT32, dtypes.INT64):
         return iota(first, length, first.dtype)
     counted = iota(first, length, dtypes.INT64) * int(step) + size_of(first, start)
     return convert(counted, first.dtype)
