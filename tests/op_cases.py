@@ -128,6 +128,11 @@ FLOAT32 = {
         M,
         uniform(0.1, 1, *M),
     ),
+    "ctc_loss": (
+        lambda o, x, y: o.ctc_loss(x.log_softmax(2), y, (7, 5), (3, 2), blank=4),
+        (7, 2, 5),
+        labels(4, 2, 3),
+    ),
     "poisson_nll_loss": call(
         "poisson_nll_loss", POSITIVE, uniform(0, 5, 37), log_input=False, full=True
     ),

@@ -79,6 +79,7 @@ from rockfuse.graph.ops.convolution import (
     conv_transpose3d,
     convolution,
 )
+from rockfuse.graph.ops.ctc import ctc_loss
 from rockfuse.graph.ops.distances import (
     cdist,
     cosine_similarity,
@@ -272,6 +273,7 @@ __all__ = [
     "cosine_similarity",
     "cross",
     "cross_entropy",
+    "ctc_loss",
     "cumprod",
     "cumsum",
     "detach",

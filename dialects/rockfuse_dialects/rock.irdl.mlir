@@ -136,6 +136,16 @@ irdl.dialect @rock {
     irdl.results(value: %value)
   }
 
+  // The forward algorithm, on logarithms. arrivals[b, t, s] sums the states s, s - 1, and where
+  // skips[b, s] also s - 2, of the row before: arrivals + emissions at t - 1, or at first `start`.
+  irdl.operation @trellis {
+    %emissions = irdl.base "!builtin.tensor"
+    %skips = irdl.base "!builtin.tensor"
+    %start = irdl.base "!builtin.tensor"
+    irdl.operands(emissions: %emissions, skips: %skips, start: %start)
+    irdl.results(arrivals: %emissions)
+  }
+
   // counts[b, t, digit] counts the words in tile t of row b whose 8 bits from `shift` on are that digit.
   irdl.operation @histogram {
     %words = irdl.base "!builtin.tensor"

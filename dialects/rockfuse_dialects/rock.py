@@ -32,6 +32,8 @@ SINKS = ("rock.output", "rock.update")
 # The ops that read rows which other tensors pick, and those that write where their data says.
 LOOKUPS = ("rock.gather", "rock.segment_reduce", "rock.search")
 SCATTERS = ("rock.scatter", "rock.histogram", "rock.distribute")
+# Their kernels store the result as it is, with no epilogue.
+SELF_STORING = (*SCATTERS, "rock.trellis")
 # A digit of the radix sort.
 DIGIT_BITS = 8
 RADIX = 1 << DIGIT_BITS

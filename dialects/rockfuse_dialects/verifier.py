@@ -251,6 +251,14 @@ def _rnn(op: ir.OpView) -> None:
             _expect("a weight", shape_of(rnn.weights_of(product)), shape)
 
 
+def _trellis(op: ir.OpView) -> None:
+    emissions, skips, start = op.operands
+    if len(shape_of(emissions)) != 3 or list(map(element_of, op.operands)) != ["f32", "i1", "f32"]:
+        raise TypeError("the emissions must have 3 axes, the skips be of i1, and the rest of f32")
+    for row in (skips, start):
+        _expect("the shape of a row of states", shape_of(row), shape_of(emissions)[::2])
+
+
 def _iota(op: ir.OpView) -> None:
     if len(shape_of(op.result)) != 1 or is_float(element_of(op.result)):
         raise TypeError("the result must be a vector of integers")
@@ -293,6 +301,7 @@ _CHECKS: dict[str, Callable[[ir.OpView], None]] = {
     "rock.search": _search,
     "rock.histogram": _radix_pass,
     "rock.distribute": _radix_pass,
+    "rock.trellis": _trellis,
     "rock.iota": _iota,
     "rock.size": _size,
     "rock.update": _update,

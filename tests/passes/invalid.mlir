@@ -506,6 +506,24 @@ func.func @main(%rows: tensor<1x4xi64>) {
 
 // -----
 
+// expected-error: rock.trellis: the emissions must have 3 axes, the skips be of i1, and the rest of f32
+func.func @main(%emissions: tensor<2x9x5xf32>, %start: tensor<2x5xf32>) {
+  %0 = "rock.trellis"(%emissions, %start, %start)
+    : (tensor<2x9x5xf32>, tensor<2x5xf32>, tensor<2x5xf32>) -> tensor<2x9x5xf32>
+  return
+}
+
+// -----
+
+// expected-error: rock.trellis: the shape of a row of states is (2, 4), but should be (2, 5)
+func.func @main(%emissions: tensor<2x9x5xf32>, %skips: tensor<2x5xi1>, %start: tensor<2x4xf32>) {
+  %0 = "rock.trellis"(%emissions, %skips, %start)
+    : (tensor<2x9x5xf32>, tensor<2x5xi1>, tensor<2x4xf32>) -> tensor<2x9x5xf32>
+  return
+}
+
+// -----
+
 // expected-error: rock.histogram: the tile of 100 words is no multiple of 256
 func.func @main(%words: tensor<1x400xi64>) {
   %0 = "rock.histogram"(%words) {shift = 0, tile = 100} : (tensor<1x400xi64>) -> tensor<1x4x256xi32>

@@ -26,7 +26,7 @@ _OPS = {
         nll_loss cross_entropy l1_loss smooth_l1_loss mse_loss kl_div poisson_nll_loss
         cosine_embedding_loss hinge_embedding_loss margin_ranking_loss triplet_margin_loss
         soft_margin_loss multi_margin_loss multilabel_margin_loss
-        binary_cross_entropy_with_logits""",
+        binary_cross_entropy_with_logits ctc_loss""",
     "widest": """
         addcdiv addcmul atan2 bilinear cross dot tensordot index_put scatter_add cat stack equal
         grid_sample""",

@@ -164,8 +164,10 @@ def _evaluate(
             return concrete([settings["size"]], sizes)[0]
         case "result":
             return operands[0][settings["number"]]
-        case "detach" | "recall":
+        case "detach" | "recall" | "derived":
             return operands[-1]
+        case "trellis":
+            return _trellis(*operands)
         case "gather":
             source, rows = operands[:2]
             inside = (rows >= 0) & (rows < source.shape[1])
@@ -215,6 +217,16 @@ def _bin_sums(x: Array, axis_and_count: tuple[int, int]) -> Array:
     size, rows = x.shape[axis], np.moveaxis(x, axis, 0)
     spans = ((i * size // count, ceil_div((i + 1) * size, count)) for i in range(count))
     return np.stack([rows[start:stop].sum(0) for start, stop in spans], axis)
+
+
+def _trellis(emissions: Array, skips: Array, row: Array) -> Array:
+    arrivals = np.empty(emissions.shape)
+    for step in range(emissions.shape[1]):
+        padded = np.pad(row, ((0, 0), (2, 0)), constant_values=-np.inf)
+        moves = [row, padded[:, 1:-1], np.where(skips, padded[:, :-2], -np.inf)]
+        arrivals[:, step] = np.logaddexp.reduce(moves)
+        row = arrivals[:, step] + emissions[:, step]
+    return arrivals
 
 
 def _moment(kind: str, x: Array, axes: tuple[int, ...]) -> Any:

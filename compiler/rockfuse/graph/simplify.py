@@ -80,7 +80,7 @@ class _Folder:
 
     def add(self, node: Node) -> int:
         # These differ from their last operand only in gradient.
-        if node.kind in ("detach", "recall"):
+        if node.kind in ("detach", "recall", "derived"):
             return node.operands[-1]
         node = self._fold(self._without_empty_operands(node))
         key = (node.kind, node.operands, node.shape, node.dtype, repr(node.settings))

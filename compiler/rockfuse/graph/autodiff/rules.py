@@ -172,9 +172,16 @@ def _scatter(g: Tensor, y: Tensor, values: Tensor, rows: Tensor) -> Gradients:
     return [gather_rows(g, rows, fill=0), None]
 
 
+def _trellis(g: Tensor, y: Tensor, *operands: Tensor) -> Gradients:
+    raise Error("the CTC loss has no second derivative")
+
+
 RULES: dict[str, Rule] = {
     "detach": _flat,
     "recall": lambda g, y, computed, known: [g, None],
+    # A value that comes with its own derivative.
+    "derived": lambda g, y, x, slopes, value: [g * slopes, None, None],
+    "trellis": _trellis,
     "product": lambda g, y, x: [emit("product", [g], x.shape, x.dtype, **y.node.settings)],
     "convert": lambda g, y, x: [g],
     "view": lambda g, y, x: [transpose_view(g, View(x.shape, y.node.settings["chain"]))],

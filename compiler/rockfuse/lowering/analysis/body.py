@@ -47,6 +47,8 @@ class Body:
         """Which of the kernels emits it. Elementwise work is a reduction of no axes."""
         if rock.producer(self.stores[0].operands[0]) in rock.SCATTERS:
             return "scatter"
+        if rock.producer(self.stores[0].operands[0]) == "rock.trellis":
+            return "trellis"
         if self.attention is not None:
             return "attention"
         return "rnn" if self.rnn is not None else "reduce" if self.gemm is None else "gemm"

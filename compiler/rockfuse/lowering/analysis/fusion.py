@@ -115,7 +115,7 @@ def small_class(value: ir.Value) -> int | None:
 
 
 def is_root(op: ir.OpView) -> bool:
-    return rock.name_of(op) in (*rock.SCATTERS, "rock.gemm", "rock.reduce", *_BUNDLES)
+    return rock.name_of(op) in (*rock.SELF_STORING, "rock.gemm", "rock.reduce", *_BUNDLES)
 
 
 def computes(op: ir.OpView) -> bool:
@@ -217,7 +217,7 @@ class _Fusion:
         """In the latest group, if all that comes from there is read at one and the same place."""
         if latest < 0 or self.groups[latest].ops >= _MAX_GROUP_OPS:
             return None
-        if rock.producer(self.groups[latest].first) in rock.SCATTERS:
+        if rock.producer(self.groups[latest].first) in rock.SELF_STORING:
             return None  # no thread holds a result
         found = set()
         for base, view in operands:

@@ -112,6 +112,9 @@ def _node(node: Node, operands: Sequence[ir.Value]) -> ir.Value:
             return rock.create("rock.scatter", operands, node.shape, element, **settings)
         case "sort":
             return sorting.sort(operands[0], settings["bits"])
+        case "trellis":  # the copy puts a step's emissions side by side, ready to be loaded
+            emissions, *others = operands
+            return rock.create("rock.trellis", [rock.copy(emissions), *others], node.shape, element)
         case "bin_sums":
             return bin_sums(operands[0], node.shape, settings["rank"])
         case "view":

@@ -11,6 +11,7 @@ from rockfuse.lowering.emit import lds
 from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.lowering.emit.memory import GLOBAL, LDS, Buffer, pointer_type
 from rockfuse.lowering.emit.values import Value, type_of
+from rockfuse.lowering.kernels import trellis
 from rockfuse.lowering.kernels.attention import kernel as attention
 from rockfuse.lowering.kernels.gemm import kernel as gemm
 from rockfuse.lowering.kernels.launch import Launch
@@ -37,6 +38,7 @@ _LAUNCHES = {
     "rnn": rnn.launch,
     "reduce": reduce.launch,
     "scatter": scatter.launch,
+    "trellis": trellis.launch,
     "attention": attention.launch,
 }
 

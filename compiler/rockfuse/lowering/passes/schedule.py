@@ -5,6 +5,7 @@ from __future__ import annotations
 from mlir import ir
 
 from rockfuse.lowering.analysis.body import Body
+from rockfuse.lowering.kernels import trellis
 from rockfuse.lowering.kernels.attention import schedule as attention
 from rockfuse.lowering.kernels.gemm import schedule as gemm
 from rockfuse.lowering.kernels.reduce import schedule as reduce
@@ -20,6 +21,7 @@ _SCHEDULERS = {
     "rnn": rnn.schedule,
     "reduce": reduce.schedule,
     "scatter": scatter.schedule,
+    "trellis": trellis.schedule,
     "attention": attention.schedule,
 }
 
