@@ -17,8 +17,8 @@ from rockfuse_runtime import DeviceArray, Error, binding, forking
 from rockfuse_runtime.arrays import ALIGNMENT
 from rockfuse_runtime.errors import unknown
 from rockfuse_runtime.executor import Executor
-from rockfuse_runtime.program import Port
-from rockfuse_runtime.sizes import Extent, Sizes, resolve
+from rockfuse_runtime.program import Port, Program
+from rockfuse_runtime.sizes import Extent, Requirement, Sizes, resolve
 
 Strides = tuple[int, ...]
 
@@ -44,6 +44,14 @@ class Settings:
         for name in options.keys() - known:
             raise unknown("option", name, known)
         return Settings(**options)  # type: ignore[arg-type]
+
+    def options(self, device: str) -> Options:
+        target = api.resolve_target(self.target, device)
+        return Options(target, self.allow_tf32, self.deterministic, self.solver or "")
+
+    def device_for(self, place: torch.device) -> str:
+        gpu = f"{'hip' if torch.version.hip else 'cuda'}:{place.index}"
+        return gpu if place.type == "cuda" else self.device
 
 
 @dataclass(frozen=True)
@@ -101,22 +109,17 @@ class Runner:
         if place.type not in ("cpu", "cuda"):
             raise Error(f"tensors must be on a GPU or the CPU, not on {place}")
         self._place, self._on_gpu = place, place.type == "cuda"
-        gpu = f"{'hip' if torch.version.hip else 'cuda'}:{place.index}"
-        device = gpu if self._on_gpu else settings.device
+        device = settings.device_for(place)
         if is_capturing():
             raise Error("a capture cannot load a program: call with these sizes once before it")
         with torch.cuda.device(place) if self._on_gpu else nullcontext():
-            target = api.resolve_target(settings.target, device)
-            options = Options(
-                target, settings.allow_tf32, settings.deterministic, settings.solver or ""
-            )
+            options = settings.options(device)
             self.program = sharing.program_for(source, options, device if settings.tune else None)
-            self._device = api.open_device(device, target)
+            self._device = api.open_device(device, options.target)
             stream = torch.cuda.current_stream(place).cuda_stream if self._on_gpu else 0
             workspace = sharing.workspace_for(self._device, stream)
             self._executor = Executor(self.program, self._device, workspace=workspace)
-        of_kernels = (own for kernel in self.program.kernels for own in kernel.requirements)
-        self.requirements = list(dict.fromkeys([*self.program.requirements, *of_kernels]))
+        self.requirements = requirements_of(self.program)
         self._ports = (*self.program.inputs, *self.program.outputs)
         self._fixed_forms = [
             None if any(isinstance(size, Extent) for size in port.shape) else _Form.of(port, {})
@@ -211,6 +214,11 @@ class Runner:
         for array, tensor in zip(arrays[len(self.program.inputs) :], outputs, strict=True):
             if tensor.numel():
                 binding.on_host("an output", tensor)[...] = array.numpy()
+
+
+def requirements_of(program: Program) -> list[Requirement]:
+    of_kernels = (own for kernel in program.kernels for own in kernel.requirements)
+    return list(dict.fromkeys([*program.requirements, *of_kernels]))
 
 
 def is_capturing() -> bool:

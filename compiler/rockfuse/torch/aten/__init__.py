@@ -15,7 +15,9 @@ from rockfuse.graph.tensor import Tensor
 from rockfuse.torch.aten import (
     arithmetic,
     attention,
+    ctc,
     factories,
+    recurrent,
     resampling,
     shapes,
     strided,
@@ -26,6 +28,8 @@ from rockfuse.torch.aten.targets import is_view, name_of
 __all__ = ["apply", "has", "is_view", "name_of", "overloads"]
 
 _OPS = arithmetic.OPS | shapes.OPS | windows.OPS
+# Those in the namespace `rockfuse`.
+_OWN = attention.OPS | ctc.OPS | recurrent.OPS
 _NAMES = {*_OPS, *factories.OPS, *resampling.OPS, *strided.OPS}
 
 
@@ -33,7 +37,7 @@ def has(target: object) -> bool:
     if not isinstance(target, torch._ops.OpOverload):
         return False
     if target.namespace != "aten":
-        return target.namespace == "rockfuse" and name_of(target) in attention.OPS
+        return target.namespace == "rockfuse" and name_of(target) in _OWN
     reinterprets = target == torch.ops.aten.view.dtype
     return name_of(target) in _NAMES and not target._schema.is_mutable and not reinterprets
 
@@ -57,4 +61,4 @@ def apply(
         return resampling.OPS[name](node.args[0].meta["val"], *arguments, **keywords)
     if name in strided.OPS:
         return strided.OPS[name](node, like, *arguments, **keywords)
-    return (attention.OPS.get(name) or _OPS[name])(*arguments, **keywords)
+    return (_OWN.get(name) or _OPS[name])(*arguments, **keywords)
