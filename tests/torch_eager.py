@@ -1,9 +1,13 @@
 """Holds a compiled function against eager PyTorch: values, gradients, strides and aliasing."""
 
 import warnings
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from rockfuse import api
 
 # Relative to a tensor's largest finite value.
 TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -107,3 +111,16 @@ def check(function, *arguments, **keywords):
         actual = observe(compiled(function, fullgraph=True, **keywords), arguments)
     assert_same(actual, observe(function, arguments))
     return [str(each.message) for each in caught if "rockfuse leaves" in str(each.message)]
+
+
+@contextmanager
+def builds():
+    """Lists the programs that are built in the block."""
+    programs, build = [], api.build
+
+    def listed(*arguments):
+        programs.append(build(*arguments))
+        return programs[-1]
+
+    with mock.patch.object(api, "build", listed):
+        yield programs

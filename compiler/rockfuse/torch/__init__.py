@@ -1,5 +1,5 @@
 """rockfuse under PyTorch: the backend of `torch.compile`, and recurrent modules."""
 
-from rockfuse.torch.recurrent import GRU, LSTM, RNN
+from rockfuse.torch.recurrent import GRU, LSTM, RNN, convert
 
-__all__ = ["GRU", "LSTM", "RNN"]
+__all__ = ["GRU", "LSTM", "RNN", "convert"]

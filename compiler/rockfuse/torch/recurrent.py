@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
@@ -14,22 +15,17 @@ from rockfuse.build.compilation import Source
 from rockfuse.graph.cutting import cut
 from rockfuse.graph.nodes import Network
 from rockfuse.graph.simplify import simplify
+from rockfuse.torch import dynamo, layers
+from rockfuse.torch.aten.recurrent import NETWORKS
 from rockfuse.torch.runner import Runner, Settings, random_state
 from rockfuse_runtime import Error
 from rockfuse_runtime.sizes import Sizes
 
 _BOUND = 1 << 24
 _STATES = ("h", "c")
-_LAYERS: dict[str, Callable[..., Any]] = {
-    "LSTM": lambda x, weights, state, **options: rf.lstm(x, weights, state or None, **options),
-    "GRU": lambda x, weights, state, **options: rf.gru(x, weights, *state, **options),
-    "RNN_TANH": lambda x, weights, state, **options: rf.rnn(x, weights, *state, **options),
-    "RNN_RELU": lambda x, weights, state, **options: rf.rnn(
-        x, weights, *state, nonlinearity="relu", **options
-    ),
-}
 
 Tensors = dict[str, torch.Tensor]
+Module = TypeVar("Module", bound=torch.nn.Module)
 
 
 @dataclass(frozen=True)
@@ -70,7 +66,7 @@ class _Passes:
         given = {name: graph.input(name, shapes[name], it.dtype) for name, it in tensors.items()}
         graph.random_state = given.get("random")
         weights = {name: it for name, it in given.items() if name.startswith(("weight", "bias"))}
-        y, finals = _LAYERS[self.kind.mode](
+        y, finals = NETWORKS[self.kind.mode](
             given["x"],
             weights,
             [given[name] for name in _STATES if name in given],
@@ -128,7 +124,9 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
 
 
 class _Compiled(torch.nn.RNNBase):  # type: ignore[misc]
-    """Its programs take any number of steps, and any batch."""
+    """In eager mode it has programs of its own, which take any number of steps and any batch."""
+
+    _is_rockfuse = True
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: it for key, it in super().__getstate__().items() if key != "_passes"}
@@ -136,15 +134,12 @@ class _Compiled(torch.nn.RNNBase):  # type: ignore[misc]
     def flatten_parameters(self) -> None:
         """The kernels read each weight where it is."""
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
+        if _needs_aten_ops():
+            return super().forward(input, hx)
         state = [] if hx is None else list(hx) if isinstance(hx, tuple | list) else [hx]
         if isinstance(input, PackedSequence):
-            x, lengths = pad_packed_sequence(PackedSequence(input.data, input.batch_sizes))
-            order, back = input.sorted_indices, input.unsorted_indices
-            y, *finals = self._layers(x, state, lengths, order)
-            y = input._replace(data=pack_padded_sequence(y, lengths).data)
-            finals = finals if back is None else [it.index_select(1, back) for it in finals]
+            y, *finals = self._packed(input, state)
         elif input.ndim == 2:
             results = self._layers(input[:, None], [it.unsqueeze(1) for it in state])
             y, *finals = (it[:, 0] for it in results)
@@ -153,29 +148,41 @@ class _Compiled(torch.nn.RNNBase):  # type: ignore[misc]
             y = y.transpose(0, int(self.batch_first))
         return y, tuple(finals) if self.mode == "LSTM" else finals[0]
 
-    def _layers(
-        self,
-        x: torch.Tensor,
-        state: list[torch.Tensor],
-        lengths: torch.Tensor | None = None,
-        order: torch.Tensor | None = None,
-    ) -> list[torch.Tensor]:
-        tensors = {"x": x, **dict(zip(_STATES, state, strict=False))}
-        tensors |= {name: getattr(self, name) for name in self._flat_weights_names}
-        if torch.is_autocast_enabled(x.device.type):
-            low = torch.get_autocast_dtype(x.device.type)
-            tensors = {name: it.to(low) for name, it in tensors.items()}
-        self._check(tensors, len(state))
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _packed(self, input: PackedSequence, state: list[torch.Tensor]) -> list[Any]:
+        x, lengths = pad_packed_sequence(PackedSequence(input.data, input.batch_sizes))
+        tensors = self._operands(x, state)
+        order, back = input.sorted_indices, input.unsorted_indices
         if order is not None:
             tensors |= {it: tensors[it].index_select(1, order) for it in _STATES[: len(state)]}
-        if lengths is not None:
-            tensors["lengths"] = lengths.to(x.device)
+        y, *finals = self._eagerly(tensors | {"lengths": lengths.to(x.device)})
+        finals = finals if back is None else [it.index_select(1, back) for it in finals]
+        return [input._replace(data=pack_padded_sequence(y, lengths).data), *finals]
+
+    def _layers(self, x: torch.Tensor, state: list[torch.Tensor]) -> list[torch.Tensor]:
+        tensors = self._operands(x, state)
+        if not torch.compiler.is_dynamo_compiling():
+            return self._eagerly(tensors)
+        x, *others = tensors.values()
+        settings = self.num_layers, 1 + self.bidirectional, self.dropout * self.training
+        return layers.network(self.mode, x, others[: len(state)], others[len(state) :], *settings)
+
+    def _operands(self, x: torch.Tensor, state: list[torch.Tensor]) -> Tensors:
+        tensors = {"x": x, **dict(zip(_STATES, state, strict=False))}
+        tensors.update({name: getattr(self, name) for name in self._flat_weights_names})
+        tensors = dict(zip(tensors, layers.autocast(list(tensors.values())), strict=True))
+        self._check(tensors, len(state))
+        return tensors
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _eagerly(self, tensors: Tensors) -> list[torch.Tensor]:
+        x = tensors["x"]
+        if max(x.shape[:2]) > _BOUND:
+            raise Error(f"the steps and the batch must be at most {_BOUND:,}, not {x.shape[:2]}")
         if dropout := self.dropout * (self.training and self.num_layers > 1):
             tensors["random"] = random_state(x.device)
         wanted = [it for it in tensors if tensors[it].requires_grad and torch.is_grad_enabled()]
-        kind = _Kind(
-            self.mode, x.device, tensors["x"].dtype, tuple(tensors), tuple(wanted), dropout
-        )
+        kind = _Kind(self.mode, x.device, x.dtype, tuple(tensors), tuple(wanted), dropout)
         known: dict[_Kind, _Passes] = self.__dict__.setdefault("_passes", {})
         if kind not in known:
             known[kind] = _Passes(kind, tensors)
@@ -188,8 +195,6 @@ class _Compiled(torch.nn.RNNBase):  # type: ignore[misc]
                 f"the input must be (steps, batch, {self.input_size}) and not empty, "
                 f"but its shape is {tuple(x.shape)}"
             )
-        if max(x.shape[:2]) > _BOUND:
-            raise Error(f"the steps and the batch must be at most {_BOUND:,}, not {x.shape[:2]}")
         widths = [self.proj_size or self.hidden_size, self.hidden_size][: 1 + (self.mode == "LSTM")]
         front = (self.num_layers * (1 + self.bidirectional), x.shape[1])
         shapes = [tuple(tensors[name].shape) for name in _STATES[:states]]
@@ -214,3 +219,41 @@ class GRU(_Compiled, torch.nn.GRU):  # type: ignore[misc]
 
 class RNN(_Compiled, torch.nn.RNN):  # type: ignore[misc]
     """Stands in for `torch.nn.RNN`."""
+
+
+_OURS = {torch.nn.LSTM: LSTM, torch.nn.GRU: GRU, torch.nn.RNN: RNN}
+
+
+def convert(model: Module) -> Module:
+    """Makes each LSTM, GRU and RNN of torch.nn in `model` one of ours, and returns `model`.
+
+    They stay the same objects with the same parameters, so optimizers and hooks still hold.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise Error(f"convert: needs a torch.nn.Module, but got a {type(model).__name__}")
+    for name, module in model.named_modules():
+        if type(module) in _OURS:
+            module.__class__ = _OURS[type(module)]
+        elif isinstance(module, tuple(_OURS)) and not isinstance(module, _Compiled):
+            warnings.warn(
+                f"rockfuse does not convert {name or 'the model'}, a {type(module).__name__}: "
+                "derive that class from rockfuse.torch's module in place of torch.nn's",
+                stacklevel=2,
+            )
+    return model
+
+
+def _needs_aten_ops() -> bool:
+    """Exporters and torch.func know only those, so they get the forward pass of torch.nn."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    if torch.compiler.is_exporting() or (torch.jit.is_tracing() and torch.onnx.is_in_onnx_export()):
+        return True
+    if torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+        left = "rockfuse leaves a recurrent module to PyTorch under torch.jit.trace and torch.func"
+        warnings.warn(left, stacklevel=2)
+        return True
+    return False
+
+
+dynamo.install()
