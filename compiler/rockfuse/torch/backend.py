@@ -30,14 +30,25 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """`options` are the fields of `Settings`. `mode="max-autotune"` tunes."""
     settings = Settings.of({"tune": str(mode).startswith("max-autotune"), **(options or {})})
+    return trace(module, example_inputs, settings)
+
+
+def trace(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    settings: Settings,
+    observe: Callable[[str, Schedule], None] = lambda role, schedule: None,
+) -> Callable[..., Any]:
+    """`observe` is shown the schedule of each pass."""
     written_attention.fuse(module)
     bounds = Bounds(module, example_inputs, settings.max_size)
 
-    def compiler(traced: fx.GraphModule, _: object, warns: bool = False) -> Callable[..., Any]:
+    def compiler(role: str, traced: fx.GraphModule, _: object) -> Callable[..., Any]:
         scalars.normalize_casts(traced.graph)
-        if warns:
+        if role == "inference":
             _warn(traced)
-        return make_boxed_func(Schedule(traced, settings, bounds))
+        observe(role, schedule := Schedule(traced, settings, bounds))
+        return make_boxed_func(schedule)
 
     # PyTorch copies an output's gradient into that output's strides, even where they overlap.
     outputs = [
@@ -45,12 +56,15 @@ def compile_graph(
     ]
     overlaps = any(y.requires_grad and fakes.may_overlap(y) for y in fakes.tensors_in(outputs))
     tangents = config.patch({"guess_tangent_strides_as_outputs": False} if overlaps else {})
+    # Ahead of `kept_whole`: torch.export caches what it finds here, and would miss those ops later.
+    decompositions = tracing.decompositions()
     with resampling.kept_whole(), math_kept_whole(), tangents:
         return aot_autograd(
-            fw_compiler=compiler,
-            inference_compiler=partial(compiler, warns=True),
+            fw_compiler=partial(compiler, "forward"),
+            bw_compiler=partial(compiler, "backward"),
+            inference_compiler=partial(compiler, "inference"),
             partition_fn=_partition,
-            decompositions=tracing.decompositions(),
+            decompositions=decompositions,
         )(module, example_inputs)
 
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from rockfuse.torch import fakes, placement, scalars
+from rockfuse.torch import conversion, fakes, placement, scalars
 from rockfuse.torch.bounds import Bounds
 from rockfuse.torch.runner import Settings
 from rockfuse.torch.segments import Segment, Values, run_in_pytorch
 from rockfuse.torch.symbols import Term, evaluator
-from rockfuse.torch.variants import Numbers
+from rockfuse.torch.variants import Numbers, Refusal
+from rockfuse_runtime import Program
 
 _Step = Callable[[Values, Numbers], None]
 
@@ -38,6 +39,7 @@ class Schedule:
         self._on_host = scalars.on_host([node for node in calls if node in known])
         early = {*sizes, *self._on_host}
         groups = placement.groups([node for node in calls if node not in early], known, self._end)
+        self._in_pytorch = [node for it in groups if it.place is None for node in it.nodes]
 
         def step(group: placement.Group) -> _Step:
             if group.place is None:
@@ -56,10 +58,7 @@ class Schedule:
         self._steps.reverse()
 
     def __call__(self, *inputs: Any) -> Any:
-        numbers = tuple(
-            inputs[at] if axis is None else inputs[at].shape[axis]
-            for at, axis in self._origins.values()
-        )
+        numbers = self._numbers(inputs)
         values = dict(self._constants)
         values.update(zip(self._sizes, self._evaluate(*numbers), strict=True))
         values.update(zip(self._inputs, inputs, strict=True))
@@ -69,6 +68,34 @@ class Schedule:
             for node in spent:
                 del values[node]
         return fx.map_arg(self._end.args[0], values.__getitem__)
+
+    def preview(self) -> tuple[list[tuple[Program, int]], list[str]]:
+        """For a call at the traced sizes: each program with its workspace, and PyTorch's ops."""
+        traced = [node.meta.get("val") for node in self._inputs]
+        numbers = tuple(fakes.hints(self._numbers(traced)))
+        programs, left = [], list(map(_name_of, filter(_is_work, self._in_pytorch)))
+        for step, _ in self._steps:
+            try:
+                if isinstance(step, Segment) and (found := step.preview(numbers)):
+                    programs.append(found)
+            except Refusal as refusal:
+                left.append(str(refusal))
+        return programs, left
+
+    def _numbers(self, inputs: Sequence[Any]) -> Numbers:
+        return tuple(
+            inputs[at] if axis is None else inputs[at].shape[axis]
+            for at, axis in self._origins.values()
+        )
+
+
+def _is_work(node: fx.Node) -> bool:
+    picks = node.target is operator.getitem or placement.is_view(node)
+    return bool(fakes.tensors_of(node)) and not picks
+
+
+def _name_of(node: fx.Node) -> str:
+    return conversion.obstacle(node) or str(node.target)
 
 
 def _origins(inputs: list[fx.Node]) -> dict[Term, tuple[int, int | None]]:

@@ -19,7 +19,7 @@ from rockfuse.torch.placement import Group
 from rockfuse.torch.runner import Call, Runner, Settings, Strides, is_capturing, random_state
 from rockfuse.torch.symbols import Term, evaluator
 from rockfuse.torch.variants import Numbers, Refusal, Variant, Variants
-from rockfuse_runtime import forking
+from rockfuse_runtime import Program, forking
 
 Values = dict[fx.Node, Any]
 
@@ -70,6 +70,9 @@ class Segment:
         inputs += [random_state(self._place)] if self._variants.draws else []
         outputs = plan.runner(inputs + plan.scalars, plan.call)
         values.update(zip(self._outputs, outputs, strict=True))
+
+    def preview(self, numbers: Numbers) -> tuple[Program, int] | None:
+        return self._variants.preview(numbers) if self._outputs else None
 
     def _plan(self, numbers: Numbers) -> _Plan | None:
         with self._planning:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
@@ -17,18 +17,19 @@ from rockfuse.build.compilation import Source
 from rockfuse.graph.graph import Graph
 from rockfuse.graph.nodes import Network
 from rockfuse.graph.ports import requirement_of, untold
-from rockfuse.torch import conversion, fakes
+from rockfuse.torch import conversion, fakes, sharing
 from rockfuse.torch.bounds import Bounds, Range
 from rockfuse.torch.placement import Group
-from rockfuse.torch.runner import Runner, Settings
+from rockfuse.torch.runner import Runner, Settings, requirements_of
 from rockfuse.torch.symbols import Term, Translation, evaluator
 from rockfuse_dialects.sizes import Size
-from rockfuse_runtime import Error
+from rockfuse_runtime import Error, Program
 from rockfuse_runtime.layout import Layout
 from rockfuse_runtime.sizes import Requirement, Sizes
 
 # The value of each of a schedule's symbols in one call.
 Numbers = tuple[int, ...]
+T = TypeVar("T")
 
 
 class Refusal(Error):
@@ -96,28 +97,50 @@ class Variants:
         return None
 
     def build(self, numbers: Numbers) -> Variant:
-        values = dict(zip(self._symbols, numbers, strict=True))
+        def load(source: Source) -> tuple[Program, Runner]:
+            runner = Runner(source, self._place, self._settings)
+            return runner.program, runner
+
         outgrown = self._explain(numbers)
+        variant, runner = self._compile(numbers, load)
+        variant.runner = runner
+        if outgrown is not None and outgrown.fixed == variant.fixed:
+            self._built.remove(outgrown)
+        self._built.append(variant)
+        return variant
+
+    def preview(self, numbers: Numbers) -> tuple[Program, int]:
+        """The program for a first call, and that call's workspace. Nothing is loaded."""
+        options = self._settings.options(self._settings.device_for(self._place))
+
+        def make(source: Source) -> tuple[Program, Program]:
+            program = sharing.program_for(source, options, None)
+            return program, program
+
+        variant, program = self._compile(numbers, make)
+        return program, program.arena(variant.sizes(numbers))[1]
+
+    def _compile(
+        self, numbers: Numbers, make: Callable[[Source], tuple[Program, T]]
+    ) -> tuple[Variant, T]:
+        values = dict(zip(self._symbols, numbers, strict=True))
         variant, source = self._open_graph(values)
         if unmet := variant.unmet(numbers):
             self._explain_condition(unmet)
             variant, source = self._graph(values, self._used)
         try:
-            variant.runner = Runner(source, self._place, self._settings)
+            program, made = make(source)
         except Error as error:  # a cause other than the open sizes shows again
             if not variant.ranges:
                 raise
             self._pinned = dict.fromkeys(self._used, str(error))
-            return self.build(numbers)
-        variant.requirements = variant.runner.requirements
+            return self._compile(numbers, make)
+        variant.requirements = requirements_of(program)
         if unmet := variant.unmet(numbers):  # a limit of some kernel
             self._explain_condition(unmet)
             variant, source = self._graph(values, self._used)
-            variant.runner = Runner(source, self._place, self._settings)
-        if outgrown is not None and outgrown.fixed == variant.fixed:
-            self._built.remove(outgrown)
-        self._built.append(variant)
-        return variant
+            _, made = make(source)
+        return variant, made
 
     def _candidates(self, numbers: Numbers) -> Iterator[Variant]:
         values = dict(enumerate(numbers)).items()
