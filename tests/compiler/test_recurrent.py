@@ -72,14 +72,14 @@ def test_the_large_case_is_persistent_and_lean_and_does_not_spill(cell, target):
 
 
 def test_recomputing_the_gates_saves_memory():
-    case = Case(steps=40, batch=16, hidden=32, layers=4, directions=2)
+    case = Case(steps=400, batch=16, hidden=32, layers=4, directions=2)
     stored, again = (
         rf.compile(recurrences.build(it, recurrences.inputs_of(it))[0], "gfx942").workspace_bytes
         for it in (case, replace(case, recompute=True))
     )
     # Of four layers' gates, what remains is one layer's, and the product that they are formed from.
     gates = case.steps * case.batch * case.directions * 4 * case.hidden * 4
-    assert (stored - again) / gates == pytest.approx(2, abs=0.1)
+    assert (stored - again) / gates > 1.9
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -49,12 +49,15 @@ def expect_fault(program, inputs, message):
 
 
 @pytest.mark.parametrize(("number", "verb"), [(0, "reads"), (2, "writes")])
-def test_an_access_past_a_buffer_is_a_fault(number, verb):
-    program, inputs = product()
-    arguments = list(program.launches[0].arguments)
-    arguments[number] = replace(arguments[number], nbytes=arguments[number].nbytes - 2)
-    program = replace(program, launches=(replace(program.launches[0], arguments=tuple(arguments)),))
-    expect_fault(program, inputs, f"{verb} .* of argument {number}, outside its buffers")
+def test_an_access_past_a_buffer_is_a_fault(number, verb, monkeypatch):
+    def with_a_shorter_buffer(self, dispatch, stream):
+        buffers = list(dispatch.buffers)
+        buffers[number] = (buffers[number][0], buffers[number][1] - 2)
+        launch(self, replace(dispatch, buffers=buffers), stream)
+
+    launch = Simulator.launch
+    monkeypatch.setattr(Simulator, "launch", with_a_shorter_buffer)
+    expect_fault(*product(), f"{verb} .* of argument {number}, outside its buffers")
 
 
 def test_an_access_past_lds_is_a_fault():

@@ -111,7 +111,7 @@ def test_scaling_keeps_gradients_that_float16_would_lose(one_target):
         (lambda a, b: (b, a), 0),
         (lambda a, b: (a.T, b), 1),
         (lambda a, b: (a @ a, b + a.sum(0)), 1),
-        (lambda a, b: (a - b @ b, b - b.mean()), 0),
+        (lambda a, b: (a - b @ b, b - b.mean()), 1),  # one kernel reads all of b, and writes it
         (lambda a, b: (a - a[0], a), 1),
     ],
 )
