@@ -24,6 +24,7 @@ def test_random_convolution_with_open_sizes_matches_pytorch(target, number):
 
 
 @pytest.mark.parametrize("number", range(24))
+@pytest.mark.quick_one_in(3)
 def test_random_convolution_matches_pytorch(target, number):
     check_drawn(target, number)
 
@@ -36,6 +37,7 @@ def test_more_random_convolutions_match_pytorch(target, number):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("direction", convolutions.DIRECTIONS[:3])
+@pytest.mark.quick_one_in(2)
 def test_the_tolerance_catches_an_off_by_one(direction, dtype):
     """A window that starts one late, and a sum that stops one short, among thousands of terms."""
     case = Case(direction, dtype, batch=8, channels=256, filters=256, image=(16, 16))

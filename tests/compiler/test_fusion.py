@@ -42,6 +42,7 @@ def test_conv_bias_residual_relu_is_one_kernel_of_matrix_instructions(target):
 
 @pytest.mark.parametrize("target", sorted({*support.AMD_TARGETS, *support.OLDER_TARGETS}))
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.quick_one_in(5)
 def test_fused_block_is_right(target, dtype):
     arrays = random((2, 16, 7, 9), dtype), random((16, 16, 3, 3), dtype, 1), random((16,), dtype, 2)
     check(residual_block, *arrays, target=target, layout="nhwc")

@@ -54,6 +54,7 @@ def test_second_derivatives(one_target):
     check(with_gradients(function), *arrays, target=one_target, tolerance=1e-5)
 
 
+@pytest.mark.quick_one_in(3)
 def test_a_symbolic_batch_trains_at_every_size(target):
     g = rf.Graph()
     batch = rf.Dim("batch", max=7)

@@ -100,6 +100,7 @@ def run_ends(case, target, workgroups, is_open):
 @pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
 @pytest.mark.parametrize("is_open", [False, True], ids=["fixed", "open"])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick_one_in(3)
 def test_first_and_last_workgroups_match_pytorch(target, name, is_open):
     case = CASES[name]
     assert max(map(math.prod, case.shapes.values())) > 2**31

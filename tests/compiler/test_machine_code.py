@@ -34,6 +34,7 @@ def check_schedule(layer, target):
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
 @pytest.mark.parametrize("layer", main_loops.LAYERS, ids=str)
+@pytest.mark.quick_one_in(3)
 def test_main_loops_are_tight(layer, target):
     other = check_schedule(layer, target).other_per_product
     assert other < main_loops.LAYERS[layer][target] and (target != "gfx942" or other <= 2)

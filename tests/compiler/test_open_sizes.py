@@ -63,6 +63,7 @@ def convolution_and_gradients(**settings):
         ({"padding": 1, "groups": 16}, "nhwc"),
     ],
 )
+@pytest.mark.quick_one_in(5)
 def test_a_convolution_in_all_directions(target, settings, layout):
     weight = (48, 16 // settings.get("groups", 1), 3, 3)
     check(convolution_and_gradients(**settings), [(N, 16, H, W), weight], target, "float16", layout)
@@ -80,10 +81,12 @@ def test_open_channels_and_filters():
     check(convolution_and_gradients(stride=2), [(2, H, 7, 9), (W, H, 3, 2)], "gfx1100")
 
 
+@pytest.mark.quick_one_in(3)
 def test_a_product_with_every_size_open(target):
     check(lambda ops, a, b: ops.matmul(a, b), [(N, H, W), (N, W, H + 3)], target, "float16")
 
 
+@pytest.mark.quick_one_in(3)
 def test_norms_and_softmax(target):
     def function(ops, x):
         return ops.group_norm(x, 2), ops.softmax(x, 3), x.mean((0, 2)), x.flatten(1).amax(1)

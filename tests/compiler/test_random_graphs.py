@@ -5,6 +5,7 @@ from support import FAMILIES
 
 
 @pytest.mark.parametrize("number", range(6))
+@pytest.mark.quick_one_in(3)
 def test_a_random_graph_matches_the_reference(number, target):
     random_graphs.check(number * len(FAMILIES) + [*FAMILIES, target].index(target), target)
 

@@ -22,6 +22,7 @@ def check_drawn(target, number, **odds):
 
 
 @pytest.mark.parametrize("number", range(6))
+@pytest.mark.quick_one_in(5)
 def test_random_network_matches_pytorch(target, number):
     check_drawn(target, number)
 
@@ -83,6 +84,7 @@ def test_recomputing_the_gates_saves_memory():
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.quick_one_in(2)
 def test_one_program_serves_1_to_600_steps(one_target, strategy):
     case = Case(batch=2, hidden=8, directions=2)
     weights = recurrences.weights_of(case)

@@ -31,6 +31,7 @@ SMOKE += [(solver, "convint8", 1) for solver in SUPPORTED if solver not in TRANS
 
 
 @pytest.mark.parametrize(("solver", "command", "mask"), SMOKE)
+@pytest.mark.quick_one_in(5)
 def test_forced_tuned_and_verified(one_target, tmp_path, solver, command, mask):
     if (one_target, solver, command) == ("sm_90", "implicit_gemm", "conv"):
         pytest.skip("NVIDIA has no matrix instruction for true f32")
@@ -45,6 +46,7 @@ def test_forced_tuned_and_verified(one_target, tmp_path, solver, command, mask):
 
 @pytest.mark.parametrize("solver", [*TRANSFORMED, "implicit_gemm_fma", "naive"])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.quick_one_in(7)
 def test_other_shapes(target, solver, seed):
     masks = SUPPORTED[solver]
     direction = {1: "forward", 2: "backward_data", 4: "backward_weight"}[masks[seed % len(masks)]]

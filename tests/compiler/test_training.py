@@ -44,6 +44,7 @@ def model_of(graph, target):
         ("AdamW", {"lr": 0.02, "betas": (0.8, 0.99), "weight_decay": 0.1}),
     ],
 )
+@pytest.mark.quick_one_in(3)
 def test_steps_follow_pytorch(one_target, optimizer, settings):
     check_steps(one_target, optimizer, settings)
 

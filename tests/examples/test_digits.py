@@ -32,6 +32,7 @@ def test_the_first_20_steps_follow_pytorch(one_target):
         support.assert_close(model.run(batch)["loss"], loss, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_with_the_same_bits(tmp_path):
     def train(name, steps):
         files = ["--checkpoint", str(tmp_path / name), "--plot", str(tmp_path / "loss.png")]

@@ -7,6 +7,7 @@ import speech
 pytestmark = pytest.mark.filterwarnings("ignore:no GPU")
 
 
+@pytest.mark.slow
 def test_the_character_model_learns_and_writes(capsys):
     losses = characters.main(["--steps", "30", "--hidden", "32", "--length", "40"])
     assert np.mean(losses[-5:]) < 0.75 * losses[0]

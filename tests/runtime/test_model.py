@@ -166,6 +166,7 @@ def test_threads_share_a_model(one_target):
         list(threads.map(calls, range(6)))
 
 
+@pytest.mark.slow
 def test_10000_calls_leak_nothing(model):
     def calls(count):
         for number in range(count):
