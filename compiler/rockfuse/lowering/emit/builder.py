@@ -149,6 +149,24 @@ class Builder:
         self._outside_loops = around
         loop.carried = [Value.of(raw) for raw in op.results]
 
+    def repeat(
+        self,
+        start: Sequence[Value],
+        goes_on: Callable[..., Value],
+        step: Callable[..., Sequence[Value]],
+    ) -> list[Value]:
+        """A `while` loop. Both functions take the carried values, and the last ones are given."""
+        types = [value.raw.type for value in start]
+        op = scf.WhileOp(types, [value.raw for value in start])
+        around = self._outside_loops
+        self._outside_loops = min(around, len(self._emitted.maps) - 1)
+        with self._scope(test := op.before.blocks.append(*types)):
+            scf.condition(goes_on(*map(Value.of, test.arguments)).raw, list(test.arguments))
+        with self._scope(body := op.after.blocks.append(*types)):
+            scf.yield_([value.raw for value in step(*map(Value.of, body.arguments))])
+        self._outside_loops = around
+        return [Value.of(raw) for raw in op.results]
+
     @contextmanager
     def when(self, condition: Value | None) -> Iterator[None]:
         if condition is None:
