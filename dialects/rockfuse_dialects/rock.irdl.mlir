@@ -168,6 +168,18 @@ irdl.dialect @rock {
     irdl.attributes {"shift" = %shift, "tile" = %tile}
   }
 
+  // Greedy non-maximum suppression among the first candidates[b] of boxes[b, :], which are each a low
+  // and a high corner. A box is dropped if its intersection over union with an earlier one that was
+  // kept is above thresholds[b]. kept[b, :] has the positions of the first that are not, and then -1.
+  irdl.operation @suppress {
+    %boxes = irdl.base "!builtin.tensor"
+    %candidates = irdl.base "!builtin.tensor"
+    %thresholds = irdl.base "!builtin.tensor"
+    %kept = irdl.base "!builtin.tensor"
+    irdl.operands(boxes: %boxes, candidates: %candidates, thresholds: %thresholds)
+    irdl.results(kept: %kept)
+  }
+
   // The one elementwise function that upstream lacks.
   irdl.operation @erfinv {
     %any = irdl.any

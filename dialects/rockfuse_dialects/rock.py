@@ -31,7 +31,7 @@ SOURCES = ("rock.input", "rock.parameter", "rock.constant", "rock.alloc")
 SINKS = ("rock.output", "rock.update")
 # The ops that read rows which other tensors pick, and those that write where their data says.
 LOOKUPS = ("rock.gather", "rock.segment_reduce", "rock.search")
-SCATTERS = ("rock.scatter", "rock.histogram", "rock.distribute")
+SCATTERS = ("rock.scatter", "rock.histogram", "rock.distribute", "rock.suppress")
 # Their kernels store the result as it is, with no epilogue.
 SELF_STORING = (*SCATTERS, "rock.trellis")
 # A digit of the radix sort.

@@ -225,6 +225,16 @@ def _radix_pass(op: ir.OpView) -> None:
     _expect("the shape of the counts", shape_of(counts), expected)
 
 
+def _suppress(op: ir.OpView) -> None:
+    elements = [element_of(value) for value in (*op.operands, op.result)]
+    if elements != ["f32", "i32", "f32", "i32"] or len(shape_of(op.result)) != 2:
+        raise TypeError("it takes f32 boxes, i32 counts and f32 thresholds to a matrix of i32")
+    rows, (boxes, *for_each_row) = shape_of(op.result)[0], map(shape_of, op.operands)
+    _expect("the shape of the boxes", boxes, (rows, *boxes[1:2], 4))
+    for shape in for_each_row:
+        _expect("the shape of an operand", shape, (rows,))
+
+
 def _rnn(op: ir.OpView) -> None:
     rnn, directions = Rnn.of(op), len(attributes.get(op, "reverse"))
     if not rnn.sequences or not rnn.products or len(rnn.products) != len(rnn.weights):
@@ -301,6 +311,7 @@ _CHECKS: dict[str, Callable[[ir.OpView], None]] = {
     "rock.search": _search,
     "rock.histogram": _radix_pass,
     "rock.distribute": _radix_pass,
+    "rock.suppress": _suppress,
     "rock.trellis": _trellis,
     "rock.iota": _iota,
     "rock.size": _size,

@@ -529,3 +529,12 @@ func.func @main(%words: tensor<1x400xi64>) {
   %0 = "rock.histogram"(%words) {shift = 0, tile = 100} : (tensor<1x400xi64>) -> tensor<1x4x256xi32>
   return
 }
+
+// -----
+
+// expected-error: rock.suppress: it takes f32 boxes, i32 counts and f32 thresholds to a matrix of i32
+func.func @main(%boxes: tensor<2x9x4xf32>, %counts: tensor<2xi32>) {
+  %0 = "rock.suppress"(%boxes, %counts, %counts)
+    : (tensor<2x9x4xf32>, tensor<2xi32>, tensor<2xi32>) -> tensor<2x5xi32>
+  return
+}

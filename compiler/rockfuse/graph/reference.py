@@ -13,6 +13,7 @@ from rockfuse.graph import numpy_attention, pointwise
 from rockfuse.graph.graph import Graph
 from rockfuse.graph.nodes import Network, Node, Region, ancestors
 from rockfuse.graph.numpy_convolutions import convolve
+from rockfuse.graph.numpy_suppression import suppress
 from rockfuse.graph.numpy_views import apply_view, concrete
 from rockfuse.graph.ports import input_sizes, open_sizes_in, port_of, requirement_of
 from rockfuse_dialects.attention import in_slots
@@ -180,6 +181,8 @@ def _evaluate(
             totals = np.full(shape, pointwise.neutral(kind, node.dtype), values.dtype)
             _UFUNCS[kind].at(totals, (np.nonzero(inside)[0], rows[inside]), values[inside])
             return totals
+        case "suppress":
+            return suppress(operands[0], operands[1], operands[2], shape[1])
         case "sort":
             order = np.argsort(operands[0] >> settings["bits"].start, stable=True)
             return np.take_along_axis(operands[0], order, 1)

@@ -108,8 +108,8 @@ def _node(node: Node, operands: Sequence[ir.Value]) -> ir.Value:
             return operands[0][settings["number"]]
         case "iota" | "size" | "gather" | "product":
             return rock.create(f"rock.{node.kind}", operands[:2], node.shape, element, **settings)
-        case "scatter":
-            return rock.create("rock.scatter", operands, node.shape, element, **settings)
+        case "scatter" | "suppress":
+            return rock.create(f"rock.{node.kind}", operands, node.shape, element, **settings)
         case "sort":
             return sorting.sort(operands[0], settings["bits"])
         case "trellis":  # the copy puts a step's emissions side by side, ready to be loaded

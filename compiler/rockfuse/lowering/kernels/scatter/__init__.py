@@ -1,1 +1,1 @@
-"""Kernels whose data decides where they write: atomic scatters, and the passes of a radix sort."""
+"""Kernels whose data decides where they write: atomic scatters, radix sort and suppression."""

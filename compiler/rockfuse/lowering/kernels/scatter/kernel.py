@@ -6,13 +6,14 @@ from rockfuse.build.options import Options
 from rockfuse.hardware.chips import Chip
 from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.kernels.launch import Launch
-from rockfuse.lowering.kernels.scatter import atomic, radix
+from rockfuse.lowering.kernels.scatter import atomic, radix, suppression
 from rockfuse_dialects import rock
 
 _LAUNCHES = {
     "rock.scatter": atomic.launch,
     "rock.histogram": radix.launch_histogram,
     "rock.distribute": radix.launch_distribute,
+    "rock.suppress": suppression.launch,
 }
 
 
