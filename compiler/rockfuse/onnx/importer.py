@@ -20,6 +20,7 @@ from rockfuse.onnx import (
     attention,
     computed_sizes,
     control_flow,
+    detection,
     einsum,
     folding,
     fourier,
@@ -56,7 +57,7 @@ from rockfuse_runtime.dtypes import Array, DType
 
 CONVERTERS: dict[str, Converter] = {
     **(arithmetic.OPS | shapes.OPS | windows.OPS | resizing.OPS | recurrent.OPS | attention.OPS),
-    **(einsum.OPS | fourier.OPS | random.OPS | sampling.OPS | computed_sizes.OPS),
+    **(detection.OPS | einsum.OPS | fourier.OPS | random.OPS | sampling.OPS | computed_sizes.OPS),
 }
 # ONNX's reference ignores some attributes or opsets of these, or picks other pixels. On constants
 # they are converted too, so that an op means the same whether or not it is folded.

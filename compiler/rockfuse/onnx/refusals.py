@@ -11,7 +11,7 @@ CUT = (
     'compile its PyTorch source with torch.compile(backend="rockfuse")'
 )
 _ADVICE = {
-    "keep a mask or a TopK instead": "NonMaxSuppression Unique",
+    "keep a mask or a TopK instead": "Unique",
     "sequences are not supported, so have a Loop stack its results, or export by tracing": (
         "ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceErase "
         "SequenceInsert SequenceLength SequenceMap SplitToSequence"
