@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import networks
+from vision_networks import Detector, Interpolator
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Export:
     module: Callable[[], nn.Module]
     inputs: dict[str, tuple]
     calls: list[dict[str, int]]
+    # The values of `dynamo` that can export it.
+    exporters: tuple[bool, ...] = (False, True)
 
     def arrays(self, sizes):
         generator = torch.Generator().manual_seed(0)
@@ -114,6 +117,17 @@ EXPORTS = {
         lambda: networks.UNet(4, levels=3, groups=2),
         {"image": ("batch", 3, "height", "width")},
         calls("batch height width", (2, 16, 24), (1, 5, 3), (1, 23, 13), (2, 10, 41)),
+    ),
+    "detector": Export(
+        Detector,
+        {"image": ("batch", 3, "height", "width")},
+        calls("batch height width", (2, 32, 48), (1, 8, 8), (1, 64, 40), (3, 96, 128)),
+        exporters=(False,),
+    ),
+    "interpolator": Export(
+        Interpolator,
+        dict.fromkeys(["first", "second"], ("batch", 3, "height", "width")),
+        calls("batch height width", (2, 16, 24), (1, 2, 3), (1, 23, 13), (2, 36, 64)),
     ),
     "vocoder": Export(
         lambda: networks.Vocoder(16, mels=5, rates=(4, 2), kernels=(3, 7), dilations=(1, 3)),

@@ -13,7 +13,7 @@ QUICK = {"unet", "linear"}
 CASES = [
     pytest.param(name, dynamo, marks=[] if name in QUICK and not dynamo else pytest.mark.slow)
     for name in EXPORTS
-    for dynamo in (False, True)
+    for dynamo in EXPORTS[name].exporters
 ]
 
 
@@ -32,8 +32,7 @@ def test_one_import_serves_every_size(name, dynamo, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dynamo", [False, True])
-@pytest.mark.parametrize("name", EXPORTS)
+@pytest.mark.parametrize(("name", "dynamo"), CASES)
 def test_one_program_serves_every_size(name, dynamo, one_target, tmp_path):
     export = EXPORTS[name]
     path = export.write(tmp_path / "m.onnx", dynamo=dynamo)
