@@ -96,6 +96,9 @@ FUNCTIONS = {
     "gather": lambda x: x.gather(2, x.argmax(2, keepdim=True)),
     "embedding": lambda x: F.embedding((x[1] > 0).long(), x[0, :, :, 0], padding_idx=1),
     "products": lambda x: torch.einsum("abij,abkj->abik", x, x.tanh()),
+    "sorting": lambda x: x.topk(3, 2).values * x.sort(2).indices[:, :, :3],
+    "warping": lambda x: F.grid_sample(x, x[..., :2], align_corners=True),
+    "remainders": lambda x: x % 0.3 + torch.fmod(x * 9, x.flip(0)).tril(),
 }
 
 
@@ -115,14 +118,24 @@ def test_dropout_follows_the_seed_and_keeps_its_mask(place):
     assert_alike(torch.autograd.grad(y.sum(), x)[0], y)
 
 
+def test_normal_noise_follows_the_seed(place):
+    function, x = compiled(lambda x: x + torch.randn_like(x)), torch.ones(64, 64, device=place)
+    torch.manual_seed(1)
+    y = function(x)
+    torch.manual_seed(1)
+    assert torch.equal(y, function(x))
+    assert abs(y.mean() - 1) < 0.06 and abs(y.std() - 1) < 0.05
+
+
 def test_ops_that_we_lack_run_in_pytorch_with_one_warning(place):
     def function(x):
-        return torch.lgamma((x * 2)[:, ::2].abs() + 1).sort().values.double().cos().float().relu()
+        highest = torch.lgamma((x * 2)[:, ::2].abs() + 1).cummax(1).values
+        return highest.double().cos().float().relu()
 
     with warnings.catch_warnings(record=True, action="always") as caught:
         check(function, data((4, 6), place))
     (message,) = [str(it.message) for it in caught if "rockfuse leaves" in str(it.message)]
-    assert all(it in message for it in ("lgamma", "digamma", "sort", "float64"))
+    assert all(it in message for it in ("lgamma", "digamma", "cummax", "float64"))
     assert "relu" not in message
 
 

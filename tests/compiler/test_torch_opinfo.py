@@ -58,6 +58,13 @@ def grown(tensor):
     return values.requires_grad_(tensor.requires_grad)
 
 
+def has_open_order(op, sample):
+    """Unless it is told to be stable, PyTorch may put equal elements in any order."""
+    (x, *_), keywords = sample
+    sorts = op.name in ("sort", "argsort", "topk") and not keywords.get("stable")
+    return sorts and x.detach().unique().numel() < x.numel()
+
+
 def fault(op, dtype, place, seed=0, dynamic=False):
     """What is wrong, or None. What eager or PyTorch's tracing alone gets wrong is not ours.
 
@@ -85,6 +92,7 @@ def fault(op, dtype, place, seed=0, dynamic=False):
         return None
     is_random = any(word in op.name for word in RANDOM) or sample[1].get("dropout_p")
     values = not is_random and not op.has_nondeterministic_output and "empty" not in op.name
+    values = values and not any(has_open_order(op, sample) for sample, _, _ in calls)
 
     def difference(backend):
         try:

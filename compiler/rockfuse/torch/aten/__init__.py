@@ -19,6 +19,7 @@ from rockfuse.torch.aten import (
     factories,
     recurrent,
     resampling,
+    sampling,
     shapes,
     strided,
     windows,
@@ -27,7 +28,7 @@ from rockfuse.torch.aten.targets import is_view, name_of
 
 __all__ = ["apply", "has", "is_view", "name_of", "overloads"]
 
-_OPS = arithmetic.OPS | shapes.OPS | windows.OPS
+_OPS = arithmetic.OPS | sampling.OPS | shapes.OPS | windows.OPS
 # Those in the namespace `rockfuse`.
 _OWN = attention.OPS | ctc.OPS | recurrent.OPS
 _NAMES = {*_OPS, *factories.OPS, *resampling.OPS, *strided.OPS}

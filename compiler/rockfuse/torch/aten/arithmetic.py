@@ -9,6 +9,7 @@ from typing import Any
 import rockfuse as rf
 from rockfuse.graph.operation import axes_of
 from rockfuse.graph.ops.reductions import moments
+from rockfuse.graph.ops.remainders import remainder
 from rockfuse.graph.primitives import is_real, widen
 from rockfuse.graph.tensor import Tensor
 
@@ -16,7 +17,7 @@ _SAME = """abs acos add addmm all amax amin any argmax argmin asin atan atan2 bi
     bitwise_not bitwise_or bitwise_xor bmm cos cosh cumprod cumsum div eq erf erfinv exp expm1
     ge gelu gt hardsigmoid hardswish hardtanh isnan le leaky_relu log log10 log1p log2 lt maximum
     mean minimum mish mm mul ne neg pow prod reciprocal relu rsqrt sigmoid sign silu sin sinh
-    softplus sqrt sub sum tan tanh where"""
+    softplus sqrt sub sum tan tanh topk where"""
 
 
 def _logical(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -63,6 +64,9 @@ OPS: dict[str, Callable[..., Any]] = {
     "logical_xor": _logical(rf.bitwise_xor),
     "logical_not": _logical(rf.bitwise_not),
     "isinf": lambda x: ~(x.isfinite() | x.isnan()),
+    "fmod": partial(remainder, truncates=True),
+    "remainder": partial(remainder, truncates=False),
+    "sort": rf.sort,
     "clamp": _clamp,
     "elu": _elu,
     "max": partial(_extreme, True),

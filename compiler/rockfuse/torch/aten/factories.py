@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import rockfuse as rf
-from rockfuse.graph.ops.dropout import uniform
+from rockfuse.graph.ops.dropout import normal, uniform, uniform_in_type
 from rockfuse.graph.primitives import expand, iota, is_real
 from rockfuse.graph.tensor import Tensor
 
@@ -27,17 +27,12 @@ def _dropout(like: Tensor, x: Tensor, p: float, train: bool | None) -> tuple[Ten
     return rf.where(kept, x * (1 / (1 - p) if p < 1 else 0), 0), kept
 
 
-def _uniform(like: Tensor, *_: Any) -> Tensor:
-    """Cut to the result's precision, so that none rounds up to 1."""
-    steps = 2 ** {"float16": 11, "bfloat16": 8}.get(like.dtype.name, 24)
-    return (uniform(like) * steps).floor() / steps
-
-
 OPS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["empty", "empty_strided", "empty_permuted"], lambda like, *_: like),
     "new_empty_strided": lambda like, *_: like,
     **dict.fromkeys(["full", "full_like", "fill"], lambda like, _, value: _full(like, value)),
-    **dict.fromkeys(["rand", "rand_like"], _uniform),
+    **dict.fromkeys(["rand", "rand_like"], lambda like, *_: uniform_in_type(like)),
+    **dict.fromkeys(["randn", "randn_like"], lambda like, *_: normal(like)),
     "scalar_tensor": _full,
     "arange": _arange,
     "copy": lambda like, _, source, non_blocking=False: expand(source, like.shape),
