@@ -33,10 +33,10 @@ from rockfuse_runtime import Error, dtypes
 
 
 class Selection(NamedTuple):
-    """The first `count` of the int64 `rows` are each a [batch, class, box]. The rest are zeros."""
+    """The first `total` of the int64 `rows` are each a [batch, class, box]. The rest are zeros."""
 
     rows: Tensor
-    count: Tensor
+    total: Tensor
 
 
 @guarded
