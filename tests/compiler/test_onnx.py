@@ -42,10 +42,16 @@ def test_no_case_of_a_central_op_is_left_out():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", LIGHT, ids=lambda it: it.stem)
-def test_light_model_compiles(path):
-    program = rf.compile(rf.from_onnx(path), "gfx942")
-    assert program.launches
+def test_light_model_gives_its_stored_output(path, one_target):
+    """With the input and the tolerance of ONNX's own runner."""
+    program = rf.compile(rf.from_onnx(path), one_target)
     assert not any(it.resources.spilled_registers for it in program.kernels)
+    (port,) = program.inputs
+    count = np.prod(port.shape)
+    (actual,) = run(program, {port.name: np.arange(count).reshape(port.shape) / count}).values()
+    stored = onnx.load_tensor(path.with_name(f"{path.stem}_output_0.pb"))
+    rtol = 2e-3 if "densenet" in path.stem else 1e-3
+    np.testing.assert_allclose(actual, onnx.numpy_helper.to_array(stored), rtol, 1e-7, strict=True)
 
 
 def export(module, x, path, dynamo, open_axis=None, **options):
