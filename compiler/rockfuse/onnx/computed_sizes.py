@@ -93,7 +93,7 @@ def computed_slice(
 
 def _nonzero(n: Node) -> Tensor:
     """As in ONNX Runtime, a scalar counts as a vector."""
-    return rf.stack(rf.nonzero(n[0], as_tuple=True))
+    return rf.stack(list(rf.nonzero(n[0], as_tuple=True)))
 
 
 def _compress(n: Node) -> Tensor:

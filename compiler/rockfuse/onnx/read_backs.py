@@ -46,7 +46,7 @@ class ReadBacks:
                 limits = {"min": found.min, "multiple_of": found.multiple_of}
                 size = Dim(size.name, found.max, typical=found.typical, **limits)
             sizes.append(size)
-            self._made.append((key, *symbols_in([size])))
+            self._made.append((key, symbols_in([size])[0]))
         control.read_back(values, sizes)
         return list(sizes)
 

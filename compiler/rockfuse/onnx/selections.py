@@ -283,7 +283,7 @@ def _for_all(value: Value | None, selection: Selection) -> Value | None:
         return value
     total = product(selection.mask.shape)
     elements = [total if it == selection.count else it for it in value.array.flat]
-    return of_elements(np.array(elements, object).reshape(value.shape), value.dtype)
+    return of_elements(np.array(elements, object).reshape(value.array.shape), value.dtype)
 
 
 def _skipping(scatter: Node, selection: Selection) -> Node:
