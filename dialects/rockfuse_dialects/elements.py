@@ -22,6 +22,10 @@ ELEMENTS = {
     "tf32": Element("float", 4, "f32", "f32"),
     "f16": Element("float", 2, "f16", "f32"),
     "bf16": Element("float", 2, "bf16", "f32"),
+    **{
+        name: Element("float", 1, name, "f32")
+        for name in ("f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ")
+    },
     "i64": Element("signed", 8, "i64", "i64"),
     "i32": Element("signed", 4, "i32", "i32"),
     "i16": Element("signed", 2, "i16", "i32"),
@@ -36,6 +40,10 @@ def element_bytes(element: str) -> int:
 
 def is_float(element: str) -> bool:
     return ELEMENTS[element].kind == "float"
+
+
+def is_float8(element: str) -> bool:
+    return is_float(element) and element_bytes(element) == 1
 
 
 def is_unsigned(element: str) -> bool:

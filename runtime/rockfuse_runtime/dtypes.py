@@ -32,9 +32,13 @@ SPELLINGS: dict[DType, Spelling] = {
     np.dtype(np.int32): Spelling("i32", "I32", 0),
     np.dtype(np.int64): Spelling("i64", "I64", 0),
     np.dtype(np.bool_): Spelling("i1", "BOOL", 6),
-    np.dtype(np.uint8): Spelling("i8", "U8", 1),  # for inputs and outputs alone
+    np.dtype(np.uint8): Spelling("i8", "U8", 1),
+    np.dtype(ml_dtypes.float8_e4m3fn): Spelling("f8E4M3FN", "F8_E4M3", 10),
+    np.dtype(ml_dtypes.float8_e4m3fnuz): Spelling("f8E4M3FNUZ", "F8_E4M3FNUZ", 11),
+    np.dtype(ml_dtypes.float8_e5m2): Spelling("f8E5M2", "F8_E5M2", 12),
+    np.dtype(ml_dtypes.float8_e5m2fnuz): Spelling("f8E5M2FNUZ", "F8_E5M2FNUZ", 13),
 }
-FLOAT32, FLOAT16, BFLOAT16, INT8, INT32, INT64, BOOL, UINT8 = SPELLINGS
+FLOAT32, FLOAT16, BFLOAT16, INT8, INT32, INT64, BOOL, UINT8, *FLOAT8 = SPELLINGS
 BY_MLIR_NAME = {spelling.mlir: dtype for dtype, spelling in SPELLINGS.items() if dtype != UINT8}
 
 
@@ -56,4 +60,5 @@ def for_array(array: Array) -> DType:
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    """Of those that arithmetic takes: 8-bit floats are only stored and multiplied."""
+    return (dtype.kind == "f" and dtype.itemsize > 1) or dtype == BFLOAT16

@@ -20,6 +20,7 @@ from rockfuse.hardware.instructions import (
     wmma_gfx11,
     wmma_gfx12,
 )
+from rockfuse_dialects.elements import is_float8
 from rockfuse_runtime.errors import unknown
 
 KIB = 1024
@@ -94,10 +95,9 @@ class Chip:
     @cached_property
     def instructions(self) -> dict[str, Instruction]:
         """By precision: an operand type, with `ON_VECTOR_UNIT` added to avoid the matrix unit."""
-        vector = {
-            operand: self._on_vector_unit(operand) for operand in ("f32", "f16", "bf16", "i8")
-        }
         matrix = {one.operand: one for one in reversed(self.matrix_instructions)}
+        operands = ("f32", "f16", "bf16", "i8", *filter(is_float8, matrix))
+        vector = {operand: self._on_vector_unit(operand) for operand in operands}
         return vector | matrix | {key + ON_VECTOR_UNIT: one for key, one in vector.items()}
 
     def other_shapes(self, precision: str) -> list[Instruction]:
@@ -143,6 +143,8 @@ _MFMA_CDNA3 = (
     mfma("f16", 16, 16, 1024),
     mfma("bf16", 16, 16, 1024),
     mfma("i8", 16, 32, 2048),
+    mfma("f8E4M3FNUZ", 16, 32, 2048),
+    mfma("f8E5M2FNUZ", 16, 32, 2048),
     mfma("f16", 32, 8, 1024),
     mfma("bf16", 32, 8, 1024),
 )
@@ -151,16 +153,24 @@ _MFMA_CDNA4 = (
     mfma("f16", 16, 32, 2048),
     mfma("bf16", 16, 32, 2048),
     mfma("i8", 16, 64, 4096),
+    mfma("f8E4M3FN", 16, 32, 2048),
+    mfma("f8E5M2", 16, 32, 2048),
     mfma("f16", 32, 16, 2048),
     mfma("bf16", 32, 16, 2048),
 )
 _WMMA_RDNA3 = (wmma_gfx11("f16", 256), wmma_gfx11("bf16", 256), wmma_gfx11("i8", 256))
-_WMMA_RDNA4 = (wmma_gfx12("f16", 512), wmma_gfx12("bf16", 512), wmma_gfx12("i8", 1024))
+_WMMA_RDNA4 = (
+    wmma_gfx12("f16", 512),
+    wmma_gfx12("bf16", 512),
+    *(wmma_gfx12(operand, 1024) for operand in ("i8", "f8E4M3FN", "f8E5M2")),
+)
 _MMA_HOPPER = (
     wgmma("tf32", 8, 1024),
     wgmma("f16", 16, 2048),
     wgmma("bf16", 16, 2048),
     wgmma("i8", 32, 4096),
+    wgmma("f8E4M3FN", 32, 4096),
+    wgmma("f8E5M2", 32, 4096),
     mma_sync("f16", 1024),
     mma_sync("bf16", 1024),
 )

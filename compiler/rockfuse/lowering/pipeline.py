@@ -34,6 +34,7 @@ from rockfuse.lowering.passes.split_attention import split_attention
 from rockfuse.lowering.passes.split_k import split_k
 from rockfuse.lowering.passes.split_reductions import split_reductions
 from rockfuse.lowering.passes.split_statistics import split_statistics
+from rockfuse.lowering.passes.widen_float8 import widen_float8
 from rockfuse.lowering.verification import verify
 
 Pass = Callable[[ir.Operation], None]
@@ -46,7 +47,7 @@ def program_stages(choices: Mapping[Key, Choice]) -> Stages:
 
     return {
         "rock": [],
-        "arranged": [choose_layouts, apply_choices],
+        "arranged": [widen_float8, choose_layouts, apply_choices],
         "solved": [apply_solvers, expand_scatters, plan_recurrences, plan_attention, pack_weights],
         "split": [
             split_k,

@@ -28,6 +28,7 @@ from rockfuse.tiling.recurrence import RnnConfig, WeightPlacement
 from rockfuse_dialects import attributes, declarations, hints, verifier
 from rockfuse_dialects.attributes import element_of
 from rockfuse_dialects.declarations import Counts, Declarations, Declared, Pairs
+from rockfuse_dialects.elements import is_float8
 from rockfuse_dialects.hints import Count, Positive
 from rockfuse_dialects.sizes import Condition, Shape, Size
 from rockfuse_dialects.verifier import VerificationError
@@ -153,6 +154,8 @@ def _precision(op: ir.OpView, options: Options) -> None:
     """f16 may also be multiplied as bf16, which is FP16 ALT."""
     element = element_of(op.operands[0])
     if element not in options.chip.instructions:
+        if is_float8(element) and "precision" not in op.attributes:  # it has yet to be widened
+            return
         raise verifier.fault(op, f"{options.target} cannot multiply {element}")
     precision = attributes.get(op, "precision", element)
     wanted = (element, "bf16") if element == "f16" else (element,)

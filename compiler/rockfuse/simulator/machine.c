@@ -25,7 +25,7 @@ typedef float f32x16 __attribute__((vector_size(64)));
 
 /* Round to nearest, keep subnormals, and mask every exception. */
 enum { DEFAULT_MXCSR = 0x1f80 };
-enum Operand { F32, XF32, F16, BF16, I8 };
+enum Operand { F32, XF32, F16, BF16, I8, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ };
 enum State { RUNNING, AT_MATRIX, AT_EXCHANGE, AT_TRANSPOSE, AT_BARRIER, ASLEEP, DONE };
 enum Fault {
   NO_FAULT,
@@ -352,19 +352,31 @@ EXPORT float sim_exp2(float x) {
 
 /* Matrix instructions, side x side x depth */
 
+static float from_float8(u8 byte, enum Operand type) {
+  int digits = type <= E4M3_FNUZ ? 3 : 2, is_fnuz = type == E4M3_FNUZ || type == E5M2_FNUZ;
+  int exponent = (byte & 0x7f) >> digits, fraction = byte & ((1 << digits) - 1);
+  int bias = (digits == 3 ? 7 : 15) + is_fnuz;
+  float magnitude = (fraction + (exponent ? 1 << digits : 0)) *
+                    from_bits((127 + (exponent ? exponent : 1) - bias - digits) << 23);
+  if (is_fnuz ? byte == 0x80 : type == E4M3 ? (byte & 0x7f) == 0x7f : exponent == 31)
+    magnitude = from_bits(type == E5M2 && !fraction ? 0x7f800000 : 0x7fc00000);
+  return byte & 0x80 ? -magnitude : magnitude;
+}
+
 static float operand_at(const u8 *fragment, u32 i, enum Operand type, int flush) {
   switch (type) {
   case F32: return ((const float *)fragment)[i];
   case XF32: return from_bits(((const u32 *)fragment)[i] & 0xffffe000);
   case F16: return from_f16(((const u16 *)fragment)[i], flush);
   case BF16: return from_bf16(((const u16 *)fragment)[i], flush);
-  default: return ((const signed char *)fragment)[i]; /* 64 such products add up exactly in f32 */
+  case I8: return ((const signed char *)fragment)[i]; /* 64 such products add up exactly in f32 */
+  default: return from_float8(fragment[i], type);
   }
 }
 
 static void multiply(Lane *wave, u32 size, int flush) {
   Matrix m = wave->matrix;
-  u32 per_lane = m.fragment_bytes / (m.operand <= XF32 ? 4 : m.operand == I8 ? 1 : 2);
+  u32 per_lane = m.fragment_bytes / (m.operand <= XF32 ? 4 : m.operand >= I8 ? 1 : 2);
   int is_gfx11 = m.is_wmma && per_lane == m.depth; /* both half-waves hold all of k */
   float a[32][MAX_DEPTH];
   f32x16 b[2][MAX_DEPTH], d[2][32]; /* 16 columns at a time */

@@ -143,11 +143,11 @@ class Builder:
         self._outside_loops = min(around, len(self._emitted.maps) - 1)
         with self._scope(op.body):
             step = self.as_index(Value.of(op.induction_variable), most if count.high > 1 else 1)
-            loop = Loop(step, [Value.of(raw) for raw in op.inner_iter_args])
+            loop = Loop(step, _like(carried, op.inner_iter_args))
             yield loop
             scf.yield_([value.raw for value in loop.carried])
         self._outside_loops = around
-        loop.carried = [Value.of(raw) for raw in op.results]
+        loop.carried = _like(carried, op.results)
 
     def repeat(
         self,
@@ -297,3 +297,8 @@ class Builder:
             word = where(self.emit(atom.operand) >= number * per_word, literal, word)
         shifted = word.shift_right_unsigned(self.emit(atom.operand % per_word * bits, "i64"))
         return (shifted & ((1 << bits) - 1)).astype(integer_type(atom.low, atom.high)) + atom.low
+
+
+def _like(models: Sequence[Value], raws: Sequence[ir.Value]) -> list[Value]:
+    """A register's type does not tell an 8-bit float from a byte."""
+    return [Value(raw, model.element, model.width) for model, raw in zip(models, raws, strict=True)]

@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 from mlir import ir
 from mlir.dialects import arith, llvm, vector
 
 from rockfuse_dialects.attributes import scalar_type
-from rockfuse_dialects.elements import element_bytes, is_float, is_unsigned
+from rockfuse_dialects.elements import element_bytes, is_float, is_float8, is_unsigned
+from rockfuse_runtime.dtypes import BY_MLIR_NAME
 
 
 def type_of(element: str, width: int = 1) -> ir.Type:
@@ -19,7 +21,7 @@ def type_of(element: str, width: int = 1) -> ir.Type:
 
 @lru_cache(256)
 def _type_in(context: ir.Context, element: str, width: int) -> ir.Type:
-    scalar = scalar_type(element)
+    scalar = scalar_type("i8" if is_float8(element) else element)  # LLVM has no 8-bit floats
     return scalar if width == 1 else ir.VectorType.get([width], scalar)
 
 
@@ -90,6 +92,11 @@ class Value:
         """Converts by value. Narrowing an integer keeps its low bits."""
         if element == self.element:
             return self
+        if is_float8(self.element) or is_float8(element):
+            from rockfuse.lowering.emit import float8  # which is written with this class
+
+            wide = float8.widened(self) if is_float8(self.element) else self.astype("f32")
+            return float8.narrowed(wide, element) if is_float8(element) else wide.astype(element)
         source, sign = self.element, "ui" if unsigned or is_unsigned(self.element) else "si"
         wider = element_bytes(element) > element_bytes(source) or source == "i1"
         if is_float(source) and is_float(element):
@@ -107,6 +114,8 @@ class Value:
         if element == self.element:
             return self
         width = self.width * element_bytes(self.element) // element_bytes(element)
+        if type_of(element, width) == self.raw.type:
+            return Value(self.raw, element, width)
         raw = ir.Operation.create("llvm.bitcast", [type_of(element, width)], [self.raw]).result
         return Value(raw, element, width)
 
@@ -133,6 +142,8 @@ def apply(name: str, *operands: Value, element: str | None = None, **attributes:
 
 
 def constant(number: float, element: str, width: int = 1) -> Value:
+    if is_float8(element):
+        return constant(bits_of(number, element), "i8", width).bitcast(element)
     if is_float(element):
         attribute = ir.FloatAttr.get(type_of(element), float(number))
     else:
@@ -143,6 +154,11 @@ def constant(number: float, element: str, width: int = 1) -> Value:
         attribute = ir.DenseElementsAttr.get_splat(result, attribute)
     op = ir.Operation.create("arith.constant", [result], [], {"value": attribute})
     return Value(op.result, element, width)
+
+
+def bits_of(number: float, element: str) -> int:
+    """Of an 8-bit float."""
+    return int(np.array(number, np.float32).astype(BY_MLIR_NAME[element]).view(np.uint8))
 
 
 def where(condition: Value, chosen: Value | float, otherwise: Value | float) -> Value:

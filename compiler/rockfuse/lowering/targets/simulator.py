@@ -16,7 +16,7 @@ from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse.lowering.emit.intrinsics.amd import ALL_LOADS_DONE
 from rockfuse.lowering.emit.memory import GLOBAL, LDS, advance, load, pointer_type, store
 from rockfuse.lowering.emit.values import Value, type_of
-from rockfuse.lowering.rewriting import before, find_all, ops_named, replace, top_level
+from rockfuse.lowering.rewriting import before, find_all, ops_named, options_of, replace, top_level
 from rockfuse.simulator import abi
 from rockfuse_dialects import attributes
 from rockfuse_dialects.elements import element_bytes
@@ -46,14 +46,19 @@ _EXCHANGES = {
     "llvm.amdgcn.readfirstlane": ("first_lane", (0,)),
 }
 _TRANSPOSING = ("rocdl.ds.read.tr16.b64", "rocdl.global.load.tr.b128")
-_MATRIX = re.compile(r"rocdl\.(mfma|wmma)\.[fi]32\.(16|32)x\2x(\d+)\.?(xf32|f32|f16|bf16|iu?8)")
+_MATRIX = re.compile(
+    r"rocdl\.(mfma|wmma)\.[fi]32\.(16|32)x\2x(\d+)\.?(xf32|f32|f16|bf16|iu?8|fp8|bf8)"
+)
+# What fp8 and bf8 mean, by AMD's manuals: the FNUZ forms on gfx942, and OCP's on later chips.
+_FLOAT8, _FNUZ_CHIP = {"fp8": "f8E4M3FN", "bf8": "f8E5M2"}, "gfx942"
+_FNUZ = {"fp8": "f8E4M3FNUZ", "bf8": "f8E5M2FNUZ"}
 
 
 def simulate(module: ir.Operation) -> None:
     (container,) = ops_named(top_level(module), "gpu.module")
     block = top_level(container)
     (kernel,) = ops_named(block, "llvm.func")
-    rewriter = _Rewriter(block)
+    rewriter = _Rewriter(block, options_of(module).target)
     for op in find_all(
         kernel.operation, lambda name: name in _REWRITTEN or name.startswith("rocdl.")
     ):
@@ -71,8 +76,9 @@ def simulate(module: ir.Operation) -> None:
 
 
 class _Rewriter:
-    def __init__(self, block: ir.Block) -> None:
+    def __init__(self, block: ir.Block, target: str) -> None:
         self._block = block
+        self._operand_types = {"iu8": "i8", **(_FNUZ if target == _FNUZ_CHIP else _FLOAT8)}
         self._declared: set[str] = set()
         self._sites = 0
 
@@ -151,7 +157,7 @@ class _Rewriter:
         places = [_advance(slot, number * abi.FRAGMENT_BYTES) for number in range(3)]
         for value, place in zip((a, b, c), places, strict=True):
             store(value, place)
-        kind = abi.OPERAND_TYPES.index(operand.replace("iu8", "i8"))
+        kind = abi.OPERAND_TYPES.index(self._operand_types.get(operand, operand))
         model = "matrix32" if side == "32" else "matrix"
         self._call(model, None, self._site(), family == "wmma", kind, int(k), _nbytes(a))
         return load(places[2], c.element, c.width).raw

@@ -14,7 +14,7 @@ from rockfuse.lowering.emit.intrinsics.portable import Intrinsics, address, anch
 from rockfuse.lowering.emit.memory import Buffer, advance, pointer_type
 from rockfuse.lowering.emit.values import Value, concat, constant, intrinsic, type_of, where
 from rockfuse_dialects import index
-from rockfuse_dialects.elements import element_bytes
+from rockfuse_dialects.elements import element_bytes, is_float8
 from rockfuse_dialects.expressions import constant_part
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.sizes import lowest
@@ -195,6 +195,8 @@ class AmdIntrinsics(Intrinsics):
 
     def multiply(self, instruction: Instruction, a: Value, b: Value, accumulator: Value) -> Value:
         """b goes in as the first operand, which makes a lane's results run along n."""
+        if instruction.is_matrix and is_float8(instruction.operand):
+            return _multiply_float8(instruction, b, a, accumulator)
         operands = (instruction.n, instruction.m, instruction.k, b.raw, a.raw, accumulator.raw)
         match instruction.family:
             case "mfma":
@@ -228,6 +230,22 @@ class AmdIntrinsics(Intrinsics):
             return intrinsic("llvm.amdgcn.ds.swizzle", word, word, like(mask << 10 | 0x1F))
         thread = Value.of(rocdl.ThreadIdXOp(type_of("i32")).result)
         return intrinsic("llvm.amdgcn.ds.bpermute", word, (thread ^ mask) << 2, word)
+
+
+def _multiply_float8(instruction: Instruction, a: Value, b: Value, accumulator: Value) -> Value:
+    """The chip decides whether fp8 and bf8 are the OCP or the FNUZ forms."""
+    kind = "fp8" if "E4M3" in instruction.operand else "bf8"
+    name = f"rocdl.{instruction.family}.f32.{instruction.m}x{instruction.n}x{instruction.k}.{kind}"
+    if instruction.family == "mfma":
+        no_broadcast = [constant(0, "i32")] * 3
+        name, operands = (
+            f"{name}.{kind}",
+            [a.bitcast("i64"), b.bitcast("i64"), accumulator, *no_broadcast],
+        )
+    else:
+        name, operands = f"{name}_{kind}", [a.bitcast("i32"), b.bitcast("i32"), accumulator]
+    op = ir.Operation.create(name, [accumulator.raw.type], [operand.raw for operand in operands])
+    return Value(op.result, accumulator.element, accumulator.width)
 
 
 def _landed(read: Value) -> Value:

@@ -30,6 +30,7 @@ from rockfuse_dialects.index import Index
 _LINE_BYTES = 128
 _SWIZZLE = Swizzle(_LINE_BYTES, key=(0, 1, 2))
 _NARROWEST_COPY_BYTES = 4
+_PTX_TYPES = {"i8": "s8", "f8E4M3FN": "e4m3", "f8E5M2": "e5m2"}
 # Columns of one row that a pass of the epilogue takes.
 _EPILOGUE_COLUMNS = 16
 # A shorter run is not worth the shuffles that make it.
@@ -235,7 +236,7 @@ class _Warpgroup:
 
     def multiply(self, stage: Index, structs: Sequence[Value]) -> list[Value]:
         one, types = self._instruction, nvvm.WGMMATypes
-        operand = types["s8" if one.operand == "i8" else one.operand]
+        operand = types[_PTX_TYPES.get(one.operand, one.operand)]
         shape = f"#nvvm.shape<m = {one.m}, n = {self._columns}, k = {one.k}>"
         settings = {
             "shape": ir.Attribute.parse(shape),
