@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 
 from mlir import ir
 
+from rockfuse.lowering.analysis import widening
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import shape_of, typical_bytes
 from rockfuse_dialects.sizes import is_open, typical_volume, volume
@@ -135,6 +136,7 @@ class _Fusion:
             for op in block
             if rock.name_of(op) in ("rock.gemm", "rock.rnn", *_ALSO_COMPUTING, *rock.SINKS)
             for operand in op.operands
+            if not _is_widened_as_read(op, operand)
         }
         # An attention evaluates its mask and its rows' numbers as it reads them.
         for op in (op for op in block if rock.name_of(op) == "rock.attention"):
@@ -251,6 +253,12 @@ class _Fusion:
             # A widening cast is cheaper to repeat than to store, so its readers read its operand.
             widens = group and rock.producer(value) == "arith.extf"
             demand = demands[self._operands[value][0][0] if widens else value]
+            # So is a whole dequantization, which keeps tensors in 8 bits between kernels.
+            narrower = widening.narrower(value) if group and value not in self._must_store else None
+            if narrower is not None:
+                own, demand = demands.pop(value, _Demand()), demands[narrower]
+                readers += own.readers
+                demand.repeated_to = max(demand.repeated_to, own.repeated_to)
             demand.readers = min(demand.readers + readers, _MAX_COUNTED_READERS)
 
             for base, view in self._operands[value]:
@@ -328,6 +336,12 @@ class _Fusion:
         if not buffers and not impossible and volume(shape_of(value)) == 1:
             return _Rematerialization()  # arithmetic on sizes, which a thread does once
         return _Rematerialization(frozenset(buffers), frozenset(ops), impossible)
+
+
+def _is_widened_as_read(op: ir.OpView, operand: ir.Value) -> bool:
+    """Weights that are stored in 8 bits become a GEMM's prologue."""
+    is_gemm = rock.name_of(op) == "rock.gemm"
+    return is_gemm and widening.stored_bytes(rock.split_view(operand)[0]) is not None
 
 
 def _too_dear_to_repeat(value: ir.Value, again: _Rematerialization, elements: int) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 from mlir import ir
 from mlir.dialects import arith
 
@@ -60,6 +61,8 @@ def elementwise(function: str, *operands: ir.Value) -> ir.Value:
         return elementwise("mul", elementwise("add", centred, number(1)), number(0.5))
     if function == "ordinal":
         return _ordinal(x)
+    if function == "nearest":
+        return _nearest(x)
     if function == "neg" and category:
         return elementwise("sub", number(0), x)
     if function in _PREDICATES:
@@ -83,8 +86,18 @@ def _ordinal(x: ir.Value) -> ir.Value:
     return elementwise("where", elementwise("ne", x, x), top, ordered)
 
 
+def _nearest(x: ir.Value) -> ir.Value:
+    """A sum rounds it into the low bits. Conversions run at a fraction of a sum's rate."""
+    shape, anchor = shape_of(x), np.float32(1.5 * 2**23)
+    shifted = elementwise("add", x, rock.splat(float(anchor), shape, "f32"))
+    bits = rock.create("arith.bitcast", [shifted], shape, "i32")
+    return elementwise("sub", bits, rock.splat(int(anchor.view(np.int32)), shape, "i32"))
+
+
 def convert(x: ir.Value, element: str, rounds: bool, unsigned: bool) -> ir.Value:
     source, shape = element_of(x), shape_of(x)
+    if element == source:  # int8 and uint8
+        return x
     if element == "i1":
         return elementwise("ne", x, rock.splat(0, shape, source))
     if rounds and not is_float(source) and element in ("f16", "bf16"):

@@ -5,13 +5,14 @@ from __future__ import annotations
 from mlir import ir
 
 from rockfuse.hardware.memory import ACCESS_BYTES
+from rockfuse.lowering.analysis import widening
 from rockfuse.lowering.analysis.contiguity import contiguity
 from rockfuse.lowering.rewriting import before, canonicalize, main_of, ops_named, replace
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.sizes import is_open, volume
-from rockfuse_dialects.transforms import Broadcast, Embed
+from rockfuse_dialects.transforms import Broadcast, Embed, Pad
 
 # A view that shows a constant more often than this, as a convolution of it does, stays a view.
 _MAX_GROWTH = 8
@@ -25,7 +26,7 @@ def pack_weights(module: ir.Operation) -> None:
         with before(op):
             if rock.name_of(op) == "rock.gemm":
                 for number, operand in enumerate(op.operands):
-                    if not _loads_whole_vectors_along_k(operand):
+                    if _is_widened(operand) or not _loads_whole_vectors_along_k(operand):
                         op.operands[number] = _packed(operand) or operand
             elif not rock.is_output(op.result) and (packed := _packed(op.operands[0])):
                 replace(op, packed)
@@ -38,8 +39,27 @@ def _loads_whole_vectors_along_k(operand: ir.Value) -> bool:
     return access.k_contiguous and load_bytes >= ACCESS_BYTES
 
 
+def _is_widened(value: ir.Value) -> bool:
+    base, view = rock.split_view(value)
+    source = widening.stored_bytes(base)
+    has_fill = any(isinstance(link, Pad) and link.fill for link in view.chain)
+    return source is not None and rock.producer(source) == "rock.constant" and not has_fill
+
+
+def _widened_last(value: ir.Value) -> ir.Value:
+    """The view moves below the dequantization, where it packs the bytes."""
+    base, view = rock.split_view(value)
+    narrower, operands = widening.narrower(base), []
+    for operand in base.owner.operands:
+        seen = rock.transform(operand, *view.chain)
+        operands.append(_packed(seen) or seen if rock.split_view(operand)[0] == narrower else seen)
+    return rock.like(base.owner, operands, value.type)
+
+
 def _packed(value: ir.Value) -> ir.Value | None:
     base, view = rock.split_view(value)
+    if _is_widened(value) and not is_open(*view.sizes):
+        return _widened_last(value)
     if rock.producer(base) != "rock.constant" or "values" in base.owner.attributes:
         return None
     if is_open(*view.sizes):
