@@ -137,6 +137,7 @@ from rockfuse.graph.ops.products import (
     outer,
     tensordot,
 )
+from rockfuse.graph.ops.quantization import dequantize, quantize
 from rockfuse.graph.ops.recurrent import gru, lstm, rnn
 from rockfuse.graph.ops.reductions import (
     all,
@@ -276,6 +277,7 @@ __all__ = [
     "ctc_loss",
     "cumprod",
     "cumsum",
+    "dequantize",
     "detach",
     "dist",
     "div",
@@ -365,6 +367,7 @@ __all__ = [
     "pow",
     "prelu",
     "prod",
+    "quantize",
     "reciprocal",
     "reference",
     "relu",

@@ -17,6 +17,7 @@ from support import TORCH
 OPS = [name for name in rf.__all__ if name in rf.Tensor.ops]
 # Recurrent layers follow torch.nn's modules, and the rest are not in PyTorch.
 OWN = {"lstm", "gru", "rnn", "cast", "conv_backward_data", "conv_backward_weight"}
+OWN |= {"quantize", "dequantize"}
 # Parameters of PyTorch's that no op has under that name.
 ALIASED, REFUSED = {"out", "size", "input"}, {"out_dtype"}
 # The names of `out`, where an op has two results.

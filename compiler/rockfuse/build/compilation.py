@@ -23,7 +23,7 @@ from rockfuse.hardware.chips import CHIPS
 from rockfuse_dialects.sizes import ShapeError
 from rockfuse_dialects.transforms import View
 from rockfuse_runtime import Error, Program
-from rockfuse_runtime.dtypes import Array
+from rockfuse_runtime.dtypes import INT8, UINT8, Array
 
 
 @dataclass(frozen=True)
@@ -121,6 +121,7 @@ def _pack(packing: Packing, weights: Mapping[str, Array]) -> Array:
     if packing.source not in weights:
         raise Error(f"there is no data for the constant {packing.source!r}")
     data = weights[packing.source]
+    data = data.view(INT8) if data.dtype == UINT8 else data  # MLIR's integers have no sign
     try:
         view = View(data.shape, packing.chain)
         fits = (view.shape, data.dtype) == (packing.shape, packing.dtype)

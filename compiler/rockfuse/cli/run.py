@@ -22,6 +22,9 @@ from rockfuse_runtime import Error, Model, binding, dtypes, files, loader
 from rockfuse_runtime.alternatives import Situation
 from rockfuse_runtime.dtypes import Array
 
+# A tie that rounds the other way is a whole step, and spreads through the later layers.
+_QUANTIZED_LIMIT = 5e-2
+
 
 def command(
     model: Annotated[str, typer.Argument(help="A program, or a model to compile first.")],
@@ -97,13 +100,12 @@ def _read_input(argument: str) -> tuple[str, Array]:
 
 
 def _save(results: dict[str, Array], path: Path) -> None:
-    """Unlike numpy.savez, this takes any name. bfloat16 is widened, so that NumPy can read it."""
+    """Unlike numpy.savez, this takes any name. Floats that NumPy lacks are widened."""
     with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in results.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(
-                    member, array.astype(np.float32) if array.dtype == dtypes.BFLOAT16 else array
-                )
+                is_foreign = array.dtype in (dtypes.BFLOAT16, *dtypes.FLOAT8)
+                np.save(member, array.astype(np.float32) if is_foreign else array)
 
 
 def _print_times(model: Model, arrays: dict[str, Array]) -> None:
@@ -126,6 +128,8 @@ def _print_times(model: Model, arrays: dict[str, Array]) -> None:
 
 def _verify(graph: Graph, arrays: dict[str, Array], results: dict[str, Array], tf32: bool) -> bool:
     limit = accuracy.tolerance((node.dtype for node in graph.nodes), allow_tf32=tf32)
+    if any(node.kind == "quantize" for node in graph.nodes):
+        limit = max(limit, _QUANTIZED_LIMIT)
     errors = {
         name: accuracy.relative_error(results[name], expected)
         for name, expected in reference(graph, arrays).items()

@@ -117,17 +117,22 @@ class Graph:
         order = _terminal_layout(node.shape, layout)
         self._scope.conditions.add_shape(node.shape)
         self._inputs[name] = Terminal(name, len(self.nodes), order)
+        return self._add_widened(node)
+
+    def _add_widened(self, node: Node) -> Tensor:
+        """uint8 stays so in memory, and is given as int32."""
+        added, settings = self.add(node), {"rounds": False, "unsigned": True}
         if node.dtype != dtypes.UINT8:
-            return self.add(node)
-        settings = {"rounds": False, "unsigned": True}
-        return self.add(
-            Node("convert", (self.add(node).position,), node.shape, dtypes.INT32, settings)
-        )
+            return added
+        return self.add(Node("convert", (added.position,), node.shape, dtypes.INT32, settings))
 
     def constant(self, array: Any, dtype: Any = None) -> Tensor:
         """A copy of `array` that is compiled into the program. float64 becomes float32."""
+        is_unsigned = dtype is None and getattr(array, "dtype", None) == dtypes.UINT8
         data = as_weights(array, dtype)
-        return self.add(Node("constant", (), data.shape, data.dtype, {"name": self._keep(data)}))
+        data = data.astype(dtypes.UINT8) if is_unsigned else data
+        node = Node("constant", (), data.shape, data.dtype, {"name": self.keep(data)})
+        return self._add_widened(node)
 
     def parameter(self, name: str, array: Any, dtype: Any = None) -> Tensor:
         """State that starts as `array`, and stays on the device from call to call."""
@@ -140,7 +145,7 @@ class Graph:
         # Convolutions read filters, and write their gradients, with the channels last.
         order = (0, *range(2, data.ndim), 1) if data.ndim > 2 else range(data.ndim)
         self._parameters[name] = Terminal(name, len(self.nodes), Layout(tuple(order)))
-        settings = {"name": name, "start": self._keep(data)}
+        settings = {"name": name, "start": self.keep(data)}
         return self.add(Node("parameter", (), data.shape, data.dtype, settings))
 
     def update(self, parameter: Tensor, value: Tensor) -> None:
@@ -177,8 +182,10 @@ class Graph:
             raise Error(f"{parameter!r:.60} is no parameter of this graph: use graph.parameter")
         return self._parameters[parameter.node.settings["name"]]
 
-    def _keep(self, data: Array) -> str:
-        name = f"c{len(self.weights)}"
+    def keep(self, data: Array) -> str:
+        """The name under which `weights` now has the data."""
+        names = (f"c{number}" for number in count(len(self.weights)))
+        name = next(name for name in names if name not in self.weights)
         self.weights[name] = data
         return name
 

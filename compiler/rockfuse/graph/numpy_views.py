@@ -36,7 +36,7 @@ def _apply(array: Array, transform: t.Transform, upper: Shape, sizes: Mapping[st
         case t.Slice(axis, start):
             return array[_along(axis, resolve(start, sizes), shape[axis])]
         case t.Pad(axis, before, _, fill):
-            padded = np.full(shape, fill, array.dtype)
+            padded = np.full(shape, np.array(fill).astype(array.dtype))
             padded[_along(axis, resolve(before, sizes), array.shape[axis])] = array
             return padded
         case t.Extend(axis, before, after, slope):

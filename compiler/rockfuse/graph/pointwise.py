@@ -76,6 +76,8 @@ FUNCTIONS = {
     "erfinv": Function(np.vectorize(_erfinv, otypes=[float]), "real"),
     "normal_cdf": Function(np.vectorize(_normal_cdf, otypes=[float]), "real"),
     "ordinal": Function(_ordinal, "real"),
+    # The nearest int32 of a float32 whose magnitude is under 2**22.
+    "nearest": Function(np.rint, "real"),
     "quotient": Function(lambda a, b: (a - np.fmod(a, b)) // b, "bits"),
     "shift_left": Function(np.left_shift, "bits"),
     "shift_right": Function(np.right_shift, "bits"),
@@ -98,6 +100,6 @@ def neutral(combine: str, dtype: np.dtype[Any]) -> float:
         return int(combine == "prod")
     if dtype.kind == "b":
         return int(combine == "min")
-    if dtype.kind == "i":
+    if dtype.kind in "iu":
         return np.iinfo(dtype).max if combine == "min" else np.iinfo(dtype).min
     return math.inf if combine == "min" else -math.inf

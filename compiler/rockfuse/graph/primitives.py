@@ -40,6 +40,11 @@ from rockfuse_runtime.soundness import MAX_ELEMENTS
 Operand = Tensor | float | Expression
 P = ParamSpec("P")
 
+# Kernels move, convert and multiply these. For any other work they are widened first.
+_STORAGE_TYPES = (dtypes.UINT8, *dtypes.FLOAT8)
+_TAKE_ANY_BYTES = (
+    "view concat gather convert detach gemm conv conv_bwd_data conv_bwd_weight".split()
+)
 _LOW_WORD = 0xFFFFFFFF
 # Those of a float32 that no 16-bit float uses.
 _SPARE_BITS = 0xFFF
@@ -50,6 +55,9 @@ FEW_ROWS, MAX_SORTED_TERMS, MAX_SORTED_ROWS = 32, 2**31 - 1, 2**32 - 1
 def emit(
     kind: str, operands: Sequence[Tensor], shape: Shape, dtype: DType, /, **settings: Any
 ) -> Tensor:
+    for operand in operands if kind not in _TAKE_ANY_BYTES else ():
+        if operand.dtype in _STORAGE_TYPES:
+            raise Error(f"it takes no {operand.dtype}: convert that with .to(dtype), or dequantize")
     positions = tuple(operand.position for operand in operands)
     return operands[0].graph.add(Node(kind, positions, shape, dtype, settings, current_label.get()))
 
@@ -133,13 +141,14 @@ def convert(x: Tensor, dtype: DType, *, rounds: bool = False) -> Tensor:
     """Unless it `rounds`, a kernel may keep more precision than the narrower float type has."""
     if tensor("the input", x).dtype == dtype:
         return x
-    return emit("convert", [x], x.shape, computable(dtype), rounds=rounds)
-
-
-def computable(dtype: DType) -> DType:
-    if dtype == dtypes.UINT8:
-        raise Error("uint8 is for inputs alone: compute in int32")
-    return dtype
+    if dtype in dtypes.FLOAT8:
+        return emit("convert", [widen(x)], x.shape, dtype, rounds=True)
+    if x.dtype in dtypes.FLOAT8 and dtype != dtypes.FLOAT32:
+        return convert(widen(x), dtype, rounds=rounds)
+    if dtype == dtypes.UINT8 and is_real(x):
+        x = convert(x, dtypes.INT32)
+    sign = {"unsigned": True} if x.dtype == dtypes.UINT8 else {}
+    return emit("convert", [x], x.shape, dtype, rounds=rounds, **sign)
 
 
 def widen(x: Tensor) -> Tensor:
@@ -175,6 +184,8 @@ def elementwise(name: str, *operands: Operand) -> Tensor:
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     conditions, values = operands[: function.conditions], operands[function.conditions :]
     dtype = result_type(*values)
+    if name != "where" and (narrow := [it for it in tensors if it.dtype in dtypes.FLOAT8]):
+        raise Error(f"it takes no {narrow[0].dtype}: convert that with .to(dtype), or dequantize")
     if function.domain == "real" and not dtypes.is_float(dtype):
         dtype = dtypes.FLOAT32
     if function.domain == "bits" and dtypes.is_float(dtype):
@@ -188,6 +199,8 @@ def elementwise(name: str, *operands: Operand) -> Tensor:
         isinstance(number, Expression) or as_element(number, dtype) != number for number in numbers
     )
     working = dtypes.FLOAT32 if inexact and not function.compares else dtype
+    if dtype in _STORAGE_TYPES:
+        working = dtypes.INT32 if dtype == dtypes.UINT8 else dtypes.FLOAT32
     shape = broadcast_shapes(*(operand.shape for operand in tensors))
 
     def prepare(operand: Operand, wanted: DType) -> Tensor:
@@ -209,6 +222,8 @@ def reduce(x: Tensor, kind: str, axes: Sequence[int], *, pooling: Geometry | Non
     """
     if not axes:
         return x
+    if x.dtype == dtypes.UINT8:
+        return convert(reduce(convert(x, dtypes.INT32), kind, axes, pooling=pooling), x.dtype)
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     moved = view(x, transforms.Permute((*kept, *axes)))
     settings = {"combine": kind, "axes": len(axes), "pooling": pooling}
@@ -327,6 +342,8 @@ def product_type(first: Tensor, second: Tensor) -> DType:
         raise Error(
             f"the operands are {first.dtype} and {second.dtype}; give them one type with .to(dtype)"
         )
+    if first.dtype in dtypes.FLOAT8:
+        return dtypes.FLOAT32
     if first.dtype != dtypes.INT8 and not dtypes.is_float(first.dtype):
         raise Error(f"needs float32, float16, bfloat16 or int8 operands, not {first.dtype}")
     return dtypes.INT32 if first.dtype == dtypes.INT8 else first.dtype
@@ -368,8 +385,12 @@ def result_type(*operands: Operand) -> DType:
 def _promote(first: DType, second: DType) -> DType:
     if {first, second} == {dtypes.FLOAT16, dtypes.BFLOAT16}:
         return dtypes.FLOAT32
+    if {first, second} == {dtypes.INT8, dtypes.UINT8}:
+        return dtypes.INT32
+    if first != second and {first, second} <= {*dtypes.FLOAT8}:
+        return dtypes.FLOAT32
     return max(first, second, key=lambda dtype: (_category(dtype), dtype.itemsize))
 
 
 def _category(dtype: DType) -> int:
-    return 2 if dtypes.is_float(dtype) else int(dtype != dtypes.BOOL)
+    return 2 if dtypes.is_float(dtype) or dtype in dtypes.FLOAT8 else int(dtype != dtypes.BOOL)

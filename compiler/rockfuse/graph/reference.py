@@ -7,6 +7,7 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from rockfuse.graph import numpy_attention, pointwise
@@ -140,7 +141,7 @@ def _checked(conditions: Sequence[Condition], sizes: Mapping[str, int]) -> list[
 
 
 def working_type(dtype: DType) -> DType:
-    return np.dtype(np.float64) if dtypes.is_float(dtype) else dtype
+    return np.dtype(np.float64) if dtypes.is_float(dtype) or dtype in dtypes.FLOAT8 else dtype
 
 
 def evaluate(
@@ -197,6 +198,8 @@ def _evaluate(
             return np.concatenate(operands, settings["axis"])
         case "convert":
             return operands[0].astype(node.dtype) if settings["rounds"] else operands[0]
+        case "quantize":
+            return _quantized(node, *operands)
         case "elementwise":
             return pointwise.FUNCTIONS[settings["function"]].evaluate(*operands)
         case "reduce":
@@ -213,6 +216,15 @@ def _evaluate(
     before, after = concrete(geometry.pads_before, sizes), concrete(geometry.pads_after, sizes)
     geometry = replace(geometry, pads_before=before, pads_after=after)
     return convolve(node.kind, geometry, shape, first, second)
+
+
+def _quantized(node: Node, x: Array, scale: Array, zero: Array) -> Array:
+    """The quotient is rounded to float32, as ONNX has it."""
+    ratios = x.astype(np.float32) / scale.astype(np.float32)
+    if node.dtype == dtypes.INT8:
+        return np.clip(np.rint(ratios) + zero, -128, 127)
+    largest = float(ml_dtypes.finfo(node.dtype).max) if node.settings["saturates"] else np.inf
+    return np.clip(ratios + zero.astype(np.float32), -largest, largest).astype(node.dtype)
 
 
 def _bin_sums(x: Array, axis_and_count: tuple[int, int]) -> Array:

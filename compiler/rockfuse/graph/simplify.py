@@ -2,7 +2,7 @@
 
 A batch norm's statistics fold to one scale and one shift here. Empty tensors disappear, and so do
 repeated and unused nodes. Convolutions of upsampled images take their cheaper form, whose filters
-then fold too. Attention that is written out is fused.
+then fold too. Attention that is written out is fused, and dequantized operands stay in 8 bits.
 """
 
 from __future__ import annotations
@@ -19,10 +19,11 @@ from rockfuse.graph.graph import Graph
 from rockfuse.graph.nodes import Network, Node, Terminal, ancestors
 from rockfuse.graph.numpy_views import apply_view
 from rockfuse.graph.operation import labelled
+from rockfuse.graph.quantized import rewriting as quantized
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import bounds, is_open, volume
 from rockfuse_dialects.transforms import Pad, View
-from rockfuse_runtime.dtypes import UINT8, Array
+from rockfuse_runtime.dtypes import BOOL, Array, DType
 
 # Folding may grow constants to this many elements; a larger broadcast is left to the kernel.
 _SMALL = 4096
@@ -32,7 +33,9 @@ def simplify(
     network: Network, weights: Mapping[str, Array], *, keeps_convolutions: bool = False
 ) -> tuple[Network, dict[str, Array]]:
     """A user who forces a solver means it for the convolutions as they are written."""
-    folded = _folded(network, weights)
+    folded = _folded(network, weights, most_widened=1)
+    if any(_is_bytes(node.dtype) for node in folded[0].nodes):
+        folded = _folded(_rewritten(*folded, quantized.rewritten) or folded[0], folded[1])
     for rule in [pattern.rewritten] + [upsampled.rewritten] * (not keeps_convolutions):
         if rewritten := _rewritten(*folded, rule):
             folded = _folded(rewritten, folded[1])
@@ -56,8 +59,11 @@ def _rewritten(
     return _renumber(network, graph.nodes, moved) if changed else None
 
 
-def _folded(network: Network, weights: Mapping[str, Array]) -> tuple[Network, dict[str, Array]]:
-    folder = _Folder(weights)
+def _folded(
+    network: Network, weights: Mapping[str, Array], most_widened: int = _SMALL
+) -> tuple[Network, dict[str, Array]]:
+    """A constant in 8 bits stays so, if it has more elements than `most_widened`."""
+    folder = _Folder(weights, most_widened)
     moved: dict[int, int] = {}
     for position in ancestors(network.nodes, _roots(network)):
         node = network.nodes[position]
@@ -71,8 +77,8 @@ def _folded(network: Network, weights: Mapping[str, Array]) -> tuple[Network, di
 
 
 class _Folder:
-    def __init__(self, weights: Mapping[str, Array]) -> None:
-        self.weights = dict(weights)
+    def __init__(self, weights: Mapping[str, Array], most_widened: int) -> None:
+        self.weights, self._most_widened = dict(weights), most_widened
         self.nodes: list[Node] = []
         self._positions: dict[tuple[object, ...], int] = {}
         # For each node that is known at compile time, how many elements it is made from.
@@ -114,12 +120,14 @@ class _Folder:
         return Node("splat", (), node.shape, node.dtype, {"number": number})
 
     def _fold(self, node: Node) -> Node:
-        # No constant is uint8: only an output is converted to it.
-        if node.kind not in ("elementwise", "concat", "convert") or node.dtype == UINT8:
+        if node.kind not in ("elementwise", "concat", "convert"):
             return node
         if not all(operand in self._known for operand in node.operands):
             return node
         if volume(node.shape) > max(_SMALL, sum(self._known[operand] for operand in node.operands)):
+            return node
+        widens = _is_bytes(self.nodes[node.operands[0]].dtype) and node.dtype.itemsize > 1
+        if widens and volume(node.shape) > self._most_widened:
             return node
         values = [self._value(operand) for operand in node.operands]
         if node.kind != "convert":
@@ -141,6 +149,10 @@ class _Folder:
             view = View(self.nodes[node.operands[0]].shape, node.settings["chain"])
             return apply_view(self._value(node.operands[0]), view)
         return self.weights[node.settings["name"]]
+
+
+def _is_bytes(dtype: DType) -> bool:
+    return dtype.itemsize == 1 and dtype != BOOL
 
 
 def _roots(network: Network) -> list[int]:

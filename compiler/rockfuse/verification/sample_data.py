@@ -32,7 +32,7 @@ def random_array(
     rng = np.random.default_rng(zlib.crc32(port.name.encode()))
     count = min(math.prod(stored), _PERIOD)
     values: Array
-    if dtypes.is_float(dtype):
+    if dtypes.is_float(dtype) or dtype in dtypes.FLOAT8:
         values = (
             rng.integers(-256, 257, count) / 256
             if exact_in_bf16

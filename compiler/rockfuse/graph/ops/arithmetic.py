@@ -9,7 +9,6 @@ from typing import Any
 from rockfuse.graph.operation import is_integer, operation, tensor
 from rockfuse.graph.primitives import (
     Operand,
-    computable,
     convert,
     elementwise,
     emit,
@@ -274,7 +273,7 @@ def full_like(
         raise Error(f"every tensor is dense, so the layout cannot be {layout}")
     wanted = input.dtype if dtype is None else dtypes.as_dtype(dtype)
     if not isinstance(fill_value, Tensor):
-        return splat(input, fill_value, input.shape, computable(wanted))
+        return splat(input, fill_value, input.shape, wanted)
     if fill_value.ndim:
         raise Error(f"fill_value must be a scalar, but its shape is {fill_value.shape}")
     return expand(cast(detach(fill_value), wanted), input.shape)

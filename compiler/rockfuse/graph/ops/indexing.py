@@ -149,7 +149,7 @@ class Lines:
                 f"index {index.shape} is longer than the input {indexed.shape} in dim {other}"
             )
             require_at_most(index, index.shape[other], indexed.shape[other], complaint)
-        repeated = [other for other in others if _repeats_along(index, other)]
+        repeated = [other for other in others if repeats_along(index, other)]
         return Lines(index, axis, [it for it in others if it not in repeated], repeated)
 
     @property
@@ -174,7 +174,7 @@ class Lines:
         return [Slice(axis, 0, kept), Pad(axis, 0, 1 - kept)]
 
 
-def _repeats_along(x: Tensor, axis: int) -> bool:
+def repeats_along(x: Tensor, axis: int) -> bool:
     """Whether views alone show that it is the same all along the axis."""
     base = x
     chain: tuple[Transform, ...] = ()
