@@ -19,6 +19,7 @@ OPS = {*CONVERTERS, *control_flow.OPS}
 TYPES = {
     getattr(onnx.TensorProto, it)
     for it in "FLOAT FLOAT16 BFLOAT16 INT8 UINT8 INT32 INT64 BOOL".split()
+    + "FLOAT8E4M3FN FLOAT8E4M3FNUZ FLOAT8E5M2 FLOAT8E5M2FNUZ".split()
 }
 # Their reference rounds each step to float16. A test of attention holds them against float64.
 ROUNDED_AT_EACH_STEP = ["test_attention_4d_fp16", "test_attention_4d_causal_fp16"]

@@ -12,6 +12,7 @@ from onnx import TensorProto
 
 import rockfuse as rf
 from rockfuse.graph.operation import axes_of, axis_of
+from rockfuse.graph.ops.quantization import saturated
 from rockfuse.graph.ops.reductions import moments
 from rockfuse.graph.ops.remainders import remainder
 from rockfuse.graph.primitives import convert, is_real, positions, reduce, size_of, widen
@@ -58,8 +59,11 @@ def _celu(n: Node) -> Tensor:
     return rf.where(x > 0, x, (x.clamp(max=0) / alpha).expm1() * alpha)
 
 
-def _cast(x: Tensor, dtype: DType) -> Tensor:
+def _cast(n: Node, dtype: DType) -> Tensor:
     """A float becomes an 8-bit integer by way of int32, so that it wraps as in ONNX Runtime."""
+    x = widen(n[0]) if n[0].dtype in dtypes.FLOAT8 else n[0]
+    if dtype in dtypes.FLOAT8 and n.get("saturate", 1):
+        return saturated(x, dtype)
     narrows = is_real(x) and dtype == dtypes.INT8
     return (x.to(dtypes.INT32) if narrows else x).to(held_as(dtypes.as_dtype(dtype)))
 
@@ -260,8 +264,8 @@ OPS: dict[str, Converter] = {
     "Mod": lambda n: remainder(n[0], n[1], truncates=bool(n.get("fmod"))),
     "Pow": _pow,
     "Clip": _clip,
-    "Cast": lambda n: _cast(n[0], element_type(n.get("to"))),
-    "CastLike": lambda n: _cast(n[0], n[1].dtype),
+    "Cast": lambda n: _cast(n, element_type(n.get("to"))),
+    "CastLike": lambda n: _cast(n, n[1].dtype),
     "Identity": lambda n: n[0],
     "Dropout": _dropout,
     "Elu": lambda n: rf.elu(n[0], n.get("alpha", 1.0)),

@@ -24,7 +24,9 @@ from rockfuse.onnx import (
     einsum,
     folding,
     fourier,
+    microsoft,
     opsets,
+    quantization,
     random,
     recurrent,
     refusals,
@@ -58,6 +60,7 @@ from rockfuse_runtime.dtypes import Array, DType
 CONVERTERS: dict[str, Converter] = {
     **(arithmetic.OPS | shapes.OPS | windows.OPS | resizing.OPS | recurrent.OPS | attention.OPS),
     **(detection.OPS | einsum.OPS | fourier.OPS | random.OPS | sampling.OPS | computed_sizes.OPS),
+    **quantization.OPS,
 }
 # ONNX's reference ignores some attributes or opsets of these, or picks other pixels. On constants
 # they are converted too, so that an op means the same whether or not it is folded.
@@ -65,6 +68,8 @@ _FOLDED_BY_CONVERTER = {
     *(windows.OPS | resizing.OPS | recurrent.OPS | fourier.OPS | sampling.OPS),
     *"BatchNormalization Dropout GroupNormalization LogSoftmax LRN Selu Softmax".split(),
 }
+# Weights that are stored in 8 bits are to stay so.
+_NEVER_FOLDED = {*random.OPS, *quantization.OPS}
 # What a node that does not fit its inputs raises, in our code or in NumPy.
 _FAULTS = (Error, ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
 
@@ -140,7 +145,12 @@ class _Walk:
             given = [self._value(name) if name else None for name in proto.input]
             inputs = list(map(whole, given))
             node = Node(proto, step.opset, inputs, self.graph, self._used, self.read_backs)
-            results = self._results(opsets.checked(node), given)
+            if proto.domain == microsoft.DOMAIN:
+                if selection := self._selections.behind(given):
+                    raise NoSelectError(selection)
+                results: Sequence[Value | Selected] = _listed(microsoft.OPS[proto.op_type](node))
+            else:
+                results = self._results(opsets.checked(node), given)
         except NeedsValueError as error:
             raise NeedsValueError(f"{where}: {error}", error.inputs) from None
         except _FAULTS as error:
@@ -211,19 +221,20 @@ def _can_fold(proto: onnx.NodeProto) -> bool:
         proto.domain in STANDARD_DOMAINS
         and onnx.defs.has(proto.op_type)
         and not has_subgraph
-        and proto.op_type not in random.OPS
+        and proto.op_type not in _NEVER_FOLDED
     )
 
 
 def _check_ops(steps: Sequence[Step], known: set[str]) -> None:
     missing: Counter[str] = Counter()
-    supported = {*CONVERTERS, *control_flow.OPS}
+    supported = dict.fromkeys(STANDARD_DOMAINS, CONVERTERS.keys() | control_flow.OPS.keys())
+    supported[microsoft.DOMAIN] = set(microsoft.OPS)
     for proto, _ in steps:
         is_branch = proto.op_type == "If" and proto.domain in STANDARD_DOMAINS
         reads_known = proto.op_type in ("Shape", "Size") or known.issuperset(reads(proto))
         if (is_branch and known.issuperset(proto.input)) or (_can_fold(proto) and reads_known):
             known.update(proto.output)
-        elif proto.domain not in STANDARD_DOMAINS or proto.op_type not in supported:
+        elif proto.op_type not in supported.get(proto.domain, ()):
             missing[f"{proto.domain}.{proto.op_type}".lstrip(".")] += 1
     if missing:
         raise refusals.unsupported(missing)
@@ -232,7 +243,7 @@ def _check_ops(steps: Sequence[Step], known: set[str]) -> None:
 def _results(node: Node) -> Sequence[Value]:
     given = [value for value in node.inputs if value is not None]
     is_known = all(isinstance(value, Known | Sizes) for value in given)
-    if not is_known or node.proto.op_type in random.OPS or shapes.fills_much(node):
+    if not is_known or node.proto.op_type in _NEVER_FOLDED or shapes.fills_much(node):
         return _converted(node)
     if all(isinstance(value, Known) for value in given):
         return _folded(node)
@@ -288,11 +299,15 @@ def _converted(node: Node) -> list[Value]:
             "it is supported only on values that are known at import: "
             "if these follow an open size, give the input a fixed shape"
         )
-    results = CONVERTERS[node.proto.op_type](node)
-    if isinstance(results, Known | Sizes):
-        return [results]
-    tensors = [results] if isinstance(results, Tensor) else results
-    return [_as_declared(node, number, tensor) for number, tensor in enumerate(tensors)]
+    results = _listed(CONVERTERS[node.proto.op_type](node))
+    return [
+        _as_declared(node, number, result) if isinstance(result, Tensor) else result
+        for number, result in enumerate(results)
+    ]
+
+
+def _listed(results: Value | Sequence[Value]) -> Sequence[Value]:
+    return results if isinstance(results, Sequence) else [results]
 
 
 def _as_declared(node: Node, number: int, result: Tensor) -> Value:

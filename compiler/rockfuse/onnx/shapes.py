@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+from onnx import TensorProto
 
 import rockfuse as rf
 from rockfuse.graph.operation import axes_of, axis_of, fixed, require_at_most
@@ -57,6 +58,10 @@ def fills_much(n: Node) -> bool:
     if n.proto.op_type == "Range" and all(isinstance(value, Known) for value in n.inputs):
         (start,), (limit,), (step,) = map(n.numbers, range(3))
         return bool((limit - start) / step > _MAX_FOLDED_RANGE)
+    if n.proto.op_type == "Cast" and isinstance(stored := n.inputs[0], Known):
+        is_bytes = stored.dtype in (dtypes.INT8, dtypes.UINT8, *dtypes.FLOAT8)
+        is_widened = n.get("to") in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+        return is_bytes and is_widened and stored.array.size > _MAX_FOLDED_FILL
     fills = n.proto.op_type in ("ConstantOfShape", "Expand")
     return fills and math.prod(n.numbers(len(n.inputs) - 1)) > _MAX_FOLDED_FILL
 

@@ -179,7 +179,7 @@ class Node:
         return number < len(self.proto.output) and self.proto.output[number] in self.used
 
 
-Converter = Callable[[Node], Tensor | Known | Sizes | Sequence[Tensor]]
+Converter = Callable[[Node], Value | Sequence[Tensor | Unsigned]]
 
 
 def follows_data(value: Value | None) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import rockfuse as rf
 from rockfuse.graph.operation import fixed, labelled
 from rockfuse.graph.ops import convolution, pooling
@@ -12,7 +10,7 @@ from rockfuse.graph.tensor import Tensor
 from rockfuse.onnx.values import Converter, Node
 from rockfuse_dialects.convolution import Geometry
 from rockfuse_dialects.sizes import Size, is_open, maximum, minimum
-from rockfuse_runtime import Error, dtypes
+from rockfuse_runtime import Error
 
 
 def _taps(n: Node, w: Tensor) -> tuple[int, ...]:
@@ -51,32 +49,20 @@ def _with_channels(x: Tensor, count: Size, w: Tensor) -> Tensor:
     return agree_along(x, {1: count}, f"weight {w.shape} needs {count} channels in {x.shape}")
 
 
-def _convolve(n: Node, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
-    (strides, dilations), pads = _steps(n), _pads(n, _taps(n, w))
-    if not 3 <= x.ndim <= 5:
-        raise Error(f"the input must have 3 to 5 axes, but its shape is {x.shape}")
-    x = _with_channels(x, w.shape[1] * n.get("group", 1), w)
-    return (rf.conv1d, rf.conv2d, rf.conv3d)[x.ndim - 3](
-        x, w, bias, strides, pads, dilations, n.get("group", 1)
-    )
+def fitted(n: Node, x: Tensor, w: Tensor) -> tuple[Tensor, Geometry]:
+    """The input with the channels that the weight needs, and the convolution's geometry."""
+    (strides, dilations), pads, groups = _steps(n), _pads(n, _taps(n, w)), n.get("group", 1)
+    if not 3 <= x.ndim == w.ndim <= 5:
+        raise Error(f"the input and the weight need 3 to 5 axes, not {x.shape} and {w.shape}")
+    x = _with_channels(x, w.shape[1] * groups, w)
+    return x, convolution.geometry_of(x.shape, w.shape, strides, pads, dilations, groups)
 
 
-def _conv_integer(n: Node) -> Tensor:
-    """(x - a)(w - b), multiplied out, so that each product has int8 operands."""
-
-    def signed(values: Tensor, zero: Tensor | None) -> tuple[Tensor, Any]:
-        shift = 0 if values.dtype == dtypes.INT8 else 128  # uint8 arrives as int32
-        return (values - shift).to("int8"), (0 if zero is None else zero.to("int32")) - shift
-
-    (x, a), (w, b) = signed(n[0], n[2]), signed(n[1], n[3])
-    b = b.reshape(-1, *[1] * (x.ndim - 2)) if isinstance(b, Tensor) else b
-    y = _convolve(n, x, w)
-    if isinstance(b, Tensor) or b:
-        y -= _convolve(n, x, rf.ones_like(w)) * b
-    if isinstance(a, Tensor) or a:
-        ones = n.full((1, *x.shape[1:]), 1, dtypes.INT8)
-        y -= (_convolve(n, ones, w) - _convolve(n, ones, rf.ones_like(w)) * b) * a
-    return y
+def convolve(n: Node, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    x, own = fitted(n, x, w)
+    pads = list(zip(own.pads_before, own.pads_after, strict=True))
+    function = (rf.conv1d, rf.conv2d, rf.conv3d)[x.ndim - 3]
+    return function(x, w, bias, own.strides, pads, own.dilations, own.groups)
 
 
 def _conv_transpose(n: Node) -> Tensor:
@@ -156,8 +142,7 @@ def _average_pool(n: Node) -> Tensor:
 
 
 OPS: dict[str, Converter] = {
-    "Conv": lambda n: _convolve(n, n[0], n[1], n[2]),
-    "ConvInteger": _conv_integer,
+    "Conv": lambda n: convolve(n, n[0], n[1], n[2]),
     "ConvTranspose": _conv_transpose,
     "MaxPool": _max_pool,
     "AveragePool": _average_pool,
