@@ -9,6 +9,7 @@ import rockfuse as rf
 from rockfuse.graph.ops.dropout import normal, uniform, uniform_in_type
 from rockfuse.graph.primitives import expand, iota, is_real
 from rockfuse.graph.tensor import Tensor
+from rockfuse.torch.aten import float8
 
 
 def _full(like: Tensor, value: Any) -> Tensor:
@@ -35,8 +36,11 @@ OPS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["randn", "randn_like"], lambda like, *_: normal(like)),
     "scalar_tensor": _full,
     "arange": _arange,
-    "copy": lambda like, _, source, non_blocking=False: expand(source, like.shape),
-    "_to_copy": lambda like, x: x.to(like.dtype),
+    "copy": lambda like, _, source, non_blocking=False: expand(
+        float8.cast(source, like.dtype), like.shape
+    ),
+    **float8.OPS,
+    "_to_copy": lambda like, x: float8.cast(x, like.dtype),
     "bernoulli": lambda like, x, p=None: uniform(like) < (x if p is None else p),
     "native_dropout": _dropout,
 }
