@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ import rockfuse as rf
 import support
 from command import rockfuse
 from rockfuse.build.workers.protocol import KERNEL_STAGES, PROGRAM_STAGES
+from rockfuse.cli import waiting
+from rockfuse.simulator.device import Simulator
 from rockfuse.toolchain import code_objects
 
 DEMO = Path(demo.__file__)
@@ -98,3 +101,10 @@ def test_a_fault_in_a_model_file_shows_its_line_and_no_traceback(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2
     assert done.stderr == f"error: {model}:3: reshape: cannot reshape (2, 3) to (5,)\n"
+
+
+def test_a_long_simulation_tells_its_progress(monkeypatch):
+    launch = Simulator.launch
+    monkeypatch.setattr(waiting, "_SECONDS_BETWEEN_NOTES", 0.02)
+    monkeypatch.setattr(Simulator, "launch", lambda *given: (launch(*given), time.sleep(0.1)))
+    assert "simulating launch 2 of about" in rockfuse("run", demo.__file__, "--device=sim").err

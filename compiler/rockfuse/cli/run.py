@@ -14,6 +14,7 @@ from rockfuse.build import compilation
 from rockfuse.build.options import Options
 from rockfuse.cli import models
 from rockfuse.cli.output import FAILED, complain, print_table
+from rockfuse.cli.waiting import with_progress
 from rockfuse.graph.graph import Graph
 from rockfuse.graph.reference import reference
 from rockfuse.inspection import facts
@@ -71,7 +72,8 @@ def command(
         complain(f"no --input was given, so the inputs are random{where}", "note")
         arrays = sample_data.random_inputs(program)
 
-    results = loaded.run(arrays)
+    with with_progress(loaded):
+        results = loaded.run(arrays)
     print(f"Ran on {loaded.device.name}")
     for name, array in results.items():
         print(f"  {name}: {array.dtype}{list(array.shape)}")

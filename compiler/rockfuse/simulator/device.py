@@ -59,6 +59,7 @@ class Simulator(Device):
         self._blocks: dict[int, mmap.mmap] = {}
         self._events: dict[Event, float] = {}
         self._handles = itertools.count(1)
+        self.launch_count = 0
 
     def accepts(self, program: Program) -> bool:
         if program.simulator_abi > abi.VERSION:
@@ -105,6 +106,7 @@ class Simulator(Device):
         return machine.NativeKernel(kernel), _nothing
 
     def launch(self, dispatch: Dispatch, stream: Stream) -> None:
+        self.launch_count += 1
         count = dispatch.grid[0] * dispatch.grid[1]
         chosen = range(count) if self._only is None else self._only(dispatch.kernel, count)
         resident = len(chosen) if dispatch.kernel.cooperative else self._resident
