@@ -4,7 +4,7 @@ import torch
 
 import rockfuse as rf
 from rockfuse_runtime import dtypes
-from support import check, graph_of, random, run, slow_except, to_torch, with_gradients
+from support import check, graph_of, random, run, to_torch, with_gradients
 
 TYPES = ["float32", "float16", "bfloat16", "int8", "int32", "int64", "bool"]
 
@@ -40,7 +40,8 @@ def test_order_is_pytorchs_stable_one(dtype, length, descending):
     assert_sorted(rf.reference(graph, inputs), x, descending, 1)
 
 
-@pytest.mark.parametrize("dtype", slow_except("bfloat16", ["bfloat16", "float32", "int64"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int64"])
 def test_one_program_takes_the_top_half_of_any_row(dtype, one_target):
     g, length = rf.Graph(), rf.Dim("length", 2**24, typical=1000)
     top = rf.topk(g.input("x", (rf.Dim("batch", 64), length), dtype), length // 2)

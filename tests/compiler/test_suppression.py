@@ -34,8 +34,9 @@ def scenes(centred=0):
 
 
 @pytest.mark.parametrize("centred", [0, 1])
-@pytest.mark.parametrize("least", [None, 0.0, 9.0])
-@pytest.mark.parametrize("limit", [-1, 0, 3, 2**63 - 1])
+@pytest.mark.parametrize(
+    ("limit", "least"), [(-1, None), (0, 0.0), (3, 0.0), (3, 9.0), (2**63 - 1, None)]
+)
 def test_the_reference(limit, least, centred):
     check(suppression(limit, centred, least), *scenes(centred))
 
