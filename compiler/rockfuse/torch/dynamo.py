@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import DispatchKey
-from torch._dynamo import config
+from torch._dynamo import config, disallow_in_graph
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.nn.utils.rnn import PackedSequence
@@ -46,6 +46,8 @@ def install() -> None:
             return wrap_module(builder, module)
 
     InstructionTranslator.run, VariableBuilder.wrap_module = run_with_rules, admit_module
+    # PyTorch 2.11 fails on this op's fake tensors, in frames that it used to skip for their RNN.
+    disallow_in_graph(torch._pad_packed_sequence)
 
 
 def _is_ours(tracer: Any) -> bool:
