@@ -97,8 +97,13 @@ def test_dropout_between_layers_has_one_mask_for_both_passes(place):
 @slow
 def test_a_plain_module_in_inference_mode_without_a_batch(place):
     module, x = nn.GRU(4, 8).to(place), torch.randn(5, 4, device=place)
+
+    def run(x):
+        module.flatten_parameters()
+        return module(x)[0]
+
     with torch.inference_mode(), builds() as programs:
-        assert_same_values(compiled(module, fullgraph=True)(x)[0], module(x)[0], 2e-5)
+        assert_same_values(compiled(run, fullgraph=True)(x), run(x), 2e-5)
     assert list(map(recurrences, programs)) == [1]
 
 

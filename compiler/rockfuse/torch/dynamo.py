@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import DispatchKey
 from torch._dynamo import config, disallow_in_graph
+from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.nn.utils.rnn import PackedSequence
@@ -33,6 +34,7 @@ _WRAPPED = ("_torchdynamo_orig_backend", "compiler_fn", "backend", "__self__", "
 @cache
 def install() -> None:
     run, wrap_module = InstructionTranslator.run, VariableBuilder.wrap_module
+    flatten = nn.RNNBase.flatten_parameters
 
     @wraps(run)
     def run_with_rules(tracer: Any) -> Any:
@@ -45,6 +47,13 @@ def install() -> None:
         with config.patch(allow_rnn=True) if admitted else nullcontext():
             return wrap_module(builder, module)
 
+    def flatten_unless_traced(module: nn.RNNBase) -> None:
+        """Models call it at each step. On a GPU it reads addresses, which would break the graph."""
+        if not torch.compiler.is_dynamo_compiling():
+            flatten(module)
+
+    skip_code(flatten_unless_traced.__code__)  # a call from eager code starts no trace
+    nn.RNNBase.flatten_parameters = wraps(flatten)(flatten_unless_traced)
     InstructionTranslator.run, VariableBuilder.wrap_module = run_with_rules, admit_module
     # PyTorch 2.11 fails on this op's fake tensors, in frames that it used to skip for their RNN.
     disallow_in_graph(torch._pad_packed_sequence)
