@@ -10,7 +10,6 @@ gets the lengths where it wants them: PyTorch on the host, and rockfuse on the d
 from __future__ import annotations
 
 import argparse
-import contextlib
 import copy
 import statistics
 import sys
@@ -63,11 +62,17 @@ def batch_of(
     return [it.to(place) for it in tensors]
 
 
+def around_the_gru(model: Recognizer) -> Recognizer:
+    """Dynamo skips a whole function that calls a GRU, so this hands it the other layers."""
+    model.front.compile()
+    model.head.compile()
+    return model
+
+
 def stepper(model: nn.Module, function: Callable[..., Tensor], dtype: str) -> Callable[..., Tensor]:
     def step(*batch: Tensor) -> Tensor:
         model.zero_grad()
-        low = torch.autocast(batch[0].device.type, getattr(torch, dtype))
-        with contextlib.nullcontext() if dtype == "float32" else low:
+        with torch.autocast(batch[0].device.type, getattr(torch, dtype), dtype != "float32"):
             loss = function(*batch)
         (loss * LOSS_SCALE).backward()
         return loss.detach()
@@ -111,9 +116,10 @@ def main() -> int:
     with_lengths_on_host = [[*it[:2], *(lengths.cpu() for lengths in it[2:])] for it in batches]
     exact = copy.deepcopy(original).to(args.place)
     expected = outcome(exact, stepper(exact, exact, "float32"), batches[-1])
-    contenders: dict[str, Callable[[nn.Module], Callable[..., Tensor]]] = {
+    contenders: dict[str, Callable[[Recognizer], Callable[..., Tensor]]] = {
         "eager": lambda model: model,
         "torch.compile": torch.compile,
+        "torch.compile by parts": around_the_gru,
         "rockfuse": lambda model: torch.compile(
             rockfuse.torch.convert(model),
             backend="rockfuse",
@@ -134,9 +140,9 @@ def main() -> int:
             raise ArithmeticError(f"{name} gives a wrong result: relative error {error:.1e}")
         times[name] = seconds(step, own, args.rounds)
         print(
-            f"{name:14} {times[name] * 1e3:9.2f} ms a step, relative error {error:.1e}", flush=True
+            f"{name:23} {times[name] * 1e3:9.2f} ms a step, relative error {error:.1e}", flush=True
         )
-    for name in ("eager", "torch.compile"):
+    for name in list(contenders)[:-1]:
         print(f"rockfuse has {times[name] / times['rockfuse']:.2f} times the speed of {name}")
     return 0
 
