@@ -51,6 +51,13 @@ def test_stft_of_any_signal(length, one_target):
     check(model, *calls, target=one_target)
 
 
+def test_no_bin_of_a_constant_signal_has_a_phase_of_nan(one_target):
+    window = np.hanning(21)[:-1].astype(np.float32)
+    model = parse("float[b, 20] x", "y = STFT(x, step, window)", step=5, window=window)
+    x = np.repeat(random((64, 1)), 20, 1)
+    assert run(rf.compile(rf.from_onnx(model), one_target), {"x": x})["y"].any(-1).mean() > 0.995
+
+
 def drawn(body, x, opset=19):
     return rf.reference(rf.from_onnx(parse("float[n, m] x", body, opset)), {"x": x})["y"]
 

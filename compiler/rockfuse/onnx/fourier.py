@@ -86,12 +86,16 @@ def _by_factors(x: Tensor, first: int, second: int, sign: int) -> Tensor:
 
 
 def _roots(beside: Tensor, rows: Size, columns: Size, length: Size, sign: int) -> list[Tensor]:
-    """The cosine and sine of `sign * row * column / length` turns. Their zeros are exact."""
+    """The cosine and sine of `sign * row * column / length` turns.
+
+    A table's zeros keep their tiny float64 errors. Exporters write a phase as `atan(im / re)`,
+    which is NaN in a bin that comes out as exactly 0. ONNX Runtime's bins do not.
+    """
     sizes = [size for size in (rows, columns, length) if isinstance(size, int)]
     if len(sizes) == 3 and sizes[0] * sizes[1] <= _MAX_TABLED:
         angles = np.outer(range(sizes[0]), range(sizes[1])) % sizes[2] * (math.tau / sizes[2])
         tables = (np.cos(angles), sign * np.sin(angles))
-        return [beside.graph.constant(it.round(14) + 0.0, dtypes.FLOAT32) for it in tables]
+        return [beside.graph.constant(it, dtypes.FLOAT32) for it in tables]
     steps = iota(beside, rows, dtypes.INT64)[:, None] * iota(beside, columns, dtypes.INT64)
     whole = splat(beside, length, (), dtypes.INT64)
     steps = steps - rf.div(steps, whole, rounding_mode="trunc") * whole
