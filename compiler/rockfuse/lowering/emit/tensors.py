@@ -129,6 +129,8 @@ class Tensors:
         if rock.name_of(op) in rock.LOOKUPS:
             return self._look_up(op, coordinates, guards)
         operands = [self._through_views(it, coordinates, guards, []) for it in op.operands]
+        if rock.name_of(op) == "arith.sitofp" and operands[0].element == "i8":
+            return self.kernel.intrinsics.float_of_bytes(operands[0])
         return evaluate(op, operands)
 
     def _numbers(self, number: Index, element: str) -> Value:

@@ -14,7 +14,7 @@ from rockfuse.lowering.analysis.access import Access
 from rockfuse.lowering.emit.builder import Builder
 from rockfuse.lowering.emit.intrinsics.portable import Intrinsics, address
 from rockfuse.lowering.emit.memory import Buffer
-from rockfuse.lowering.emit.values import Value, concat, constant, type_of, where
+from rockfuse.lowering.emit.values import Value, concat, constant, intrinsic, type_of, where
 from rockfuse_dialects.elements import element_bytes
 
 # A loop that is never entered. It ends a basic block, within which ptxas moves a wait to the front.
@@ -67,6 +67,19 @@ class NvidiaIntrinsics(Intrinsics):
 
     def keep_order(self) -> None:
         llvm.InlineAsmOp(None, [], "", "~{memory}", has_side_effects=True)
+
+    def float_of_bytes(self, x: Value) -> Value:
+        """A byte goes under the exponent of 2**23. Its conversion has an eighth of a sum's rate."""
+        if x.width % 4:
+            return super().float_of_bytes(x)
+        unsigned = (x.bitcast("i32") ^ 0x80808080).split(1)
+        exponent = constant(0x4B000000, "i32")
+        words = [
+            intrinsic("llvm.nvvm.prmt", word, word, exponent, word.like(0x7440 + byte))
+            for word in unsigned
+            for byte in range(4)
+        ]
+        return concat(words).bitcast("f32") - float(2**23 + 128)
 
     def coarse_tanh(self, x: Value) -> Value | None:
         return concat([_unary_ptx("tanh.approx.f32", it) for it in x.split(1)])

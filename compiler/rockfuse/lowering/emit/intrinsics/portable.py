@@ -67,6 +67,9 @@ class Intrinsics(ABC):
     def keep_order(self) -> None:  # noqa: B027  (a hint, which a vendor may ignore)
         """Asks the instruction scheduler to move nothing across this point."""
 
+    def float_of_bytes(self, x: Value) -> Value:
+        return x.astype("f32")
+
     def coarse_tanh(self, x: Value) -> Value | None:
         """To about 11 bits, if the chip has an instruction for that."""
         return None
