@@ -158,6 +158,20 @@ def test_a_drawn_convolution_of_dequantized_operands(seed, target):
         assert_close(run(program, {"x": x})["y"], expected, 1e-6)
 
 
+def test_a_stem_takes_each_strides_pixels_as_one_vector(one_target):
+    rng, g = np.random.default_rng(0), rf.Graph()
+    w = draw_bytes(rng, (64, 3, 7, 7), "int8")
+    x = rf.dequantize(g.input("x", (rf.Dim("n", 512), 3, rf.Dim("h", 999), 70), "uint8"), 0.5, 100)
+    g.output("y", rf.conv2d(x, rf.dequantize(g.constant(w), 0.25), stride=2, padding=(3, 2)))
+    program = rf.compile(g, one_target, solver="implicit_gemm")
+    assert (64, 256) in {array.shape[-2:] for array in program.weights.values()}
+    for height in (3, 12):
+        x = draw_bytes(rng, (2, 3, height, 70), "uint8")
+        operands = torch.tensor(x - 100.0), torch.tensor(w / 8)
+        expected = torch.nn.functional.conv2d(*operands, stride=2, padding=(3, 2))
+        np.testing.assert_array_equal(run(program, {"x": x})["y"], expected)
+
+
 def block(ops, x, w, dtype, zero=0):
     """A residual block whose shortcut is a convolution too, and then a pooling."""
     scales = np.linspace(0.001, 0.002, len(w), dtype=np.float32)

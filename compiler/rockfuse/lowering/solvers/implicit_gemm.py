@@ -50,7 +50,8 @@ class ImplicitGemm(Solver):
 
     def forward(self, convolution: Convolution) -> ir.Value:
         """y[g, (n, o), k] = sum over (t, c) of x[g, (n, o), (t, c)] * w[g, k, (t, c)]"""
-        conv, (x, w) = convolution, convolution.operands
+        conv = repacking.space_to_depth(convolution)
+        x, w = conv.operands
         positions, gemm_k = spatial("o", conv.rank), [*spatial("t", conv.rank), "c"]
         windows = repacking.unfolded_input(conv, operands.input_of(conv, x))
         weights = operands.weights_of(conv, w)

@@ -12,8 +12,9 @@ from rockfuse.lowering.solvers.problem import Convolution
 from rockfuse.tiling import cost
 from rockfuse_dialects import rock
 from rockfuse_dialects.attributes import typical_bytes
+from rockfuse_dialects.convolution import Geometry
 from rockfuse_dialects.elements import element_bytes
-from rockfuse_dialects.sizes import round_up
+from rockfuse_dialects.sizes import ceil_div, round_up
 
 # What narrow loads add to a GEMM's time, as a share of it. f32 has more arithmetic to hide behind.
 _NARROW_PENALTY = {1: 2.0, 2: 1.5, 4: 0.4}
@@ -42,6 +43,40 @@ def channels_last(conv: Convolution, image: Named, channel: str, pixel: str) -> 
     """A copy of x or y with its channels innermost, and padded to whole vectors."""
     padded = image.fit(channel, round_up(image.size(channel), conv.vector))
     return padded.order("n", *spatial(pixel, conv.rank), "g", channel).copied()
+
+
+def space_to_depth(conv: Convolution) -> Convolution:
+    """With so few bytes to a pixel, the pixels of one stride together make a single vector.
+
+    That halves the loads of an 8-bit stem, whose vectors would else be mostly padding.
+    """
+    g, (x, w), rank = conv.geometry, conv.operands, conv.rank
+    phases = math.prod(g.strides)
+    suits = element_bytes(conv.element) == 1 and conv.groups == 1 and max(g.dilations) == 1
+    if not suits or phases == 1 or not isinstance(conv.channels, int):
+        return conv
+    image = Named.of(x, ["n", "c", *spatial("i", rank)])
+    if phases * conv.channels > conv.vector or not worth_copying(conv, image):
+        return conv
+    filters = Named.of(w, ["n", "c", *spatial("i", rank)])
+    for axis, (stride, taps) in enumerate(zip(g.strides, conv.taps, strict=True)):
+        count, pixel, phase = ceil_div(taps, stride), f"i{axis}", f"p{axis}"
+        length = conv.y[2 + axis] - 1 + count
+        image = image.fit(pixel, length * stride, g.pads_before[axis])
+        image = image.split(pixel, **{pixel: length, phase: stride})
+        filters = filters.fit(pixel, count * stride).split(pixel, **{pixel: count, phase: stride})
+    axes = {"n": ["n"], "c": [*spatial("p", rank), "c"]}
+    axes |= {pixel: [pixel] for pixel in spatial("i", rank)}
+    image, filters = (operand.group(**axes).fit("c", conv.vector) for operand in (image, filters))
+    stored = image.order("n", *spatial("i", rank), "c").copied().order(*axes)
+    ones, zeros = (1,) * rank, (0,) * rank
+    return replace(
+        conv,
+        operands=(stored.value, filters.value),
+        x=stored.view.shape,
+        w=filters.view.shape,
+        geometry=Geometry(ones, ones, zeros, zeros, 1),
+    )
 
 
 def unfolded_input(conv: Convolution, x: Named) -> Named:
