@@ -76,8 +76,9 @@ FUNCTIONS = {
     "erfinv": Function(np.vectorize(_erfinv, otypes=[float]), "real"),
     "normal_cdf": Function(np.vectorize(_normal_cdf, otypes=[float]), "real"),
     "ordinal": Function(_ordinal, "real"),
-    # The nearest int32 of a float32 whose magnitude is under 2**22.
-    "nearest": Function(np.rint, "real"),
+    # The nearest int32 of a float32 whose magnitude is under 2**21, plus an even number.
+    "nearest": Function(lambda x, offset: np.rint(x) + offset, "real"),
+    "saturate": Function(lambda x: np.fmin(np.fmax(x, 0), 1), "real"),
     "quotient": Function(lambda a, b: (a - np.fmod(a, b)) // b, "bits"),
     "shift_left": Function(np.left_shift, "bits"),
     "shift_right": Function(np.right_shift, "bits"),

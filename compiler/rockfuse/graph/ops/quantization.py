@@ -68,7 +68,7 @@ def dequantized(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     if is_real(x) or x.dtype == dtypes.BOOL:
         raise Error(f"it needs integers or 8-bit floats, not {x.dtype}")
     working = dtypes.FLOAT32 if x.dtype in dtypes.FLOAT8 else dtypes.INT32
-    values = x if x.dtype == dtypes.INT64 else convert(x, working)
+    values = x if zero is None or x.dtype == dtypes.INT64 else convert(x, working)
     if zero is not None:
         values = values - expand(convert(zero, values.dtype), x.shape)
     return convert(widen(values) * expand(widen(scale), x.shape), scale.dtype)

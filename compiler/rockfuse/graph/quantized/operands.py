@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from rockfuse.graph.constants import folded, value_of
 from rockfuse.graph.ops.indexing import repeats_along
 from rockfuse.graph.ops.quantization import UNSIGNED_OFFSET
@@ -13,7 +15,7 @@ from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import volume
 from rockfuse_dialects.transforms import Pad, Slice, Transform, View
 from rockfuse_runtime import dtypes
-from rockfuse_runtime.dtypes import DType
+from rockfuse_runtime.dtypes import Array, DType
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,25 @@ def as_quantized(x: Tensor, depth: int = 12) -> Quantized | None:
             return below if _is_unsigned(below) and number_of(other) == 0xFF else None
         return replace(below, offsets=(*below.offsets, (-1 if function == "sub" else 1, other)))
     return None
+
+
+def per_tensor(x: Tensor) -> tuple[Tensor, Parameters] | None:
+    """The values under a wider tensor that has one scale and one zero point."""
+    found = as_quantized(x) if x.dtype.itemsize > 1 else None
+    parameters = found and found.parameters()
+    return (found.values, parameters) if found and parameters else None
+
+
+def few_values(x: Tensor) -> Array | None:
+    """A known tensor that changes along one axis at most, in float64 and shaped to broadcast."""
+    base = x
+    while base.node.kind == "view":
+        base = Tensor(x.graph, base.node.operands[0])
+    if base.node.kind != "splat" and value_of(base) is None:
+        return None
+    few = _compact(x, range(x.ndim))
+    values = None if few is None or sum(size != 1 for size in few.shape) > 1 else value_of(few)
+    return None if values is None else values.astype(np.float64)
 
 
 def seen_through(x: Tensor, chain: tuple[Transform, ...]) -> Tensor:

@@ -2,40 +2,33 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 import numpy as np
 
-from rockfuse.graph.constants import folded
-from rockfuse.graph.nodes import Node
 from rockfuse.graph.ops.arithmetic import where
-from rockfuse.graph.ops.quantization import saturated
 from rockfuse.graph.primitives import convert, emit, is_real, size_of, widen
-from rockfuse.graph.quantized import products
+from rockfuse.graph.quantized import products, rounding
 from rockfuse.graph.quantized.operands import (
-    Parameters,
     Quantized,
     as_quantized,
-    number_of,
+    per_tensor,
     seen_through,
 )
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import bound, volume
-from rockfuse_dialects.transforms import Pad, Slice, Transform
+from rockfuse_dialects.transforms import Pad, Transform
 from rockfuse_runtime import dtypes
 
 # So many products of 255 and 255 fit in int32.
 _MAX_TERMS = 33_025
-# How far back a quantization looks for the integers that its input was computed from.
-_MAX_DISTANCE = 24
 
 
 def rewritten(y: Tensor) -> Tensor | None:
     operands = [Tensor(y.graph, position) for position in y.node.operands]
     match y.node.kind:
         case "quantize":
-            return _quantize(y.node, *operands)
+            return rounding.expanded(y.node, *operands)
         case "gemm" | "conv" | "conv_bwd_data" if is_real(operands[0]):
             return _product(y, *operands)
         case "reduce" if y.node.settings["combine"] == "max" and y.node.settings["pooling"]:
@@ -106,13 +99,6 @@ def _of_int8(
 # Ops that only pick elements
 
 
-def _per_tensor(x: Tensor) -> tuple[Tensor, Parameters] | None:
-    """The values under a wider tensor that has one scale and one zero point."""
-    found = as_quantized(x) if x.dtype.itemsize > 1 else None
-    parameters = found and found.parameters()
-    return (found.values, parameters) if found and parameters else None
-
-
 def _max_pool(y: Tensor, windows: Tensor) -> Tensor | None:
     """Padding becomes the least byte, which is right if each window has a pixel."""
     geometry, x, chain = y.node.settings["pooling"], windows, tuple[Transform, ...]()
@@ -125,7 +111,7 @@ def _max_pool(y: Tensor, windows: Tensor) -> Tensor | None:
         link.fill == least for link in x.node.settings["chain"] if isinstance(link, Pad)
     ):
         x, chain = Tensor(x.graph, x.node.operands[0]), x.node.settings["chain"] + chain
-    found = _per_tensor(x)
+    found = per_tensor(x)
     numbers = found and found[1].numbers()
     if not found or not numbers or numbers[0] <= 0 or found[0].dtype != dtypes.INT8:
         return None
@@ -157,7 +143,7 @@ def _gather(y: Tensor, table: Tensor, rows: Tensor) -> Tensor | None:
 
 
 def _concat(y: Tensor, parts: list[Tensor]) -> Tensor | None:
-    found = [own for own in map(_per_tensor, parts) if own]
+    found = [own for own in map(per_tensor, parts) if own]
     kinds = {(values.dtype, parameters.numbers()) for values, parameters in found}
     if len(found) < len(parts) or len(kinds) > 1 or not found[0][1].numbers():
         return None
@@ -165,54 +151,3 @@ def _concat(y: Tensor, parts: list[Tensor]) -> Tensor | None:
     return found[0][1].applied(
         emit("concat", values, y.shape, values[0].dtype, **y.node.settings), y.dtype
     )
-
-
-# Quantization
-
-
-def _quantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    if x.node.kind == "concat":
-        return _quantize_parts(node, x, scale, zero)
-    step, offset, found = number_of(scale), number_of(zero), _per_tensor(x)
-    if (
-        found
-        and found[0].dtype == node.dtype == dtypes.INT8
-        and found[1].numbers() == (step, offset)
-    ):
-        return found[0]
-    # A tie of the exact quotient matters only in data that has not been through a product or a sum.
-    is_multiplied = step and math.isfinite(np.float32(1 / step)) and _is_computed(x)
-    ratios = x * (1 / step) if step and is_multiplied else x / scale
-    if node.dtype != dtypes.INT8:
-        narrow = saturated if node.settings["saturates"] else convert
-        return folded(narrow(ratios if offset == 0 else ratios + zero, node.dtype))
-    shift = zero if offset is None else offset
-    within = ratios.clamp(-128 - shift, 127 - shift)
-    whole = emit("elementwise", [within], x.shape, dtypes.INT32, function="nearest")
-    return folded(convert(whole + shift, dtypes.INT8))
-
-
-def _quantize_parts(node: Node, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    """Then the whole is never stored in floats."""
-    axis, start, parts = x.node.settings["axis"], 0, []
-    for part in (Tensor(x.graph, position) for position in x.node.operands):
-        own = (
-            seen_through(whole, (Slice(axis, start, part.shape[axis]),)) for whole in (scale, zero)
-        )
-        parts.append(_quantize(node, part, *own))
-        start += part.shape[axis]
-    return emit("concat", parts, x.shape, node.dtype, axis=axis)
-
-
-def _is_computed(x: Tensor) -> bool:
-    """Whether it comes from a product, or from a sum of dequantized tensors."""
-    nodes, pending = x.graph.nodes, [x.position]
-    for position in pending:
-        node = nodes[position]
-        terms = (Tensor(x.graph, operand) for operand in node.operands)
-        is_sum = node.settings.get("function") == "add" and all(map(as_quantized, terms))
-        if is_sum or node.kind in ("gemm", "conv", "conv_bwd_data"):
-            return True
-        if node.kind in ("elementwise", "view", "convert") and len(pending) < _MAX_DISTANCE:
-            pending += node.operands
-    return False

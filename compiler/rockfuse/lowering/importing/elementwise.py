@@ -62,7 +62,10 @@ def elementwise(function: str, *operands: ir.Value) -> ir.Value:
     if function == "ordinal":
         return _ordinal(x)
     if function == "nearest":
-        return _nearest(x)
+        return _nearest(*operands)
+    if function == "saturate":  # NaN gives 0, as it does in an instruction's own clamp
+        positive = rock.create("arith.maxnumf", [x, number(0)], shape, element)
+        return rock.create("arith.minnumf", [positive, number(1)], shape, element)
     if function == "neg" and category:
         return elementwise("sub", number(0), x)
     if function in _PREDICATES:
@@ -86,10 +89,12 @@ def _ordinal(x: ir.Value) -> ir.Value:
     return elementwise("where", elementwise("ne", x, x), top, ordered)
 
 
-def _nearest(x: ir.Value) -> ir.Value:
+def _nearest(x: ir.Value, offset: ir.Value) -> ir.Value:
     """A sum rounds it into the low bits. Conversions run at a fraction of a sum's rate."""
     shape, anchor = shape_of(x), np.float32(1.5 * 2**23)
-    shifted = elementwise("add", x, rock.splat(float(anchor), shape, "f32"))
+    shifted = elementwise(
+        "add", x, elementwise("add", offset, rock.splat(float(anchor), shape, "f32"))
+    )
     bits = rock.create("arith.bitcast", [shifted], shape, "i32")
     return elementwise("sub", bits, rock.splat(int(anchor.view(np.int32)), shape, "i32"))
 
