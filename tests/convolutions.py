@@ -40,6 +40,7 @@ class Case:
     layouts: tuple = (None, None, None)  # of x, w and y
     constant_weights: bool = False
     dims: tuple = ()  # the open sizes, named as in `point`
+    exact_in_bf16: bool = False  # f16 operands that FP16 ALT multiplies without loss
 
     @property
     def pads(self):
@@ -171,7 +172,10 @@ def draw_options(case, target, seed):
 
 def operands(case, seed=0):
     names = [name for name in "xwy" if name != case.result]
-    return {it: support.random(case.shapes[it], case.dtype, seed + ord(it)) for it in names}
+    arrays = {it: support.random(case.shapes[it], case.dtype, seed + ord(it)) for it in names}
+    if case.exact_in_bf16:  # it has three bits fewer
+        return {name: (x.view(np.uint16) & 0xFFF8).view(x.dtype) for name, x in arrays.items()}
+    return arrays
 
 
 def inputs_of(case, arrays):

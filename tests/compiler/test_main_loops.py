@@ -91,6 +91,8 @@ def drawn(chip, seed):
         case = replace(case, groups=min(case.groups, 2))
     if chip.startswith("gfx1") and case.dtype == "float32":  # WMMA has none
         case = replace(case, dtype="bfloat16")
+    if chip == "gfx90a" and case.dtype == "float16" and case.direction.startswith("backward"):
+        case = replace(case, exact_in_bf16=True)
     config = rng.choice(convolutions.configs(case, chip, LOOPS[chip]))
     return case, astuple(replace(config, split_k=rng.choice([1, 1, 2, 5])))
 
