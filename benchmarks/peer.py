@@ -19,7 +19,10 @@ import numpy as np
 import torch
 
 import rockfuse as rf
+from rockfuse import api
 from rockfuse.build import settings
+from rockfuse.build.compilation import Source
+from rockfuse.build.options import Options
 from rockfuse_runtime import binding
 from rockfuse_runtime.alternatives import Situation
 from rockfuse_runtime.program import Kernel
@@ -107,9 +110,15 @@ def summarize(rows: Sequence[Mapping[str, Any]], by: str, library: str, path: Pa
         path.write_text(json.dumps(rows, indent=1))
 
 
-def compile_all(graphs: Iterable[rf.Graph]) -> list[rf.Program]:
+def compile_all(graphs: Iterable[rf.Graph], **choices: str) -> list[rf.Program]:
+    """`choices` are fields of `Options`, which `rf.compile` keeps to itself."""
+    options = Options(api.resolve_target(None), **choices)
+
+    def compiled(graph: rf.Graph) -> rf.Program:
+        return assembled(api.build(Source.of(graph), options, None))
+
     with ThreadPoolExecutor(settings.workers()) as threads:
-        return list(threads.map(lambda it: assembled(rf.compile(it)), graphs))
+        return list(threads.map(compiled, graphs))
 
 
 def start_workers() -> None:

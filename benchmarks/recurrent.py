@@ -115,6 +115,12 @@ def main() -> int:
     parser.add_argument("--dtype", choices=LIMITS, default="float16")
     parser.add_argument("--recompute", action="store_true", help="do not store the gates")
     parser.add_argument("--open-steps", action="store_true", help="compile the steps as a Dim")
+    parser.add_argument(
+        "--fuse-inputs",
+        choices=("auto", "always", "never"),
+        default="auto",
+        help="form the input product in the recurrence; always means wherever its weights fit",
+    )
     parser.add_argument("--kernels", action="store_true", help="also time each launch")
     parser.add_argument("--json", type=Path, help="write every row here too")
     args = parser.parse_args()
@@ -124,10 +130,11 @@ def main() -> int:
         modes = ("inference", "training")[: 1 + (len(problem.directions) > 1)]
         cases += [(" ".join(line.arguments), problem, mode) for mode in modes]
 
-    programs = peer.compile_all(
+    graphs = (
         build(problem, args.dtype, mode == "training", args.open_steps, recompute=args.recompute)
         for _, problem, mode in cases
     )
+    programs = peer.compile_all(graphs, fuse_rnn_inputs=args.fuse_inputs)
     rows = []
     print(
         f"{'':9} {'rockfuse us':>11} {library + ' us':>10} {'speed':>6} "

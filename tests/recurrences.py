@@ -235,9 +235,9 @@ def pytorch(case, arrays):
     return expected | {f"grad {name}": it.grad for name, it in t.items() if it.requires_grad}
 
 
-def check(case, target, seed=0, gradients=True):
+def check(case, target, seed=0, gradients=True, **options):
     graph, _ = build(case, inputs_of(case, seed), gradients)
-    program = rf.compile(graph, target)
+    program = support.compile_with(graph, target, **options)
     for call in case.calls(seed):
         arrays = inputs_of(call, seed)
         expected = rf.reference(graph, inputs := fed(call, arrays))

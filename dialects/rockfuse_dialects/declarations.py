@@ -121,6 +121,7 @@ OPS: Declarations = {
         "strategy": Declared(Literal["auto", "batch", "grid", "step"], "the user's choice"),
         "reuses": Declared(Pairs, "a sequence, and an output that may be written over it"),
         "config": Declared(dict[str, Any], "the planned strategy, and its tiles"),
+        "input_added_to": Declared(Count, "the sequence that gets the last times the last weights"),
         "may_step": Declared(bool, "gets a `step` kernel, for devices that lack room for its grid"),
         **_SLOTS,
     },

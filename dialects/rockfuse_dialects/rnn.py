@@ -13,6 +13,8 @@ from rockfuse_dialects import attributes
 
 # The slots of each group, as rock.irdl.mlir lists them.
 _OPERAND_SLOTS, _RESULT_SLOTS = (2, 2, 8, 3), (2, 4)
+# Marks an rnn whose last sequence is the layer's input, and whose last weights multiply that.
+INPUT_ADDED_TO = "input_added_to"
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,22 @@ class Rnn:
         types, values = (list(itertools.chain(*it)) for it in (results, operands))
         return Rnn.of(ir.Operation.create("rock.rnn", types, values, encoded, regions=1))
 
+    def rebuilt(self, **groups: Sequence[ir.Value]) -> Rnn:
+        """With other groups of operands. It takes the cell along, and so the op must go."""
+        names = ("weights", "states", "sequences", "scratch")
+        twin = Rnn.create(
+            [groups.get(name, getattr(self, name)) for name in names],
+            [[value.type for value in group] for group in (self.finals, self.outputs)],
+        )
+        for name in set(self.op.attributes) - set(twin.op.attributes):
+            twin.op.attributes[name] = self.op.attributes[name]
+        self.cell.append_to(twin.op.regions[0])
+        return twin
+
+    @property
+    def has_input(self) -> bool:
+        return INPUT_ADDED_TO in self.op.attributes
+
     @property
     def cell(self) -> ir.Block:
         return self.op.regions[0].blocks[0]
@@ -56,6 +74,12 @@ class Rnn:
     @property
     def yielded(self) -> list[ir.Value]:
         return list(list(self.cell)[-1].operands)
+
+    @property
+    def weight_order(self) -> list[int]:
+        """The numbers of each product's weights, and then those of the input."""
+        numbers = [attributes.get(product, "weights") for product in self.products]
+        return numbers + [len(self.weights) - 1] * self.has_input
 
     def weights_of(self, product: ir.OpView) -> ir.Value:
         return self.weights[attributes.get(product, "weights")]

@@ -12,7 +12,7 @@ from rockfuse_dialects import attention, attributes, declarations, hints, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.declarations import Declarations, Declared
 from rockfuse_dialects.elements import ELEMENTS, is_float
-from rockfuse_dialects.rnn import Rnn
+from rockfuse_dialects.rnn import INPUT_ADDED_TO, Rnn
 from rockfuse_dialects.sizes import Shape, ShapeError, bound, known_divisor
 from rockfuse_dialects.transforms import View
 
@@ -237,7 +237,7 @@ def _suppress(op: ir.OpView) -> None:
 
 def _rnn(op: ir.OpView) -> None:
     rnn, directions = Rnn.of(op), len(attributes.get(op, "reverse"))
-    if not rnn.sequences or not rnn.products or len(rnn.products) != len(rnn.weights):
+    if not rnn.sequences or not rnn.products or len(rnn.weight_order) != len(rnn.weights):
         raise TypeError("it needs a sequence, and one product in its cell for each of its weights")
     front = (*shape_of(rnn.sequences[0])[:2], directions)
     for states, sequences, inner in (
@@ -255,6 +255,12 @@ def _rnn(op: ir.OpView) -> None:
             raise TypeError(f"reuses names sequence {read} and output {written}, and lacks one")
     if any(attributes.get(product, "weights") >= len(rnn.weights) for product in rnn.products):
         raise TypeError("a product names weights that it lacks")
+    if rnn.has_input:
+        if (target := attributes.get(op, INPUT_ADDED_TO)) >= len(rnn.sequences) - 1:
+            raise TypeError(f"its input is added to sequence {target}, which it lacks")
+        if "config" not in op.attributes:
+            shape = shape_of(rnn.sequences[target])[2:] + shape_of(rnn.sequences[-1])[3:]
+            _expect("the input's weights", shape_of(rnn.weights[-1]), shape)
     if "config" not in op.attributes:
         for product in rnn.products:
             shape = (directions, *shape_of(product.result), *shape_of(product.operands[0]))

@@ -51,6 +51,37 @@ def test_chips_without_a_matrix_unit_share_an_lstm_among_workgroups(target, stra
     recurrences.check(Case(dtype="float16", hidden=40, strategy=strategy), target)
 
 
+OPEN = (rf.Dim("steps", 9), rf.Dim("batch", 40))
+FUSED = [
+    Case(dtype="float16", directions=2, layers=2, lengths=(5, 2, 3), with_state=True, dims=OPEN),
+    Case("gru", "bfloat16", batch=19, width=19, hidden=40, directions=2, dims=OPEN[:1]),
+    Case("tanh", width=1, hidden=5, bias=False, batch_first=True, dims=OPEN[1:]),
+    Case("gru", layers=2, lengths=(5, 3, 3), packed=True, bias=False, recompute=True),
+    Case(dtype="float16", steps=1, batch=1, width=150, hidden=96, recompute=True),
+]
+
+
+def fused_widths(program):
+    return [it.config["input_width"] for it in program.kernels if "input_width" in it.config]
+
+
+@pytest.mark.parametrize("case", FUSED)
+@pytest.mark.quick_one_in(10)
+def test_a_recurrence_forms_its_input_product(target, case):
+    program = recurrences.check(case, target, fuse_rnn_inputs="always")
+    widths = [case.width, case.directions * case.hidden][: case.layers]
+    assert set(fused_widths(program)) == set(widths)
+
+
+@pytest.mark.slow
+def test_the_cost_model_fuses_only_an_input_whose_weights_stay_on_the_chip():
+    g, case = rf.Graph(), Case(dtype="float16", width=60, hidden=128, layers=2, directions=2)
+    x = g.input("x", (600, 1000, case.width), case.dtype)
+    g.output("y", rf.lstm(x, recurrences.weights_of(case))[0])
+    for choice, widths in {"auto": [60], "always": [60, 256], "never": []}.items():
+        assert fused_widths(support.compile_with(g, "sm_90", fuse_rnn_inputs=choice)) == widths
+
+
 def large(cell, gradients):
     """The graph of batch 1000, 600 steps and 4 layers, without making its data."""
     line = f"rnn -m {cell} -n 1000 -k 600 -W 60 -H 128 -l 4 -r 1 -b 1 -c {int(not gradients)}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from rockfuse.build import solver_names
 from rockfuse.hardware import chips
@@ -22,6 +22,8 @@ class Options:
     helper_kernels: bool = True
     # The fields of an AttentionConfig for every attention; empty leaves it to the cost model.
     attention_config: tuple[Any, ...] = ()
+    # Whether a recurrence forms its input product itself; "always" is wherever the weights fit.
+    fuse_rnn_inputs: Literal["auto", "always", "never"] = "auto"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "solver", ",".join(solver_names.parse(self.solver)))

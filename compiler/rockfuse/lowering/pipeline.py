@@ -17,6 +17,7 @@ from rockfuse.lowering.passes.choose_layouts import choose_layouts
 from rockfuse.lowering.passes.emit_kernels import emit_kernels
 from rockfuse.lowering.passes.expand_math import expand_math
 from rockfuse.lowering.passes.expand_scatters import expand_scatters
+from rockfuse.lowering.passes.fuse_rnn_inputs import fuse_rnn_inputs
 from rockfuse.lowering.passes.fuse_statistics import fuse_statistics
 from rockfuse.lowering.passes.lower_to_llvm import lower_to_llvm
 from rockfuse.lowering.passes.mark_reuse import mark_reuse
@@ -48,7 +49,14 @@ def program_stages(choices: Mapping[Key, Choice]) -> Stages:
     return {
         "rock": [],
         "arranged": [widen_float8, choose_layouts, apply_choices],
-        "solved": [apply_solvers, expand_scatters, plan_recurrences, plan_attention, pack_weights],
+        "solved": [
+            apply_solvers,
+            expand_scatters,
+            fuse_rnn_inputs,
+            plan_recurrences,
+            plan_attention,
+            pack_weights,
+        ],
         "split": [
             split_k,
             split_attention,

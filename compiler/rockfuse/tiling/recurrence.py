@@ -29,6 +29,8 @@ LOADS_AHEAD = 8
 COUNTER_STRIDE = 16
 _SIMDS_PER_WORKGROUP = 4
 _SPARE_REGISTERS, _REGISTERS_PER_RETRY = 44, 24
+# For a fused input's addresses and fragments. Without them, ptxas spills in a 128-unit LSTM.
+_INPUT_REGISTERS = 16
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,11 @@ class Product:
 
 @dataclass(frozen=True)
 class RnnProblem:
-    """Per unit and step, the cell takes `cell_instructions`, and has `held_bytes` waiting."""
+    """Per unit and step, the cell takes `cell_instructions`, and has `held_bytes` waiting.
+
+    With an `input`, the kernel forms that product too. It `shares_accumulators` with the state's
+    product if the cell only adds the two.
+    """
 
     directions: int
     batch: int
@@ -56,6 +62,8 @@ class RnnProblem:
     precision: str
     cell_instructions: int
     held_bytes: int
+    input: Product | None = None
+    shares_accumulators: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,7 +117,9 @@ class Share:
 
     @staticmethod
     def all_of(problem: RnnProblem, config: RnnConfig, chip: Chip) -> list[Share]:
-        pairs = zip(problem.products, config.waves_k, strict=True)
+        """The input's comes last."""
+        pairs = list(zip(problem.products, config.waves_k, strict=True))
+        pairs += [(problem.input, config.waves_k[0])] if problem.input else []
         return [Share(it, config, waves_k, chip, problem.precision) for it, waves_k in pairs]
 
     @cached_property
@@ -195,6 +205,17 @@ def loads_a_step_ahead(problem: RnnProblem, config: RnnConfig) -> bool:
     return config.strategy == "batch" and len(problem.products) == 1 and problem.precision != "f32"
 
 
+def sum_starts(problem: RnnProblem, shares: list[Share]) -> tuple[list[int], int]:
+    """Where each product's sums lie in a block of LDS, and its bytes.
+
+    Products take turns at the block, but the cell reads an input's sums along with the state's.
+    """
+    starts = [0] * len(shares)
+    if problem.input and not problem.shares_accumulators:
+        starts[-1] = shares[0].sum_bytes
+    return starts, max(start + it.sum_bytes for start, it in zip(starts, shares, strict=True))
+
+
 def weight_placements(
     problem: RnnProblem, config: RnnConfig, chip: Chip, spill_retries: int = 0
 ) -> list[WeightPlacement] | None:
@@ -210,7 +231,10 @@ def weight_placements(
     registers -= (
         per_thread * problem.held_bytes * (3 if loads_a_step_ahead(problem, config) else 2) // 8
     )
-    lds = chip.lds_per_workgroup - max(it.sum_bytes for it in shares)
+    if problem.input:  # this step's, and the next one's
+        registers -= config.per_thread(problem.input.vector_units) * shares[-1].element_bytes // 2
+        registers -= _INPUT_REGISTERS
+    lds = chip.lds_per_workgroup - sum_starts(problem, shares)[1]
     if config.strategy == "batch":
         lds -= sum(config.block_b * it.vector_stride for it in shares)
     else:

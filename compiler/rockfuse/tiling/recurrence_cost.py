@@ -31,24 +31,48 @@ _CACHE_BANDWIDTH, _LDS_BANDWIDTH = 28, 128
 # These bound a kernel's code, all of which is unrolled.
 _MAX_PER_THREAD, _MAX_MULTIPLIES = 16, 4608
 _MAX_STREAMED = 0.4
+# A guess at how far the models of a step and of a GEMM may disagree.
+_FUSING_MARGIN = 1.25
+
+
+def ranked(problem: RnnProblem, space: ConfigSpace[Any]) -> list[RnnConfig]:
+    """Configs from the fastest to the slowest. "step" has some, unless there is an input."""
+    return list(_step_seconds(problem, space))
+
+
+def input_pays(
+    fused: RnnProblem,
+    config: RnnConfig,
+    apart: RnnProblem,
+    apart_config: RnnConfig,
+    gemm: GemmProblem,
+    space: ConfigSpace[Any],
+) -> bool:
+    """Whether the input product clearly adds less to the steps than it takes as a GEMM."""
+    places = weight_placements(fused, config, space.chip) or []
+    held = sum(place.registers + place.lds for place in places)
+    if held < sum(share.fragments for share in Share.all_of(fused, config, space.chip)):
+        return False  # each step would wait for weights from the cache
+    added = _step_seconds(fused, space)[config] - _step_seconds(apart, space)[apart_config]
+    return _FUSING_MARGIN * added * fused.steps < space.best_seconds(gemm, split=True)
 
 
 @lru_cache(256)
-def ranked(problem: RnnProblem, space: ConfigSpace[Any]) -> list[RnnConfig]:
-    """Configs from the fastest to the slowest. "step" always has some."""
-    chip, timed = space.chip, list(_stepwise(problem, space))
-    stepping = min(seconds for seconds, _ in timed)
+def _step_seconds(problem: RnnProblem, space: ConfigSpace[Any]) -> dict[RnnConfig, float]:
+    chip, timed = space.chip, [] if problem.input else list(_stepwise(problem, space))
+    stepping = min((seconds for seconds, _ in timed), default=0)
     for seconds, config in _persistent(problem, chip):
         if config.slices > 1 and config.workgroups(problem) > chip.assured_multiprocessors:
             # Smaller cards take steps in its place, and count as much as full-size ones.
             seconds = max(seconds, (seconds + stepping) / 2)
         timed.append((seconds, config))
-    return [config for _, config in sorted(timed, key=lambda it: it[0])]
+    return {config: seconds for seconds, config in sorted(timed, key=lambda it: it[0])}
 
 
 def _persistent(problem: RnnProblem, chip: Chip) -> Iterator[tuple[float, RnnConfig]]:
     widest = round_up(max(it.units for it in problem.products), VECTOR_UNITS)
     slicings = sorted({ceil_div(widest, units) for units in range(RUN, widest + 1, RUN)})
+    slicings = slicings[:1] if problem.input else slicings
     blocks = [it for it in (1, 2, 4, 8, 16, 32, 64, 128) if it < 2 * problem.batch]
     for block_b, slices, threads in itertools.product(blocks, slicings, (128, 256, 512)):
         splits = [it for it in (1, 2, 4, 8, 16) if it * chip.wave_size <= threads]
@@ -68,7 +92,8 @@ def _cycles(problem: RnnProblem, config: RnnConfig, chip: Chip) -> float | None:
     if (places := weight_placements(problem, config, chip)) is None:
         return None
     cycles, waves = _cell_cycles(problem, config, chip), config.threads // chip.wave_size
-    for share, place in zip(Share.all_of(problem, config, chip), places, strict=True):
+    shares = Share.all_of(problem, config, chip)
+    for share, place in zip(shares, places, strict=True):
         instruction, streamed = share.instruction, share.fragments - place.registers - place.lds
         multiplies = share.tiles_m * share.fragments * instruction.fragment_k // instruction.lane_k
         if multiplies > _MAX_MULTIPLIES or streamed > _MAX_STREAMED * share.fragments:
@@ -87,6 +112,10 @@ def _cycles(problem: RnnProblem, config: RnnConfig, chip: Chip) -> float | None:
         together = waves * ceil_div(config.workgroups(problem), chip.compute_units)
         lds *= 2 if together <= chip.simds_per_unit and not instruction.is_matrix else 1
         cycles += sum(it**2 for it in (multiply, lds, loaded / _CACHE_BANDWIDTH)) ** 0.5
+        if problem.input and share is shares[-1]:  # it needs no barrier of its own
+            cycles += config.block_b * share.vector_stride / _LDS_BANDWIDTH
+            cycles += 0 if problem.shares_accumulators else 2 * share.sum_bytes / _LDS_BANDWIDTH
+            continue
         cycles += 2 * share.sum_bytes / _LDS_BANDWIDTH
         cycles += _BARRIER_CYCLES[config.strategy] + _ARRIVAL_CYCLES * config.slices
         if config.slices > 1:
@@ -139,4 +168,6 @@ def _slices(product: Product, tiles: GemmConfig) -> int:
 
 
 def _is_small(problem: RnnProblem, config: RnnConfig) -> bool:
-    return all(config.per_thread(it.units) <= _MAX_PER_THREAD for it in problem.products)
+    widths = [it.units for it in problem.products]
+    widths += [problem.input.vector_units] if problem.input else []
+    return all(config.per_thread(width) <= _MAX_PER_THREAD for width in widths)

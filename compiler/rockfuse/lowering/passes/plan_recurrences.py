@@ -9,7 +9,14 @@ from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.kernels.rnn.cell import Cell
 from rockfuse.lowering.named import Named
-from rockfuse.lowering.rewriting import before, canonicalize, main_of, ops_named, options_of
+from rockfuse.lowering.rewriting import (
+    before,
+    canonicalize,
+    main_of,
+    ops_named,
+    options_of,
+    replace_results,
+)
 from rockfuse.tiling import recurrence_cost
 from rockfuse.tiling.recurrence import COUNTER_STRIDE, RnnConfig, RnnProblem, Share
 from rockfuse_dialects import attributes, rock
@@ -29,32 +36,30 @@ def plan_recurrences(module: ir.Operation) -> None:
             continue
         rnn = Rnn.of(op)
         cell, element = Cell(rnn), element_of(rnn.weights[0])
-        config = _choose(op, allowed_configs(op, cell.problem, options))
+        config = choose_config(op, cell.problem, options)
         weights, shares = list(rnn.weights), Share.all_of(cell.problem, config, options.chip)
         with before(op):
-            for product, share in zip(rnn.products, shares, strict=True):
-                weights[attributes.get(product, "weights")] = _laid_out(
-                    rnn.weights_of(product), share
-                )
-            planned = Rnn.create(
-                [weights, rnn.states, rnn.sequences, scratch_for(cell, config, element)],
-                [[it.type for it in group] for group in (rnn.finals, rnn.outputs)],
-                **{name: attributes.get(op, name, ()) for name in ("reverse", "reuses")},
-                fp16_alt=attributes.get(op, "fp16_alt", False),
-                precision=element,
-                config=config,
-                solver=f"rnn_{config.strategy}",
-            )
+            for number, share in zip(rnn.weight_order, shares, strict=True):
+                weights[number] = _laid_out(weights[number], share)
+            planned = rnn.rebuilt(weights=weights, scratch=scratch_for(cell, config, element)).op
+        attributes.put(
+            planned,
+            reuses=attributes.get(op, "reuses", ()),
+            fp16_alt=attributes.get(op, "fp16_alt", False),
+            precision=element,
+            config=config,
+            solver=f"rnn_{config.strategy}",
+        )
+        for name in {"strategy", "tiles"} & set(planned.attributes):
+            del planned.attributes[name]
         if config.strategy == "grid" and attributes.get(op, "strategy", "auto") == "auto":
-            attributes.put(planned.op, **{MAY_STEP: True})
-        rnn.cell.append_to(planned.op.regions[0])
-        for old, new in zip(op.results, planned.op.results, strict=True):
-            old.replace_all_uses_with(new)
-        op.erase()
+            attributes.put(planned, **{MAY_STEP: True})
+        replace_results(op, planned.results)
     canonicalize(main)
 
 
-def _choose(op: ir.OpView, allowed: list[RnnConfig]) -> RnnConfig:
+def choose_config(op: ir.OpView, problem: RnnProblem, options: Options) -> RnnConfig:
+    allowed = allowed_configs(op, problem, options)
     tuned = RnnConfig.stored(attributes.get(op, "tiles", {}))
     return tuned if tuned and tuned in allowed else allowed[0]
 

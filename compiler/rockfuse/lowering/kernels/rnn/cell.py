@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 
 from mlir import ir
@@ -12,7 +13,7 @@ from rockfuse.tiling.recurrence import Product, RnnConfig, RnnProblem
 from rockfuse_dialects import attributes, index, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import element_bytes
-from rockfuse_dialects.rnn import Rnn
+from rockfuse_dialects.rnn import INPUT_ADDED_TO, Rnn
 from rockfuse_dialects.sizes import Size, bound, bounds, ceil_div, typical_shape
 
 # For each tensor of the cell, a vector for each of its gates, over the thread's units.
@@ -77,10 +78,33 @@ class Cell:
 
     @cached_property
     def problem(self) -> RnnProblem:
+        if not self.rnn.has_input:
+            return self._problem_without_input()
+        target = attributes.get(self.rnn.op, INPUT_ADDED_TO)
+        return self.problem_with_input(target, width_of(self.sequences[-1]))
+
+    def problem_with_input(self, target: int, width: int) -> RnnProblem:
+        """Where the product of an input so wide is added to the sequence `target`."""
+        sequence = self.sequences[target]
+        reader, *others = (use.owner for use in sequence.uses)
+        only_added = (
+            not others
+            and rock.name_of(reader) == "arith.addf"
+            and self.products[0].result in list(reader.operands)
+            and len(list(self.products[0].result.uses)) == 1
+        )
+        return replace(
+            self._problem_without_input(),
+            input=Product(gates_of(sequence), width_of(sequence), 1, width),
+            shares_accumulators=only_added,
+        )
+
+    def _problem_without_input(self) -> RnnProblem:
+        sequences = self.rnn.sequences[: len(self.sequences) - self.rnn.has_input]
         steps, batch, directions = typical_shape(shape_of(self.rnn.sequences[0]))[:3]
         ops = [op for segment in self.segments for op in segment]
-        moved = sum(map(gates_of, [*self.sequences, *self.outputs]))
-        loaded = sum(gates_of(it) * element_bytes(element_of(it)) for it in self.rnn.sequences)
+        moved = sum(map(gates_of, [*sequences, *self.outputs]))
+        loaded = sum(gates_of(it) * element_bytes(element_of(it)) for it in sequences)
         return RnnProblem(
             directions,
             batch,

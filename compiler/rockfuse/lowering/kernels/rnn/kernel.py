@@ -3,6 +3,8 @@
 A phase waits for a product's vector, multiplies, runs the cell up to its next product (which may
 belong to the next step), and publishes that one's vector. A persistent kernel loops over the
 phases. The "step" strategy has a launch for each, and parks what waits in memory.
+
+A fused input travels beside the first product's vector, and is multiplied in the same phase.
 """
 
 from __future__ import annotations
@@ -26,7 +28,7 @@ from rockfuse.lowering.emit.values import Value, concat, where
 from rockfuse.lowering.kernels.launch import Buffers, Launch
 from rockfuse.lowering.kernels.rnn.cell import Cell, Known, gates_of, width_of
 from rockfuse.lowering.kernels.rnn.products import Stationary, Streamed
-from rockfuse.lowering.kernels.rnn.sequences import Sequences
+from rockfuse.lowering.kernels.rnn.sequences import Sequences, is_steady
 from rockfuse.lowering.kernels.rnn.units import Workgroup
 from rockfuse.lowering.kernels.rnn.vectors import InLds, InMemory
 from rockfuse.tiling.recurrence import (
@@ -35,11 +37,12 @@ from rockfuse.tiling.recurrence import (
     Share,
     WeightPlacement,
     loads_a_step_ahead,
+    sum_starts,
 )
 from rockfuse_dialects import attributes, index, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.index import Index
-from rockfuse_dialects.rnn import Rnn
+from rockfuse_dialects.rnn import INPUT_ADDED_TO, Rnn
 from rockfuse_dialects.transforms import linearize
 
 # Even a whole step is shorter than the way from memory.
@@ -61,7 +64,8 @@ def launch(body: Body, chip: Chip) -> Launch:
     return Launch(
         config.threads,
         Cell(rnn).grid(config),
-        {"block_b": config.block_b, "slices": config.slices, "waves_k": config.waves_k[0]},
+        {"block_b": config.block_b, "slices": config.slices, "waves_k": config.waves_k[0]}
+        | ({"input_width": width_of(rnn.sequences[-1])} if rnn.has_input else {}),
         emit,
         cooperative=config.strategy == "grid",
         rounds=steps * len(rnn.weights) if config.strategy == "step" else 0,
@@ -76,14 +80,15 @@ class _Recurrence:
         self.group = group = Workgroup(kernel, self.cell.problem, config)
         self.sequences = Sequences(group, rnn, buffers, body.stores)
         shares = Share.all_of(group.problem, config, kernel.chip)
-        # All products' sums take turns at one block, and a main loop's tiles do too.
+        starts, sum_bytes = sum_starts(group.problem, shares)
+        # A main loop's tiles take turns with the sums.
         with kernel.lds.scope() if config.strategy == "step" else nullcontext():
-            sums = kernel.lds.allocate(max(share.sum_bytes for share in shares))
+            block = kernel.lds.allocate(sum_bytes)
 
         self.vectors: list[InLds | InMemory] = []
         self.products: list[Stationary | Streamed] = []
         for number, share in enumerate(shares):
-            tensor = rnn.weights_of(self.cell.products[number])
+            tensor, sums = rnn.weights[rnn.weight_order[number]], block + starts[number]
             origin = (group.direction, group.slice * share.rows, index.ZERO)
             weights = GlobalTile(kernel, buffers, tensor, origin)
             vector: InLds | InMemory
@@ -99,6 +104,9 @@ class _Recurrence:
                 placement = WeightPlacement(**fields)
                 self.products.append(Stationary(group, share, sums, weights, vector, placement))
 
+        self.input = self.products.pop() if rnn.has_input else None
+        self.steady: Known = {}
+
         self.barrier = None
         if config.strategy == "grid":
             offset = kernel.emit(kernel.workgroup // config.slices * (8 * COUNTER_STRIDE))
@@ -107,6 +115,13 @@ class _Recurrence:
             )
 
     def all_steps(self) -> None:
+        if self.input is not None:  # the gates' bias would take twice the registers a step ahead
+            pairs = zip(self.cell.sequences[:-1], self.rnn.sequences, strict=False)
+            self.steady = {
+                inner: self.sequences.read(outer, index.ZERO)
+                for inner, outer in pairs
+                if is_steady(outer)
+            }
         waiting = self._start()
         early = (
             self._fetch(0, index.ZERO)
@@ -141,15 +156,14 @@ class _Recurrence:
             inner: [it.astype("f32") for it in self.sequences.read(outer, None)]
             for inner, outer in pairs
         }
-        known |= self._read_sequences(0, index.ZERO)
+        known |= self.steady | self._read_sequences(0, index.ZERO)
         return self._publish(0, index.ZERO, known, self._run(0, index.ZERO, known))
 
     def _phase(self, number: int, step: Index, known: Known) -> Known:
         kernel, cell, count = self.kernel, self.cell, len(self.products)
         failed = None if self.barrier is None else self.barrier.wait(step * count + number + 1)
-        self.products[number].multiply(step)
-        kernel.barrier()
-        sums = self.products[number].gates()
+        known |= self.steady
+        sums = self._multiply(number, step, known)
         if failed is not None:  # whoever takes the results without asking the runtime sees it too
             sums[0] = where(failed, math.nan, sums[0])
         known[cell.products[number].result] = sums
@@ -164,6 +178,22 @@ class _Recurrence:
                     write.commit()
         known |= dict(zip(cell.states, states, strict=True))
         return self._publish(0, step + 1, known, writes + self._run(0, step + 1, known))
+
+    def _multiply(self, number: int, step: Index, known: Known) -> list[Value]:
+        product, fused = self.products[number], self.input
+        if fused is not None and self.group.problem.shares_accumulators:
+            assert isinstance(product, Stationary) and isinstance(fused, Stationary)
+            product.multiply(step, addend=fused)
+            self.kernel.barrier()
+            return product.gates()
+        for each in filter(None, (product, fused)):
+            each.multiply(step)
+        self.kernel.barrier()
+        if fused is not None:
+            target = self.cell.sequences[attributes.get(self.rnn.op, INPUT_ADDED_TO)]
+            biases = self.cell.gates(target, known, self.config)
+            known[target] = [sums + bias for sums, bias in zip(fused.gates(), biases, strict=True)]
+        return product.gates()
 
     def _run(self, segment: int, step: Index, known: Known) -> list[Write]:
         self.cell.run(segment, known, self.config)
@@ -180,6 +210,8 @@ class _Recurrence:
         """Others wait for the vector, so it goes ahead of the outputs."""
         vector = self.cell.products[number].operands[0]
         self.vectors[number].publish(step, self.cell.gates(vector, known, self.config))
+        if self.input is not None:
+            self.vectors[-1].publish(step, known[self.cell.sequences[-1]])
         if self.barrier is not None:
             self.barrier.arrive()
         elif self.config.strategy == "batch":
@@ -198,7 +230,7 @@ class _Recurrence:
         return {
             inner: self.sequences.read(outer, step)
             for inner, outer in pairs
-            if self.cell.segment_of(inner) == segment
+            if self.cell.segment_of(inner) == segment and inner not in self.steady
         }
 
     def _slots(self) -> Iterator[Access]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from rockfuse.hardware.layouts import Digit, Layout, packed
@@ -106,13 +106,20 @@ class Stationary(Product):
             shared.store(Tile(kernel, self._by_holder, [self._load(number)]), where=lambda _: ())
             self._shared[number] = shared
 
-    def multiply(self, step: Index) -> None:
+    def multiply(self, step: Index, addend: Stationary | None = None) -> None:
+        """The product of `addend`, which has the same rows, goes into the same accumulators."""
         zeros = Accumulator.zeros(self._group.kernel, self._tiled)
-        sums = dict.fromkeys(range(0, self._group.config.block_b, self._tiled.m), zeros)
+        sums = dict.fromkeys(range(0, self._group.config.block_b, self._tiled.m), zeros.fragments)
+        for term in filter(None, (self, addend)):
+            term._accumulate(step, sums)
+        for sample, fragments in sums.items():
+            self._sums.window(sample, 0, 0).store(zeros.holding(fragments))
+
+    def _accumulate(self, step: Index, sums: dict[int, Sequence[Value]]) -> None:
+        kernel, tiled = self._group.kernel, self._tiled
         for sample, vector, weights in _ahead(self._operands(step), self._lookahead()):
-            sums[sample] = mma(vector, weights, sums[sample])
-        for sample, accumulator in sums.items():
-            self._sums.window(sample, 0, 0).store(accumulator)
+            so_far = Accumulator(kernel, tiled.c, sums[sample], tiled)
+            sums[sample] = mma(vector, weights, so_far).fragments
 
     def _operands(self, step: Index) -> Iterator[tuple[int, Tile, Tile]]:
         """For each slab and each instruction's worth of samples, the vector and the weights."""

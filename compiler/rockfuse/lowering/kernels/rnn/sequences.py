@@ -100,3 +100,13 @@ def _result_under(value: ir.Value) -> ir.Value:
             pending += (operands := set(value.owner.operands) - seen)
             seen |= operands
     return value
+
+
+def is_steady(sequence: ir.Value) -> bool:
+    """Whether every step reads the same values, as of a bias."""
+    if rock.producer(rock.split_view(sequence)[0]) == "arith.constant":
+        return True
+    at = access.axes(shape_of(sequence))
+    return access.stored_access(sequence, at) == access.stored_access(
+        sequence, (index.ZERO, *at[1:])
+    )
