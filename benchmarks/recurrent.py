@@ -121,6 +121,12 @@ def main() -> int:
         default="auto",
         help="form the input product in the recurrence; always means wherever its weights fit",
     )
+    parser.add_argument(
+        "--fuse-sums",
+        choices=("auto", "always", "never"),
+        default="auto",
+        help="sum the bias gradients over time in the backward recurrence",
+    )
     parser.add_argument("--kernels", action="store_true", help="also time each launch")
     parser.add_argument("--json", type=Path, help="write every row here too")
     args = parser.parse_args()
@@ -134,7 +140,9 @@ def main() -> int:
         build(problem, args.dtype, mode == "training", args.open_steps, recompute=args.recompute)
         for _, problem, mode in cases
     )
-    programs = peer.compile_all(graphs, fuse_rnn_inputs=args.fuse_inputs)
+    programs = peer.compile_all(
+        graphs, fuse_rnn_inputs=args.fuse_inputs, sum_in_recurrences=args.fuse_sums
+    )
     rows = []
     print(
         f"{'':9} {'rockfuse us':>11} {library + ' us':>10} {'speed':>6} "

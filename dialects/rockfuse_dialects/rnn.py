@@ -11,8 +11,10 @@ from mlir import ir
 
 from rockfuse_dialects import attributes
 
+# An LSTM's two, and a sum over time.
+MAX_STATES = 3
 # The slots of each group, as rock.irdl.mlir lists them.
-_OPERAND_SLOTS, _RESULT_SLOTS = (2, 2, 8, 3), (2, 4)
+_OPERAND_SLOTS, _RESULT_SLOTS = (2, MAX_STATES, 8, 3), (MAX_STATES, 4)
 # Marks an rnn whose last sequence is the layer's input, and whose last weights multiply that.
 INPUT_ADDED_TO = "input_added_to"
 
@@ -49,9 +51,10 @@ class Rnn:
     def rebuilt(self, **groups: Sequence[ir.Value]) -> Rnn:
         """With other groups of operands. It takes the cell along, and so the op must go."""
         names = ("weights", "states", "sequences", "scratch")
+        added = groups.get("states", ())[len(self.states) :]
         twin = Rnn.create(
             [groups.get(name, getattr(self, name)) for name in names],
-            [[value.type for value in group] for group in (self.finals, self.outputs)],
+            [[value.type for value in group] for group in ([*self.finals, *added], self.outputs)],
         )
         for name in set(self.op.attributes) - set(twin.op.attributes):
             twin.op.attributes[name] = self.op.attributes[name]

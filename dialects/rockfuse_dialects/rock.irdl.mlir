@@ -272,19 +272,21 @@ irdl.dialect @rock {
   // graph/recurrence/primitive.py gives the shapes. Planning adds a `config`, and the scratch memory.
   // A variadic IRDL operand has one type throughout, so each operand has a slot of its own.
   irdl.operation @rnn {
-    %w0 = irdl.any  %w1 = irdl.any  %s0 = irdl.any  %s1 = irdl.any
+    %w0 = irdl.any  %w1 = irdl.any  %s0 = irdl.any  %s1 = irdl.any  %s2 = irdl.any
     %x0 = irdl.any  %x1 = irdl.any  %x2 = irdl.any  %x3 = irdl.any
     %x4 = irdl.any  %x5 = irdl.any  %x6 = irdl.any  %x7 = irdl.any
     %m0 = irdl.any  %m1 = irdl.any  %m2 = irdl.any
-    %f0 = irdl.any  %f1 = irdl.any  %y0 = irdl.any  %y1 = irdl.any  %y2 = irdl.any  %y3 = irdl.any
+    %f0 = irdl.any  %f1 = irdl.any  %f2 = irdl.any
+    %y0 = irdl.any  %y1 = irdl.any  %y2 = irdl.any  %y3 = irdl.any
     irdl.operands(
-      weights0: optional %w0, weights1: optional %w1, state0: optional %s0, state1: optional %s1,
+      weights0: optional %w0, weights1: optional %w1,
+      state0: optional %s0, state1: optional %s1, state2: optional %s2,
       sequence0: optional %x0, sequence1: optional %x1, sequence2: optional %x2,
       sequence3: optional %x3, sequence4: optional %x4, sequence5: optional %x5,
       sequence6: optional %x6, sequence7: optional %x7,
       scratch0: optional %m0, scratch1: optional %m1, scratch2: optional %m2)
     irdl.results(
-      final0: optional %f0, final1: optional %f1,
+      final0: optional %f0, final1: optional %f1, final2: optional %f2,
       output0: optional %y0, output1: optional %y1, output2: optional %y2, output3: optional %y3)
     %reverse = irdl.base "#builtin.array"
     irdl.attributes {"reverse" = %reverse}

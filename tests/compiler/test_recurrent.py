@@ -1,4 +1,5 @@
 import math
+import re
 import zlib
 from dataclasses import replace
 
@@ -9,6 +10,9 @@ import recurrences
 import rockfuse as rf
 import support
 from recurrences import Case
+from rockfuse.build import compilation
+from rockfuse.build.compilation import Source
+from rockfuse.build.options import Options
 from rockfuse.miopen import jobs, lines
 from rockfuse.simulator.device import Simulator
 from rockfuse.tiling.recurrence import STRATEGIES
@@ -80,6 +84,36 @@ def test_the_cost_model_fuses_only_an_input_whose_weights_stay_on_the_chip():
     g.output("y", rf.lstm(x, recurrences.weights_of(case))[0])
     for choice, widths in {"auto": [60], "always": [60, 256], "never": []}.items():
         assert fused_widths(support.compile_with(g, "sm_90", fuse_rnn_inputs=choice)) == widths
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(dtype="float16", directions=2, lengths=(5, 2, 3), with_state=True, dims=OPEN),
+        Case("gru", "bfloat16", "grid", batch=19, hidden=40, directions=2, dims=OPEN[:1]),
+        Case("tanh", strategy="step", batch=1),
+        Case(projection=3, strategy="batch", recompute=True),
+    ],
+)
+@pytest.mark.quick_one_in(16)
+def test_a_recurrence_sums_its_bias_gradients(target, case):
+    recurrences.check(case, target, sum_in_recurrences="always")
+    source = Source.of(recurrences.build(case, recurrences.inputs_of(case))[0])
+    text = compilation.show(source, Options(target, sum_in_recurrences="always"), "solved")
+    rnns = re.findall(r"resultSegmentSizes = array<i32: (\d), (\d), (\d),", text)
+    forward, backward = (sum(map(int, states)) for states in rnns)
+    assert backward - forward == 1
+
+
+def test_only_a_sum_of_all_steps_moves_into_a_recurrence(one_target):
+    def sums(_, x):
+        y = rf.rnn(x, recurrences.weights_of(Case("tanh")))[0]
+        return y.sum(0), y[1:].sum(0), y.sum(1), y.flip(0).sum((0, 2)), y.amax(0)
+
+    graph, inputs = support.graph_of(sums, support.random((5, 5, 6)))
+    program = support.compile_with(graph, one_target, sum_in_recurrences="always")
+    for name, actual in support.run(program, inputs).items():
+        support.assert_close(actual, rf.reference(graph, inputs)[name], 2e-5)
 
 
 def large(cell, gradients):
@@ -245,7 +279,7 @@ def test_a_length_past_the_sequence_is_refused_before_any_launch(tmp_path):
 
 def test_a_problem_too_large_for_the_device_is_refused_at_load(one_target):
     g = rf.Graph()
-    g.output("h", rf.lstm(g.input("x", (100_000, 50_000, 6)), WEIGHTS)[1][0])
+    g.output("h", rf.lstm(g.input("x", (100_000, 50_000, 6)), WEIGHTS, strategy="step")[1][0])
     with pytest.warns(UserWarning, match="the largest card"):
         program = rf.compile(g, one_target)
     with pytest.raises(rf.Error, match=r"needs 1,4[\d,]+ bytes .* has [\d,]+: use a smaller batch"):

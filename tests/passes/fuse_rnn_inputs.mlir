@@ -29,8 +29,8 @@ module attributes {rock.options = {target = "gfx942", fuse_rnn_inputs = "always"
       %next = arith.addf %fed_t, %p : !units
       gpu.yield %next, %next : !units, !units
     }) {reverse = [false],
-        operandSegmentSizes = array<i32: 1, 0, 1, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>,
-        resultSegmentSizes = array<i32: 1, 0, 1, 0, 0, 0>}
+        operandSegmentSizes = array<i32: 1, 0, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>,
+        resultSegmentSizes = array<i32: 1, 0, 0, 1, 0, 0, 0>}
         : (!weights, !state, !sequence) -> (!state, !sequence)
     return %y : !sequence
   }

@@ -1,7 +1,7 @@
 // RUN: rockfuse opt %s --pass plan_recurrences | FileCheck %s
 
 // A grid rnn gets its weights in rows by workgroup, a buffer through which workgroups exchange the
-// state, and counters for their barrier.
+// state, and counters for their barrier. The slots are written as release 0.1 wrote them.
 
 // CHECK: %[[ROWS:.+]] = "rock.copy"
 // CHECK: %[[EXCHANGE:.+]] = "rock.alloc"() : () -> tensor<2x{{[0-9]+}}x256xf16>

@@ -24,6 +24,8 @@ class Options:
     attention_config: tuple[Any, ...] = ()
     # Whether a recurrence forms its input product itself; "always" is wherever the weights fit.
     fuse_rnn_inputs: Literal["auto", "always", "never"] = "auto"
+    # Likewise, whether it sums its outputs over time, as for the gradient of a bias.
+    sum_in_recurrences: Literal["auto", "always", "never"] = "auto"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "solver", ",".join(solver_names.parse(self.solver)))

@@ -35,6 +35,7 @@ from rockfuse.lowering.passes.split_attention import split_attention
 from rockfuse.lowering.passes.split_k import split_k
 from rockfuse.lowering.passes.split_reductions import split_reductions
 from rockfuse.lowering.passes.split_statistics import split_statistics
+from rockfuse.lowering.passes.sum_in_recurrences import sum_in_recurrences
 from rockfuse.lowering.passes.widen_float8 import widen_float8
 from rockfuse.lowering.verification import verify
 
@@ -53,6 +54,7 @@ def program_stages(choices: Mapping[Key, Choice]) -> Stages:
             apply_solvers,
             expand_scatters,
             fuse_rnn_inputs,
+            sum_in_recurrences,
             plan_recurrences,
             plan_attention,
             pack_weights,

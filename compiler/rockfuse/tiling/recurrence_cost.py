@@ -53,8 +53,20 @@ def input_pays(
     held = sum(place.registers + place.lds for place in places)
     if held < sum(share.fragments for share in Share.all_of(fused, config, space.chip)):
         return False  # each step would wait for weights from the cache
-    added = _step_seconds(fused, space)[config] - _step_seconds(apart, space)[apart_config]
-    return _FUSING_MARGIN * added * fused.steps < space.best_seconds(gemm, split=True)
+    added = added_seconds(fused, config, apart, apart_config, space)
+    return _FUSING_MARGIN * added < space.best_seconds(gemm, split=True)
+
+
+def added_seconds(
+    problem: RnnProblem,
+    config: RnnConfig,
+    before: RnnProblem,
+    config_before: RnnConfig,
+    space: ConfigSpace[Any],
+) -> float:
+    """How much longer all steps take than they did."""
+    step = _step_seconds(problem, space)[config] - _step_seconds(before, space)[config_before]
+    return step * problem.steps
 
 
 @lru_cache(256)

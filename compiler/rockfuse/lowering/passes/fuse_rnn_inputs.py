@@ -16,7 +16,7 @@ from rockfuse.lowering.analysis.gemm_problems import problem_of
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.kernels.rnn.cell import Cell
 from rockfuse.lowering.named import Named
-from rockfuse.lowering.passes.plan_recurrences import choose_config
+from rockfuse.lowering.passes.plan_recurrences import choose_config, fitting_configs, tuned_config
 from rockfuse.lowering.rewriting import (
     before,
     canonicalize,
@@ -26,7 +26,6 @@ from rockfuse.lowering.rewriting import (
     replace_results,
 )
 from rockfuse.tiling import recurrence_cost
-from rockfuse.tiling.recurrence import RnnConfig
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of, tensor_type
 from rockfuse_dialects.rnn import INPUT_ADDED_TO, Rnn
@@ -54,9 +53,8 @@ def fuse_rnn_inputs(module: ir.Operation) -> None:
 def _can_take_input(rnn: Rnn) -> bool:
     if "config" in rnn.op.attributes or len(rnn.weights) > 1:
         return False
-    cell, strategy = Cell(rnn), attributes.get(rnn.op, "strategy", "auto")
-    # The input's sums arrive with those of the state.
-    return strategy in ("auto", "batch") and cell.segment_of(cell.sequences[0]) == 1
+    cell = Cell(rnn)
+    return cell.segment_of(cell.sequences[0]) == 1  # the input's sums arrive with the state's
 
 
 def _match(rnn: Rnn) -> _Fed | None:
@@ -84,11 +82,11 @@ def _match(rnn: Rnn) -> _Fed | None:
 def _is_wanted(rnn: Rnn, gemm: ir.OpView, options: Options) -> bool:
     cell, space = Cell(rnn), config_space(options.chip)
     fused = cell.problem_with_input(0, bound(_width(gemm)))
-    configs = recurrence_cost.ranked(fused, space)
+    configs = fitting_configs(rnn.op, fused, options)
     if options.fuse_rnn_inputs == "always" or not configs:
         return bool(configs)
     apart = choose_config(rnn.op, cell.problem, options)
-    if apart == RnnConfig.stored(attributes.get(rnn.op, "tiles", {})):
+    if apart == tuned_config(rnn.op):
         configs = [apart] if apart in configs else []  # what tuning has measured stays
     return bool(configs) and recurrence_cost.input_pays(
         fused, configs[0], cell.problem, apart, problem_of(gemm), space

@@ -59,16 +59,25 @@ def plan_recurrences(module: ir.Operation) -> None:
 
 
 def choose_config(op: ir.OpView, problem: RnnProblem, options: Options) -> RnnConfig:
-    allowed = allowed_configs(op, problem, options)
-    tuned = RnnConfig.stored(attributes.get(op, "tiles", {}))
+    allowed, tuned = allowed_configs(op, problem, options), tuned_config(op)
     return tuned if tuned and tuned in allowed else allowed[0]
 
 
-def allowed_configs(op: ir.OpView, problem: RnnProblem, options: Options) -> list[RnnConfig]:
+def tuned_config(op: ir.OpView) -> RnnConfig | None:
+    return RnnConfig.stored(attributes.get(op, "tiles", {}))
+
+
+def fitting_configs(op: ir.OpView, problem: RnnProblem, options: Options) -> list[RnnConfig]:
+    """Those of the user's strategy, from the fastest."""
     strategy = attributes.get(op, "strategy", "auto")
     ranked = recurrence_cost.ranked(problem, config_space(options.chip))
-    if allowed := [config for config in ranked if strategy in ("auto", config.strategy)]:
+    return [config for config in ranked if strategy in ("auto", config.strategy)]
+
+
+def allowed_configs(op: ir.OpView, problem: RnnProblem, options: Options) -> list[RnnConfig]:
+    if allowed := fitting_configs(op, problem, options):
         return allowed
+    strategy = attributes.get(op, "strategy")
     raise Error(
         f"strategy={strategy!r} does not fit a layer of {problem.products[0].units} units with a "
         f"batch of {problem.batch} on {options.target}; leave it at 'auto'"

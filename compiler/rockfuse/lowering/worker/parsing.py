@@ -19,9 +19,16 @@ from rockfuse_runtime import Error
 _SOLVED = {"rock.gemm": "precision", "rock.rnn": "config", "rock.attention": "precision"}
 # How release 0.1 wrote an open size.
 _FIRST_SYMBOLS = re.compile(r'\{max = (\d+) : i64, scale = (\d+) : i64, symbol = ("[^"]*")\}')
+# It also gave an rnn two slots for states, of 15 for operands and 6 for results. Each pattern ends
+# where the third belongs.
+_FIRST_RNN_SLOTS = re.compile(
+    r"operandSegmentSizes = array<i32: (?:\d, ){4}(?=(?:\d, ){10}\d>)"
+    r"|resultSegmentSizes = array<i32: (?:\d, ){2}(?=(?:\d, ){3}\d>)"
+)
 
 
 def parse(text: str) -> ir.Module:
+    text = _FIRST_RNN_SLOTS.sub(r"\g<0>0, ", text)
     try:
         return ir.Module.parse(_FIRST_SYMBOLS.sub(_as_expression, text))
     except ir.MLIRError as error:
