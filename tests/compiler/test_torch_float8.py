@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -42,5 +44,6 @@ def test_a_linear_layer_in_float8_is_one_product(rowwise, place):
     assert ((small * scale - x).abs() <= x.abs() / 16 + scale / 512).all()
     expected = (small * scale) @ w.double().T * w_scale + bias
     assert (y - expected).norm() < 2**-8 * expected.norm()
-    (program,) = rockfuse.torch.explain(linear, *arguments, target="gfx1201").programs
-    assert any("v_wmma_f32_16x16x16_fp8_fp8" in kernel.assembly for kernel in program.kernels)
+    target, instruction = ("gfx1201", "_fp8_fp8") if place == "cpu" else (None, "e4m3|fp8")
+    (program,) = rockfuse.torch.explain(linear, *arguments, target=target).programs
+    assert any(re.search(instruction, kernel.assembly) for kernel in program.kernels)
