@@ -12,6 +12,7 @@ from command import rockfuse
 from rockfuse.build import compilation
 from rockfuse.build.tuning_database import Database, Result
 from rockfuse.build.workers.protocol import Choice, Key
+from rockfuse.miopen import jobs, lines
 from rockfuse.tuning import search
 
 pytestmark = pytest.mark.filterwarnings("ignore:there is no gfx")
@@ -108,6 +109,19 @@ def test_writers_side_by_side_lose_nothing_and_the_best_time_stays(database):
     results = database.results("gfx942")
     assert len(results) == 25 and results[KEY].choice.config == {"number": 1}
     assert not database.results("gfx1100")
+
+
+def test_a_stored_config_is_kept_at_an_occupancy_that_no_search_tries(database):
+    """The first release counted twice as many registers for gfx908."""
+    line = "convint8 -n 8 -c 64 -H 8 -W 8 -k 64 -y 1 -x 1 -F 1 -S implicit_gemm_fma"
+    rockfuse("tune", line, "--target=gfx908", "--device=sim", "--iterations", 1)
+    ((key, result),) = database.results("gfx908").items()
+    tile = {"block_m": 256, "block_n": 64, "block_k": 64, "waves_m": 4, "waves_n": 1, "stages": 1}
+    database.record("gfx908", key, Result(Choice(result.choice.solver, tile), 1.0, 1))
+    (scanned,) = lines.scan(line)
+    graph = jobs.read(scanned).problem.graph()
+    program = rf.compile(graph, "gfx908", solver="implicit_gemm_fma")
+    assert tile in [kernel.config for kernel in program.kernels]
 
 
 def test_a_config_that_no_longer_fits_is_passed_over(database):

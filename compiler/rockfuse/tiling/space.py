@@ -30,6 +30,7 @@ class ConfigSpace(Generic[Loop]):
     def __init__(self, chip: Chip, loops: Sequence[Loop]) -> None:
         self.chip, self._loops = chip, loops
         self.usage, self.fitting = cache(self._usage), cache(self._fitting)
+        self._offered = cache(self._configs)
         self.ranked = lru_cache(1024)(self._ranked)
 
     def loop_of(self, config: GemmConfig, precision: str) -> Loop:
@@ -37,7 +38,10 @@ class ConfigSpace(Generic[Loop]):
         return next(loop for loop in loops if config.main_loop in ("", loop.name))
 
     def has_room_for(self, config: GemmConfig, precision: str) -> bool:
-        return replace(config, split_k=1) in self.fitting(precision, for_tuning=True)
+        """Whether it can run. A stored config may have less occupancy than a search would try."""
+        if (whole := replace(config, split_k=1)) not in self._offered(precision, for_tuning=True):
+            return False
+        return self._fits(whole, precision, min_waves_per_simd=1)
 
     def candidates(self, problem: GemmProblem, *, for_tuning: bool = False) -> list[GemmConfig]:
         """The unsplit configs that suit the problem."""
@@ -70,25 +74,31 @@ class ConfigSpace(Generic[Loop]):
         instruction = config.instruction(self.chip, precision)
         return self.loop_of(config, precision).usage(config, self.chip, instruction)
 
-    def _fitting(self, precision: str, *, for_tuning: bool) -> list[GemmConfig]:
+    def _configs(self, precision: str, *, for_tuning: bool) -> list[GemmConfig]:
         first, found = self.chip.instructions[precision], []
         for instruction in [first, *(self.chip.other_shapes(precision) if for_tuning else ())]:
             rows = 0 if instruction is first else instruction.m
             for number, loop in enumerate(self._applying(instruction)):
-                configs = (
+                found += [
                     replace(config, instruction_m=rows, main_loop=loop.name if number else "")
                     for config in loop.configs(self.chip, instruction)
-                )
-                found += [config for config in configs if self._fits(loop, config, precision)]
+                ]
         return found
 
-    def _fits(self, loop: Loop, config: GemmConfig, precision: str) -> bool:
+    def _fitting(self, precision: str, *, for_tuning: bool) -> list[GemmConfig]:
+        return [
+            config
+            for config in self._offered(precision, for_tuning=for_tuning)
+            if self._fits(config, precision, self.loop_of(config, precision).min_waves_per_simd)
+        ]
+
+    def _fits(self, config: GemmConfig, precision: str, min_waves_per_simd: int) -> bool:
         chip, usage = self.chip, self.usage(config, precision)
         waves_per_simd = usage.occupancy(chip, config.stages) * usage.waves // chip.simds_per_unit
         return (
             config.stages * usage.stage_bytes <= chip.lds_per_workgroup
             and usage.registers <= MAX_REGISTERS - _SPARE_REGISTERS
-            and waves_per_simd >= loop.min_waves_per_simd
+            and waves_per_simd >= min_waves_per_simd
         )
 
     def _ranked(
