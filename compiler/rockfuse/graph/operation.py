@@ -132,7 +132,8 @@ def require_at_most(beside: Tensor, lesser: Size, greater: Size, complaint: str)
 
 
 def require_equal(beside: Tensor, first: Size, second: Size, complaint: str) -> None:
-    _require(beside, Condition(first, "==", second, complaint))
+    if first != second:
+        _require(beside, Condition(first, "==", second, complaint))
 
 
 def _require(beside: Tensor, condition: Condition) -> None:

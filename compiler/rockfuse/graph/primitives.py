@@ -104,6 +104,8 @@ def view(x: Tensor, *chain: Transform) -> Tensor:
 
 def expand(x: Tensor, shape: Shape) -> Tensor:
     """Only an axis with a fixed size of 1 is repeated. An open one must agree."""
+    if x.shape == shape:
+        return x
     if is_open(*x.shape, *shape) and x.ndim <= len(shape):
         pairs = zip(x.shape, shape[len(shape) - x.ndim :], strict=True)
         x = agree(x, tuple(new if old != 1 and is_open(old, new) else old for old, new in pairs))

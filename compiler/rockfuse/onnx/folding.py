@@ -89,6 +89,8 @@ _REDUCTIONS = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMin": "Min", "Red
 def evaluate(node: Node, arrays: Sequence[Array | None]) -> list[Array]:
     """The node's results on these inputs, by ONNX's reference where that keeps to the standard."""
     kind, x = node.proto.op_type, arrays[0] if arrays else None
+    if kind == "Constant" and (value := node.get("value")) is not None:
+        return [value]
     if x is None:
         return _by_reference(node, arrays)
     if kind == "Unsqueeze":  # it inserts the axes of old opsets one by one
