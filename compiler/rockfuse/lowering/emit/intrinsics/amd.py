@@ -38,6 +38,7 @@ TRANSPOSED_READ = 4
 
 class AmdIntrinsics(Intrinsics):
     device_scope = "agent"
+    has_scalar_offsets = True
 
     def load(self, builder: Builder, buffer: Buffer, access: Access, width: int) -> Value:
         """A buffer instruction gives zeros past the end, so a mask costs one select."""

@@ -23,6 +23,8 @@ from rockfuse_dialects.index import Index
 class Intrinsics(ABC):
     # LLVM's name for the scope of an atomic that all workgroups see.
     device_scope: str
+    # Whether a load adds an offset from a scalar register to each lane's.
+    has_scalar_offsets = False
     prefetches = False
 
     def __init__(self, chip: Chip) -> None:

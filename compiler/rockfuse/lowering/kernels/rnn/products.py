@@ -19,7 +19,7 @@ from rockfuse.lowering.emit.tiles import (
     mma,
     places,
 )
-from rockfuse.lowering.emit.values import Value
+from rockfuse.lowering.emit.values import Value, constant
 from rockfuse.lowering.kernels.gemm.main_loops import multiply_block
 from rockfuse.lowering.kernels.gemm.product import BlockProduct
 from rockfuse.lowering.kernels.rnn.units import Workgroup
@@ -126,8 +126,9 @@ class Stationary(Product):
         share, tiled = self._share, self._tiled
         for slab in range(share.slabs):
             numbers = range(slab * share.tiles_n, (slab + 1) * share.tiles_n)
-            weights = Tile(self._group.kernel, tiled.b, list(map(self._fragment, numbers)))
-            k = slab * share.instruction.slab_k
+            k = self._start_of(slab)
+            fragments = [self._fragment(number, k) for number in numbers]
+            weights = Tile(self._group.kernel, tiled.b, fragments)
             for sample in range(0, self._group.config.block_b, tiled.m):
                 yield sample, self._vector.load(step, sample, k, tiled.a), weights
 
@@ -135,16 +136,28 @@ class Stationary(Product):
         loads = self._tiled.a.width * self._share.element_bytes // ACCESS_BYTES
         return 0 if isinstance(self._vector, InLds) else LOADS_AHEAD // loads - 1
 
-    def _fragment(self, number: int) -> Value:
+    def _start_of(self, slab: int) -> Index:
+        """Its first K, for the loads of a step.
+
+        LLVM adds a constant to the lane's offset ahead of the loop, which takes a register for each
+        load. What seems to change in the loop goes in the instruction's scalar offset instead.
+        """
+        kernel, slab_k = self._group.kernel, self._share.instruction.slab_k
+        if slab and kernel.intrinsics.has_scalar_offsets and isinstance(self._vector, InMemory):
+            return kernel.as_index(constant(slab, "i32"), slab + 1) * slab_k
+        return index.constant(slab * slab_k)
+
+    def _fragment(self, number: int, k: Index) -> Value:
         if number < len(self._held):
             return self._held[number]
-        shared = self._shared.get(number)
-        return self._widened(shared.load(self._by_holder).vector if shared else self._load(number))
+        if shared := self._shared.get(number):
+            return self._widened(shared.load(self._by_holder).vector)
+        return self._widened(self._load(number, k))
 
-    def _load(self, number: int) -> Value:
+    def _load(self, number: int, k: Index | None = None) -> Value:
         instruction, (slab, tile) = self._share.instruction, divmod(number, self._share.tiles_n)
-        loaded = self._weights.window(slab * instruction.slab_k).fragment(self._places[tile])
-        return as_operand(loaded, instruction)
+        window = self._weights.window(slab * instruction.slab_k if k is None else k)
+        return as_operand(window.fragment(self._places[tile]), instruction)
 
     def _widened(self, fragment: Value) -> Value:
         """Once, where `mma` would do it for each use."""

@@ -68,7 +68,7 @@ class InLds(_Vector):
             operands = tile.map(lambda values: as_operand(values, self._share.instruction))
             self._shared.window(0, k).store(operands, where=self._written)
 
-    def load(self, step: Index, sample: int, k: int, layout: Layout) -> Tile:
+    def load(self, step: Index, sample: int, k: Index, layout: Layout) -> Tile:
         return self._shared.window(sample, k).load(layout)
 
 
@@ -94,6 +94,6 @@ class InMemory(_Vector):
                 target = Access(offset, self._written(place), self._element)
                 Write(tile.kernel, self._buffer, target, place.thread_tile, values).commit()
 
-    def load(self, step: Index, sample: int, k: int, layout: Layout) -> Tile:
+    def load(self, step: Index, sample: int, k: Index, layout: Layout) -> Tile:
         loaded = self.at(step).window(sample, k).load(layout)
         return loaded.map(lambda values: as_operand(values, self._share.instruction))
