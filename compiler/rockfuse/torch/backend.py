@@ -12,7 +12,16 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 
-from rockfuse.torch import conversion, fakes, saving, scalars, sharing, tracing, written_attention
+from rockfuse.torch import (
+    conversion,
+    counts,
+    fakes,
+    saving,
+    scalars,
+    sharing,
+    tracing,
+    written_attention,
+)
 from rockfuse.torch.aten import resampling
 from rockfuse.torch.aten.windows import PLACES_OF_MAXIMA
 from rockfuse.torch.bounds import Bounds
@@ -47,6 +56,7 @@ def trace(
         scalars.normalize_casts(traced.graph)
         if role == "inference":
             _warn(traced)
+        counts.expose(traced.graph)
         observe(role, schedule := Schedule(traced, settings, bounds))
         return make_boxed_func(schedule)
 

@@ -13,6 +13,7 @@ from torch._guards import detect_fake_mode
 from torch.utils._sympy.functions import Mod
 
 from rockfuse.graph.graph import Dim
+from rockfuse.torch.fakes import USUAL_COUNT
 from rockfuse.torch.symbols import Term
 from rockfuse_dialects.sizes import Size
 
@@ -45,6 +46,10 @@ class Range:
             return self.low
         low, high, usual = (value + self.shift for value in (self.low, self.high, typical))
         return Dim(name, high, min=low, multiple_of=self.step, typical=usual) - self.shift
+
+
+def any_count(name: str) -> Size:
+    return Range(0, _DEFAULT_BOUND).size(name, USUAL_COUNT)
 
 
 class Bounds:
@@ -98,7 +103,8 @@ class Bounds:
         if value < 0:
             return -_LARGEST_BOUND
         if not term.is_Symbol:
-            return min(value, 1)
+            is_count = any(map(self._environment.is_unbacked_symint, term.free_symbols))
+            return 0 if is_count else min(value, 1)
         return int(max(min(self._environment.var_to_range[term].lower, 2), 0))
 
     def _most(self, value: int) -> int:

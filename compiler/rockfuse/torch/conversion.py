@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from rockfuse.graph.primitives import agree, is_real, widen
 from rockfuse.graph.primitives import convert as convert_type
 from rockfuse.graph.tensor import Tensor
 from rockfuse.torch import aten
+from rockfuse.torch.bounds import any_count
 from rockfuse.torch.fakes import is_supported, symbol_hints, tensors_in, tensors_of
 from rockfuse.torch.symbols import Translation
 from rockfuse_dialects.sizes import is_open
@@ -41,14 +43,17 @@ def obstacle(node: fx.Node) -> str:
         return str(node.target)
     symbols, place = symbol_hints(node), tensors_of(node)[0].device
     try:
-        if None in symbols.values():
-            raise Error("a size depends on the data")
+        if not all(symbol.is_integer for symbol in symbols):
+            raise Error("it takes a float that depends on the data")
         for operand in filter(tensors_of, node.all_input_nodes):
             fake = operand.meta["val"]
             if fake.device != place and (fake.ndim or fake.device.type != "cpu"):
                 raise Error("it moves data between devices")
             _check_supported("on", fake)
-        convert_alone(node, Translation(Graph(), symbols))
+        # A count stays open: PyTorch is better than a compile at each of its values.
+        traced = {symbol: value for symbol, value in symbols.items() if value is not None}
+        names = (f"u{number}" for number in itertools.count())
+        convert_alone(node, Translation(Graph(), traced, lambda _: any_count(next(names))))
     except Error as error:
         return f"{node.target} ({error})"
     return ""

@@ -112,6 +112,7 @@ def _uncompiled(model: Any) -> Any:
 
 def _stand_in(fake: Any) -> Any:
     if not isinstance(fake, torch.Tensor):
+        (fake,) = fakes.hints([fake])
         return (fake.node.hint or 0) if isinstance(fake, fakes.SYMBOLIC) else fake
     shape, strides = (
         [it or 0 for it in fakes.hints(sizes)] for sizes in (fake.shape, fake.stride())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,9 @@ from rockfuse_runtime.layout import Layout
 
 _TYPES = {getattr(torch, dtype.name) for dtype in dtypes.SPELLINGS}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# Stands in for a size that depends on data, until a call shows it.
+USUAL_COUNT = 16
+_aten = torch.ops.aten
 
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
@@ -50,16 +53,47 @@ def symbol_hints(node: fx.Node) -> dict[Any, Any]:
     for value in tree_leaves([it.meta.get("val") for it in (node, *node.all_input_nodes)]):
         for number in value.shape if isinstance(value, torch.Tensor) else [value]:
             for symbol in number.node.expr.free_symbols if isinstance(number, SYMBOLIC) else ():
-                environment = number.node.shape_env
-                backed = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
+                backed = _traced_values(number.node.shape_env)
                 known = symbol.is_integer and symbol in backed
                 found[symbol] = int(backed[symbol]) if known else None
     return found
 
 
 def hints(sizes: Iterable[Any]) -> list[int]:
-    """The values that the sizes had as PyTorch traced them. Asking for them adds no guard."""
-    return [it.node.hint if isinstance(it, torch.SymInt) else it for it in sizes]
+    """The values that the sizes had as PyTorch traced them. Asking for them adds no guard.
+
+    A size that depends on data had none, and gets a stand-in. One that comes from a float has None.
+    """
+    return [_hint(it.node) if isinstance(it, torch.SymInt) else it for it in sizes]
+
+
+def _hint(size: Any) -> Any:
+    if size.hint is not None or not all(symbol.is_integer for symbol in size.expr.free_symbols):
+        return size.hint
+    environment, values = size.shape_env, {}
+    for symbol in size.expr.free_symbols:
+        span = environment.var_to_range[symbol]
+        # Under its bound, at which a slice would look dense; and over 1, which hides strides.
+        stand_in = max(min(USUAL_COUNT, span.upper - 1), span.lower, 2)
+        values[symbol] = _traced_values(environment).get(symbol, stand_in)
+    try:
+        return int(size.expr.subs(values))
+    except ZeroDivisionError:
+        return None
+
+
+def _traced_values(environment: Any) -> Any:
+    backed = getattr(environment, "backed_var_to_val", None)
+    return environment.var_to_val if backed is None else backed
+
+
+def counts(op: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+    """Whether a size of its result is a mask's count, or a sum of repeats."""
+    if op in (_aten.index.Tensor, _aten._unsafe_index.Tensor):
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(arguments[1]))
+    if op is _aten.repeat_interleave.Tensor:
+        return keywords.get("output_size") is None
+    return op in (_aten.nonzero.default, _aten.masked_select.default)
 
 
 def dense_layout(fake: torch.Tensor) -> Layout | None:

@@ -38,7 +38,7 @@ class Group:
 
 
 def groups(calls: list[fx.Node], known: set[fx.Node], end: fx.Node) -> list[Group]:
-    """In the order to run them. `known` are the calls whose sizes follow from the inputs'."""
+    """In the order to run them. `known` are the calls whose sizes the host has by then."""
     calls = _with_parts_attached(calls)
     places = _places(calls, known)
     _keep_storage_in_pytorch(calls, places)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._guards import detect_fake_mode
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils.checkpoint import CheckpointPolicy
 
 from rockfuse.hardware.memory import ACCESS_BYTES
@@ -186,4 +187,4 @@ def _has_sizes(node: fx.Node) -> bool:
     """Whether it is a plain tensor whose sizes do not depend on data."""
     fake = node.meta.get("val")
     is_plain = isinstance(fake, torch.Tensor) and fakes.is_supported(fake)
-    return is_plain and None not in _hinted_shape(node)
+    return is_plain and not free_unbacked_symbols(fake)

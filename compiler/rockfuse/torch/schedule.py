@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import fx
 
-from rockfuse.torch import conversion, fakes, placement, scalars
+from rockfuse.torch import conversion, counts, fakes, origins, placement, scalars
 from rockfuse.torch.bounds import Bounds
 from rockfuse.torch.runner import Settings
 from rockfuse.torch.segments import Segment, Values, run_in_pytorch
 from rockfuse.torch.symbols import Term, evaluator
 from rockfuse.torch.variants import Numbers, Refusal
 from rockfuse_runtime import Program
-
-_Step = Callable[[Values, Numbers], None]
 
 
 class Schedule:
@@ -29,42 +27,49 @@ class Schedule:
             for node in nodes
             if node.op == "get_attr"
         }
-        self._origins = _origins(self._inputs)
         calls = [node for node in nodes if node.op == "call_function"]
-        known = {node for node in calls if fakes.symbols_of(node) <= self._origins.keys()}
+        self._origins = found = origins.Origins(self._inputs, calls)
+        # It grows with each size that is read back, and so do a call's numbers.
+        symbols = list(found.of_inputs)
         # Sizes follow from the symbols, so they need no place in the order.
-        sizes = {node: None for node in calls if node in known and fakes.is_size(node)}
-        self._sizes, symbols = list(sizes), list(self._origins)
-        self._evaluate = evaluator(symbols, (node.meta["val"] for node in sizes))
-        self._on_host = scalars.on_host([node for node in calls if node in known])
-        early = {*sizes, *self._on_host}
-        groups = placement.groups([node for node in calls if node not in early], known, self._end)
+        pending = list(found.sizes)
+        self._first_sizes = _Sizes(pending, symbols)
+        first = (node for node in calls if fakes.symbols_of(node) <= found.of_inputs.keys())
+        self._on_host = scalars.on_host(list(first))
+        later = [node for node in found.calls if node not in self._on_host]
+        groups = placement.groups(later, found.known, self._end)
         self._in_pytorch = [node for it in groups if it.place is None for node in it.nodes]
 
-        def step(group: placement.Group) -> _Step:
-            if group.place is None:
-                return lambda values, _: run_in_pytorch(group.nodes, values)
-            results = (node for node in group.nodes if node in needed)
-            outputs = [node for node in results if not placement.is_view(node)]
-            return Segment(group, outputs, symbols, settings, bounds)
-
-        # Each step, and the values that it is the last to read: dropping them frees their memory.
-        self._steps: list[tuple[_Step, list[fx.Node]]] = []
-        needed, made = set(self._end.all_input_nodes), set(calls) - early
+        # What each group gives to later ones, and what it is the last to read, which is then freed.
+        lifetimes = []
+        needed, made = set(self._end.all_input_nodes), set(later)
         for group in reversed(groups):
+            outputs = [
+                node for node in group.nodes if node in needed and not placement.is_view(node)
+            ]
             spent = [node for node in group.operands if node in made and node not in needed]
-            self._steps.append((step(group), spent))
+            lifetimes.append((outputs, spent))
             needed.update(group.operands)
-        self._steps.reverse()
+
+        self._steps: list[tuple[Segment | _HostStep, list[fx.Node]]] = []
+        for group, (outputs, spent) in zip(groups, reversed(lifetimes), strict=True):
+            if group.place is not None:
+                self._steps.append((Segment(group, outputs, [*symbols], settings, bounds), spent))
+                continue
+            (node,) = group.nodes
+            revealed = found.revealed.get(node, {})
+            symbols += revealed
+            sizes = _Sizes(pending, symbols) if revealed else None
+            self._steps.append((_HostStep(node, revealed, sizes), spent))
 
     def __call__(self, *inputs: Any) -> Any:
         numbers = self._numbers(inputs)
         values = dict(self._constants)
-        values.update(zip(self._sizes, self._evaluate(*numbers), strict=True))
+        self._first_sizes.add_to(values, numbers)
         values.update(zip(self._inputs, inputs, strict=True))
         run_in_pytorch(self._on_host, values)
         for step, spent in self._steps:
-            step(values, numbers)
+            numbers += step(values, numbers) or ()
             for node in spent:
                 del values[node]
         return fx.map_arg(self._end.args[0], values.__getitem__)
@@ -73,20 +78,63 @@ class Schedule:
         """For a call at the traced sizes: each program with its workspace, and PyTorch's ops."""
         traced = [node.meta.get("val") for node in self._inputs]
         numbers = tuple(fakes.hints(self._numbers(traced)))
+        values = dict(zip(self._inputs, fakes.hints(traced), strict=True))
+        self._first_sizes.add_to(values, numbers)
         programs, left = [], list(map(_name_of, filter(_is_work, self._in_pytorch)))
         for step, _ in self._steps:
             try:
-                if isinstance(step, Segment) and (found := step.preview(numbers)):
+                if isinstance(step, _HostStep):
+                    numbers += step.preview(values, numbers)
+                elif found := step.preview(numbers):
                     programs.append(found)
             except Refusal as refusal:
                 left.append(str(refusal))
         return programs, left
 
     def _numbers(self, inputs: Sequence[Any]) -> Numbers:
-        return tuple(
-            inputs[at] if axis is None else inputs[at].shape[axis]
-            for at, axis in self._origins.values()
-        )
+        places = self._origins.of_inputs.values()
+        return tuple([origins.read(inputs[at], axis) for at, axis in places])
+
+
+class _Sizes:
+    """Takes from `pending` the nodes that follow from these symbols."""
+
+    def __init__(self, pending: list[fx.Node], symbols: Sequence[Term]) -> None:
+        self._nodes = [node for node in pending if origins.symbols_in(node) <= set(symbols)]
+        self._evaluate = evaluator(symbols, (node.meta["val"] for node in self._nodes))
+        pending[:] = [node for node in pending if node not in self._nodes]
+
+    def add_to(self, values: Values, numbers: Numbers) -> None:
+        values.update(zip(self._nodes, self._evaluate(*numbers), strict=True))
+
+
+@dataclass(frozen=True)
+class _HostStep:
+    """A node that PyTorch runs. It gives the values of the symbols that its result reveals."""
+
+    node: fx.Node
+    revealed: origins.Axes
+    sizes: _Sizes | None
+
+    def __call__(self, values: Values, numbers: Numbers) -> Numbers:
+        run_in_pytorch([self.node], values)
+        return self._learn(values, numbers)
+
+    def preview(self, values: Values, numbers: Numbers) -> Numbers:
+        """With stand-ins for what would be read back."""
+        (values[self.node],) = fakes.hints([self.node.meta.get("val")])
+        operands = (values.get(operand) for operand in self.node.all_input_nodes)
+        if self.node.target in counts.LENGTHS and all(type(it) is int for it in operands):
+            run_in_pytorch([self.node], values)
+        return self._learn(values, numbers)
+
+    def _learn(self, values: Values, numbers: Numbers) -> Numbers:
+        if self.sizes is None:
+            return ()
+        shown = (origins.read(values[self.node], axis) for axis in self.revealed.values())
+        new = tuple(fakes.hints(shown))
+        self.sizes.add_to(values, numbers + new)
+        return new
 
 
 def _is_work(node: fx.Node) -> bool:
@@ -96,15 +144,3 @@ def _is_work(node: fx.Node) -> bool:
 
 def _name_of(node: fx.Node) -> str:
     return conversion.obstacle(node) or str(node.target)
-
-
-def _origins(inputs: list[fx.Node]) -> dict[Term, tuple[int, int | None]]:
-    """For each symbol, the input that tells its value, and the axis if that is a tensor."""
-    found = {}
-    for at, node in enumerate(inputs):
-        value = node.meta.get("val")
-        sizes = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
-        for axis, size in sizes:
-            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
-                found[size.node.expr] = (at, axis)
-    return found

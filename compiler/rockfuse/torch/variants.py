@@ -209,7 +209,9 @@ class Variants:
             (value,) = evaluator(self._symbols, [term])(*values.values())
             span = self._ranges[term] = self._bounds.range_of(term, value, self._ranges.get(term))
             ranges[term] = span
-            return span.size(_name(len(ranges) - 1), value)
+            # An empty first call says nothing about which tiles suit the others.
+            usual = value or min(fakes.USUAL_COUNT, span.high) // span.step * span.step
+            return span.size(_name(len(ranges) - 1), usual)
 
         numbers = {symbol: values[symbol] for symbol in fixed}
         return Translation(Graph(), numbers, open_size), ranges

@@ -17,6 +17,7 @@ from rockfuse.torch.aten import (
     attention,
     ctc,
     factories,
+    masks,
     recurrent,
     resampling,
     sampling,
@@ -31,7 +32,9 @@ __all__ = ["apply", "has", "is_view", "name_of", "overloads"]
 _OPS = arithmetic.OPS | sampling.OPS | shapes.OPS | windows.OPS
 # Those in the namespace `rockfuse`.
 _OWN = attention.OPS | ctc.OPS | recurrent.OPS
-_NAMES = {*_OPS, *factories.OPS, *resampling.OPS, *strided.OPS}
+# Those that take a tensor like their result first.
+_SHAPED = factories.OPS | masks.OPS
+_NAMES = {*_OPS, *_SHAPED, *resampling.OPS, *strided.OPS}
 
 
 def has(target: object) -> bool:
@@ -55,9 +58,9 @@ def apply(
 ) -> Any:
     """`like` has the shape and type of the first result."""
     name = name_of(node.target)
-    if name in factories.OPS:
+    if name in _SHAPED:
         kept = {key: it for key, it in keywords.items() if key != "dtype"}
-        return factories.OPS[name](like, *arguments, **kept)
+        return _SHAPED[name](like, *arguments, **kept)
     if name in resampling.OPS:
         return resampling.OPS[name](node.args[0].meta["val"], *arguments, **keywords)
     if name in strided.OPS:

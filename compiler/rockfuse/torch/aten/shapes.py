@@ -50,14 +50,12 @@ def _scatter_into(part_of: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return scatter
 
 
-def _index(x: Tensor, indices: Indices) -> Tensor:
+def take(x: Tensor, indices: Indices) -> Tensor:
     given = {axis: it for axis, it in enumerate(indices) if it is not None}
     first, count = min(given), len(given)
-    if any(it.dtype == dtypes.BOOL for it in given.values()):
-        raise Error("with a mask")
     if max(given) - first >= count:  # the axes of indices that are not adjacent go first
         others = (axis for axis in range(x.ndim) if axis not in given)
-        return _index(x.permute(*given, *others), list(given.values()))
+        return take(x.permute(*given, *others), list(given.values()))
     given = {
         axis: rf.where(it < 0, it + size_of(x, x.shape[axis]), it) for axis, it in given.items()
     }
@@ -105,7 +103,6 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 OPS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["alias", "clone", "detach", "lift_fresh_copy"], lambda x: x),
     **dict.fromkeys(["view", "_unsafe_view"], rf.reshape),
-    **dict.fromkeys(["index", "_unsafe_index"], _index),
     **dict.fromkeys(["index_put", "_unsafe_index_put"], rf.index_put),
     "permute": rf.permute,
     "expand": rf.broadcast_to,

@@ -34,6 +34,8 @@ def as_in_eager(op: Any, rule: Rule | None, /, *arguments: Any, **keywords: Any)
     aliases = aten.is_view(op) or any(result.alias_info for result in op._schema.returns)
     if aliases or _within_rule.get():
         return rule(*arguments, **keywords) if rule else NotImplemented
+    if fakes.counts(op, arguments, keywords):  # each trace of it would make a new symbol
+        return NotImplemented
     operands = fakes.tensors_in((arguments, keywords))
     if rule is None and all(map(_is_row_major, operands)):
         return NotImplemented
@@ -85,6 +87,7 @@ def _in_eager(op: Any, arguments: Any, keywords: Any, traced: Any) -> Any:
 
     def made_up(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
+            (value,) = fakes.hints([value])
             return value.node.hint if isinstance(value, fakes.SYMBOLIC) else value
         sizes, strides = fakes.hints(value.shape), fakes.hints(value.stride())
         real = torch.empty_strided(sizes, strides, dtype=value.dtype, device=value.fake_device)
