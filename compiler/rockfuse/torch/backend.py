@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from functorch.compile import min_cut_rematerialization_partition
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
@@ -16,6 +16,7 @@ from rockfuse.torch import (
     conversion,
     counts,
     fakes,
+    freezing,
     saving,
     scalars,
     sharing,
@@ -26,7 +27,7 @@ from rockfuse.torch.aten import resampling
 from rockfuse.torch.aten.windows import PLACES_OF_MAXIMA
 from rockfuse.torch.bounds import Bounds
 from rockfuse.torch.runner import Settings
-from rockfuse.torch.schedule import Schedule
+from rockfuse.torch.schedule import Preview, Schedule
 from rockfuse.torch.tracing.attention import math_kept_whole
 
 
@@ -46,19 +47,29 @@ def trace(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
     settings: Settings,
-    observe: Callable[[str, Schedule], None] = lambda role, schedule: None,
+    observe: Callable[[str, Callable[[], Preview]], None] = lambda role, preview: None,
 ) -> Callable[..., Any]:
-    """`observe` is shown the schedule of each pass."""
+    """`observe` is given a way to preview each pass."""
     written_attention.fuse(module)
     bounds = Bounds(module, example_inputs, settings.max_size)
+    held = freezing.held_by_modules(module) if settings.freeze else set()
 
     def compiler(role: str, traced: fx.GraphModule, _: object) -> Callable[..., Any]:
         scalars.normalize_casts(traced.graph)
         if role == "inference":
             _warn(traced)
+        elif role == "forward" and held:
+            advice = "for inference, call it under torch.no_grad()"
+            warnings.warn(f"rockfuse freezes no graph that has gradients: {advice}", stacklevel=2)
         counts.expose(traced.graph)
-        observe(role, schedule := Schedule(traced, settings, bounds))
-        return make_boxed_func(schedule)
+        schedule = partial(Schedule, traced, settings, bounds)
+        if held and role == "inference" and (weights := freezing.weights_of(traced, held)):
+            examples = {node: example_inputs[at] for node, at in weights.items()}
+            observe(role, lambda: schedule(list(weights)).preview(examples))
+            return _boxed(freezing.Frozen(traced, list(weights), schedule))
+        plain = schedule(())
+        observe(role, partial(plain.preview, {}))
+        return _boxed(plain)
 
     # PyTorch copies an output's gradient into that output's strides, even where they overlap.
     outputs = [
@@ -76,6 +87,13 @@ def trace(
             partition_fn=_partition,
             decompositions=decompositions,
         )(module, example_inputs)
+
+
+def _boxed(run: Callable[[Sequence[Any]], Any]) -> Callable[..., Any]:
+    """AOT autograd then passes the inputs as one list, and unpacks nothing."""
+    boxed = partial(run)
+    boxed._boxed_call = True  # type: ignore[attr-defined]
+    return boxed
 
 
 # `torch.compiler.reset` calls this.

@@ -14,7 +14,7 @@ from torch._functorch import config
 
 from rockfuse.torch import backend, fakes
 from rockfuse.torch.runner import Settings
-from rockfuse.torch.schedule import Schedule
+from rockfuse.torch.schedule import Preview
 from rockfuse_runtime import Error, Program
 
 
@@ -40,11 +40,11 @@ class Explanation:
         """Graph by graph: those of the forward pass, and then those of the backward pass."""
         return [part.program for part in self._parts]
 
-    def _add(self, schedules: Mapping[str, Schedule], end: Any) -> None:
+    def _add(self, previews: Mapping[str, Callable[[], Preview]], end: Any) -> None:
         """One graph's passes. `end` is Dynamo's reason for ending it."""
         self._graphs += 1
-        for role, schedule in schedules.items():
-            programs, left = schedule.preview()
+        for role, preview in previews.items():
+            programs, left = preview()
             self._parts += [_Part(self._graphs, role, *it) for it in programs]
             self.left = list(dict.fromkeys(self.left + left))
         if end.graph_break:
@@ -87,11 +87,11 @@ def explain(model: Callable[..., Any], *inputs: Any, **options: Any) -> Explanat
 
     def compile_only(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         results = [node.meta["example_value"] for node in module.graph.output_node().args[0]]
-        schedules: dict[str, Schedule] = {}
+        previews: dict[str, Callable[[], Preview]] = {}
         with config.patch(force_non_lazy_backward_lowering=True):
-            backend.trace(module, examples, settings, schedules.__setitem__)
+            backend.trace(module, examples, settings, previews.__setitem__)
         # Only now, since tracing may make Dynamo start again.
-        found._add(schedules, module.compile_subgraph_reason)
+        found._add(previews, module.compile_subgraph_reason)
         return lambda *_: tuple(map(_stand_in, results))
 
     torch.compiler.reset()

@@ -37,6 +37,7 @@ class Settings:
     solver: str | None = None
     tune: bool = False
     max_size: int | None = None
+    freeze: bool = False
 
     @staticmethod
     def of(options: Mapping[str, object]) -> Settings:
@@ -149,11 +150,13 @@ class Runner:
             outputs.append(form.empty(self._place, strides))
             written.append(outputs[-1] if in_place else form.empty(self._place))
         with self._lock:
-            if self._on_gpu:
+            if not self._on_gpu:
+                self._run_on_copies(inputs, written, call)
+            elif torch.cuda.current_device() == self._place.index:
+                self._run_in_place(inputs, written, call)
+            else:
                 with torch.cuda.device(self._place):
                     self._run_in_place(inputs, written, call)
-            else:
-                self._run_on_copies(inputs, written, call)
         for output, own in zip(outputs, written, strict=True):
             if own is not output:
                 output.copy_(own)
@@ -162,7 +165,8 @@ class Runner:
     def _run_in_place(
         self, inputs: Sequence[torch.Tensor], outputs: list[torch.Tensor], call: Call
     ) -> None:
-        stream, arrays = torch.cuda.current_stream(self._place).cuda_stream, self._arrays
+        # As Inductor's code does: `torch.cuda.current_stream` makes an object at each call.
+        stream, arrays = torch._C._cuda_getCurrentRawStream(self._place.index), self._arrays
         captured = torch.cuda.is_current_stream_capturing()
         left_out = [None] * (len(self.program.inputs) - len(inputs))
         # The list keeps each copy alive until the launches are queued.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +17,25 @@ from rockfuse.torch.symbols import Term, evaluator
 from rockfuse.torch.variants import Numbers, Refusal
 from rockfuse_runtime import Program
 
+# Each program with its workspace, and PyTorch's ops.
+Preview = tuple[list[tuple[Program, int]], list[str]]
+
 
 class Schedule:
-    def __init__(self, module: fx.GraphModule, settings: Settings, bounds: Bounds) -> None:
+    """Its programs take the `frozen` inputs as constants, so those must not change."""
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        settings: Settings,
+        bounds: Bounds,
+        frozen: Collection[fx.Node],
+    ) -> None:
         *nodes, self._end = module.graph.nodes
         self._inputs = [node for node in nodes if node.op == "placeholder"]
+        frozen = set(frozen)
+        self._positions = {node: at for at, node in enumerate(self._inputs)}
+        self._live = [(node, at) for node, at in self._positions.items() if node not in frozen]
         self._constants = {
             node: operator.attrgetter(node.target)(module)
             for node in nodes
@@ -54,7 +68,8 @@ class Schedule:
         self._steps: list[tuple[Segment | _HostStep, list[fx.Node]]] = []
         for group, (outputs, spent) in zip(groups, reversed(lifetimes), strict=True):
             if group.place is not None:
-                self._steps.append((Segment(group, outputs, [*symbols], settings, bounds), spent))
+                segment = Segment(group, outputs, [*symbols], settings, bounds, frozen)
+                self._steps.append((segment, spent))
                 continue
             (node,) = group.nodes
             revealed = found.revealed.get(node, {})
@@ -62,11 +77,13 @@ class Schedule:
             sizes = _Sizes(pending, symbols) if revealed else None
             self._steps.append((_HostStep(node, revealed, sizes), spent))
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, inputs: Sequence[Any]) -> Any:
         numbers = self._numbers(inputs)
-        values = dict(self._constants)
+        values = _Values(self._constants)
+        values.inputs, values.positions = inputs, self._positions
         self._first_sizes.add_to(values, numbers)
-        values.update(zip(self._inputs, inputs, strict=True))
+        for node, at in self._live:
+            values[node] = inputs[at]
         run_in_pytorch(self._on_host, values)
         for step, spent in self._steps:
             numbers += step(values, numbers) or ()
@@ -74,8 +91,8 @@ class Schedule:
                 del values[node]
         return fx.map_arg(self._end.args[0], values.__getitem__)
 
-    def preview(self) -> tuple[list[tuple[Program, int]], list[str]]:
-        """For a call at the traced sizes: each program with its workspace, and PyTorch's ops."""
+    def preview(self, weights: Values) -> Preview:
+        """For a call at the traced sizes, with these values of the frozen inputs."""
         traced = [node.meta.get("val") for node in self._inputs]
         numbers = tuple(fakes.hints(self._numbers(traced)))
         values = dict(zip(self._inputs, fakes.hints(traced), strict=True))
@@ -85,7 +102,7 @@ class Schedule:
             try:
                 if isinstance(step, _HostStep):
                     numbers += step.preview(values, numbers)
-                elif found := step.preview(numbers):
+                elif found := step.preview(numbers, weights):
                     programs.append(found)
             except Refusal as refusal:
                 left.append(str(refusal))
@@ -94,6 +111,17 @@ class Schedule:
     def _numbers(self, inputs: Sequence[Any]) -> Numbers:
         places = self._origins.of_inputs.values()
         return tuple([origins.read(inputs[at], axis) for at, axis in places])
+
+
+class _Values(dict[fx.Node, Any]):
+    """Looks a frozen input up only if PyTorch reads it, or a program is built."""
+
+    __slots__ = ("inputs", "positions")
+    inputs: Sequence[Any]
+    positions: dict[fx.Node, int]
+
+    def __missing__(self, node: fx.Node) -> Any:
+        return self.inputs[self.positions[node]]
 
 
 class _Sizes:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Collection, MutableMapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -21,7 +22,7 @@ from rockfuse.torch.symbols import Term, evaluator
 from rockfuse.torch.variants import Numbers, Refusal, Variant, Variants
 from rockfuse_runtime import Program, forking
 
-Values = dict[fx.Node, Any]
+Values = MutableMapping[fx.Node, Any]
 
 _REMEMBERED_SIZES = 1024
 
@@ -43,10 +44,11 @@ class Segment:
         symbols: Sequence[Term],
         settings: Settings,
         bounds: Bounds,
+        frozen: Collection[fx.Node],
     ) -> None:
         self._nodes, self._outputs = group.nodes, outputs
         self._place: torch.device = group.place
-        self._variants = Variants(group, outputs, symbols, settings, bounds)
+        self._variants = Variants(group, outputs, symbols, settings, bounds, frozen)
         # Eager's strides. A result that it would not have dense is read only by programs.
         self._dense = [node for node in outputs if fakes.fills_storage(node.meta["val"])]
         strides = (stride for node in self._dense for stride in node.meta["val"].stride())
@@ -60,9 +62,9 @@ class Segment:
             return
         # A capture allows no copies of CPU tensors.
         if (self._place.type == "cpu" and is_capturing()) or not (
-            plan := self._plans.get(numbers) or self._plan(numbers)
+            plan := self._plans.get(numbers) or self._plan(numbers, values)
         ):
-            own = dict(values)
+            own = ChainMap({}, values)
             run_in_pytorch(self._nodes, own)
             values.update((node, own[node]) for node in self._outputs)
             return
@@ -71,10 +73,10 @@ class Segment:
         outputs = plan.runner(inputs + plan.scalars, plan.call)
         values.update(zip(self._outputs, outputs, strict=True))
 
-    def preview(self, numbers: Numbers) -> tuple[Program, int] | None:
-        return self._variants.preview(numbers) if self._outputs else None
+    def preview(self, numbers: Numbers, weights: Values) -> tuple[Program, int] | None:
+        return self._variants.preview(numbers, weights) if self._outputs else None
 
-    def _plan(self, numbers: Numbers) -> _Plan | None:
+    def _plan(self, numbers: Numbers, weights: Values) -> _Plan | None:
         with self._planning:
             if numbers in self._plans:
                 return self._plans[numbers]
@@ -86,7 +88,7 @@ class Segment:
                     return None
                 self._plans.clear()  # or they would keep an outgrown program loaded
                 try:
-                    variant = self._variants.build(numbers)
+                    variant = self._variants.build(numbers, weights)
                 except Refusal as error:  # each op was tried alone, and at the traced sizes
                     _warn(str(error))
             self._plans[numbers] = self._plan_with(variant, numbers) if variant else None

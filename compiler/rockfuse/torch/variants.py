@@ -6,7 +6,7 @@ that some op needs as a number.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -23,12 +23,15 @@ from rockfuse.torch.placement import Group
 from rockfuse.torch.runner import Runner, Settings, requirements_of
 from rockfuse.torch.symbols import Term, Translation, evaluator
 from rockfuse_dialects.sizes import Size
-from rockfuse_runtime import Error, Program
+from rockfuse_runtime import Error, Program, binding
+from rockfuse_runtime.dtypes import Array
 from rockfuse_runtime.layout import Layout
 from rockfuse_runtime.sizes import Requirement, Sizes
 
 # The value of each of a schedule's symbols in one call.
 Numbers = tuple[int, ...]
+# It has the tensor of each frozen input.
+Weights = Mapping[fx.Node, Any]
 T = TypeVar("T")
 
 
@@ -79,10 +82,13 @@ class Variants:
         symbols: Sequence[Term],
         settings: Settings,
         bounds: Bounds,
+        frozen: Collection[fx.Node],
     ) -> None:
         self._nodes, self._outputs, self._place = group.nodes, outputs, group.place
         self._symbols, self._settings, self._bounds = symbols, settings, bounds
-        self.inputs = list(filter(fakes.tensors_of, group.operands))
+        operands = list(filter(fakes.tensors_of, group.operands))
+        self.inputs = [node for node in operands if node not in frozen]
+        self._frozen = [node for node in operands if node in frozen]
         self.draws = any(map(conversion.draws, self._nodes))
         self._used = sorted(set().union(*map(fakes.symbols_of, self._nodes)), key=symbols.index)
         self._built: list[Variant] = []
@@ -96,20 +102,20 @@ class Variants:
                 return variant
         return None
 
-    def build(self, numbers: Numbers) -> Variant:
+    def build(self, numbers: Numbers, weights: Weights) -> Variant:
         def load(source: Source) -> tuple[Program, Runner]:
             runner = Runner(source, self._place, self._settings)
             return runner.program, runner
 
         outgrown = self._explain(numbers)
-        variant, runner = self._compile(numbers, load)
+        variant, runner = self._compile(numbers, weights, load)
         variant.runner = runner
         if outgrown is not None and outgrown.fixed == variant.fixed:
             self._built.remove(outgrown)
         self._built.append(variant)
         return variant
 
-    def preview(self, numbers: Numbers) -> tuple[Program, int]:
+    def preview(self, numbers: Numbers, weights: Weights) -> tuple[Program, int]:
         """The program for a first call, and that call's workspace. Nothing is loaded."""
         options = self._settings.options(self._settings.device_for(self._place))
 
@@ -117,28 +123,28 @@ class Variants:
             program = sharing.program_for(source, options, None)
             return program, program
 
-        variant, program = self._compile(numbers, make)
+        variant, program = self._compile(numbers, weights, make)
         return program, program.arena(variant.sizes(numbers))[1]
 
     def _compile(
-        self, numbers: Numbers, make: Callable[[Source], tuple[Program, T]]
+        self, numbers: Numbers, weights: Weights, make: Callable[[Source], tuple[Program, T]]
     ) -> tuple[Variant, T]:
         values = dict(zip(self._symbols, numbers, strict=True))
-        variant, source = self._open_graph(values)
+        variant, source = self._open_graph(values, weights)
         if unmet := variant.unmet(numbers):
             self._explain_condition(unmet)
-            variant, source = self._graph(values, self._used)
+            variant, source = self._graph(values, weights, self._used)
         try:
             program, made = make(source)
         except Error as error:  # a cause other than the open sizes shows again
             if not variant.ranges:
                 raise
             self._pinned = dict.fromkeys(self._used, str(error))
-            return self._compile(numbers, make)
+            return self._compile(numbers, weights, make)
         variant.requirements = requirements_of(program)
         if unmet := variant.unmet(numbers):  # a limit of some kernel
             self._explain_condition(unmet)
-            variant, source = self._graph(values, self._used)
+            variant, source = self._graph(values, weights, self._used)
             _, made = make(source)
         return variant, made
 
@@ -167,11 +173,11 @@ class Variants:
     def _explain_condition(self, unmet: Requirement) -> None:
         self._bounds.say_once(unmet.reason, f"for each size at which this fails: {unmet.reason}")
 
-    def _open_graph(self, values: Mapping[Term, int]) -> tuple[Variant, Source]:
+    def _open_graph(self, values: Mapping[Term, int], weights: Weights) -> tuple[Variant, Source]:
         """Pins no more symbols than the ops refuse."""
         while True:
             try:
-                return self._graph(values, list(self._pinned))
+                return self._graph(values, weights, list(self._pinned))
             except Refusal as refusal:
                 own = fakes.symbols_of(refusal.node)
                 loose = [symbol for symbol in self._used if symbol not in self._pinned]
@@ -216,10 +222,14 @@ class Variants:
         numbers = {symbol: values[symbol] for symbol in fixed}
         return Translation(Graph(), numbers, open_size), ranges
 
-    def _graph(self, values: Mapping[Term, int], fixed: Sequence[Term]) -> tuple[Variant, Source]:
+    def _graph(
+        self, values: Mapping[Term, int], weights: Weights, fixed: Sequence[Term]
+    ) -> tuple[Variant, Source]:
         sizes, ranges = self._translation(values, fixed)
         graph = sizes.graph
-        tensors: dict[fx.Node, Any] = {}
+        tensors: dict[fx.Node, Any] = {
+            node: graph.constant(_on_host(weights[node])) for node in self._frozen
+        }
         try:
             for number, node in enumerate(self.inputs):
                 shape, dtype = sizes.shape(node.meta["val"]), node.meta["val"].dtype
@@ -251,6 +261,10 @@ class Variants:
 
 def _name(number: int) -> str:
     return f"s{number}"
+
+
+def _on_host(weight: torch.Tensor) -> Array:
+    return binding.on_host("a weight", weight.detach().cpu().resolve_neg().contiguous())
 
 
 def _layout(node: fx.Node) -> Layout:
