@@ -218,6 +218,18 @@ def test_a_product_with_a_scale_and_a_zero_point_for_each_row_and_column(target)
     assert uses(program, INT8_INSTRUCTION)
 
 
+def test_an_offset_that_is_no_zero_point_keeps_a_product_in_floats(one_target):
+    def function(ops, a, b, offset):
+        wide = b.to(torch.int64)
+        return [
+            (a.to(torch.int32) + offset).float() @ (wide + 2**20).float(),
+            a.float() @ (wide + 2**33).float(),
+        ]
+
+    arrays = random((9, 64), "int8"), random((64, 7), "int8", 1), np.array(2**22, np.int32)
+    check(function, *arrays, target=one_target)
+
+
 NATIVE = {"gfx942": "fnuz", "gfx950": "ocp", "gfx1201": "ocp", "sm_90": "ocp"}
 
 

@@ -47,7 +47,7 @@ def dynamically_quantized(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """uint8 values, and the scale and the zero point of a range that holds the tensor and 0."""
     low, high = widen(x).amin().clamp(max=0), widen(x).amax().clamp(min=0)
     scale = rounded(rf.where(high == low, 1, rounded(high - low) / 255))
-    zero = rounded(-low / scale).clamp(0, 255).round().to(dtypes.INT32)
+    zero = rounded(-low / scale).clamp(0, 255).round().to(dtypes.UINT8).to(dtypes.INT32)
     return quantized(x, scale, zero, dtypes.UINT8), scale, zero
 
 

@@ -17,6 +17,9 @@ from rockfuse_dialects.transforms import Pad, Slice, Transform, View
 from rockfuse_runtime import dtypes
 from rockfuse_runtime.dtypes import Array, DType
 
+# A larger offset is no zero point, and might not be exact in a 16-bit float.
+_MAX_MAGNITUDE = 1 << 10
+
 
 @dataclass(frozen=True)
 class Quantized:
@@ -35,21 +38,23 @@ class Quantized:
         return Quantized(seen_through(self.values, chain), offsets, scale)
 
     def parameters(self, varying: Collection[int] = ()) -> Parameters | None:
-        """None if one of them changes along another axis than these."""
-        x = self.values
-        terms = [(sign, _compact(offset, varying)) for sign, offset in self.offsets]
-        scale = splat(x, 1, (1,) * x.ndim, dtypes.FLOAT32)
-        scales = scale if self.scale is None else _compact(self.scale, varying)
-        zero = splat(x, 0, (1,) * x.ndim, dtypes.INT32)
-        for sign, term in terms:
-            if term is None:
+        """None if one changes along another axis than these, or if an offset may be large."""
+        x, ones = self.values, (1,) * self.values.ndim
+        zero, low, high = splat(x, 0, ones, dtypes.INT32), -128, 127
+        for sign, offset in self.offsets:
+            term = _compact(offset, varying)
+            if term is None or (limits := _limits(term)) is None:
                 return None
             zero = zero - convert(term, dtypes.INT32) * sign
-        if scales is None:
+            least, most = sorted(sign * limit for limit in limits)
+            low, high = low + least, high + most
+        unit = splat(x, 1, ones, dtypes.FLOAT32)
+        scale = unit if self.scale is None else _compact(self.scale, varying)
+        if scale is None or max(-low, high) > _MAX_MAGNITUDE:
             return None
         known = value_of(zero)
         is_zero = known is not None and not known.any()
-        return Parameters(folded(widen(scales)), None if is_zero else folded(zero))
+        return Parameters(folded(widen(scale)), None if is_zero else folded(zero), max(-low, high))
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,8 @@ class Parameters:
 
     scale: Tensor
     zero: Tensor | None
+    # No value is further from the zero point.
+    magnitude: int
 
     def numbers(self) -> tuple[float, int] | None:
         """If they are one known scale and one known zero point."""
@@ -143,6 +150,16 @@ def _of_unsigned(x: Tensor, depth: int) -> Quantized:
             return below
     signed = folded(convert(convert(x, dtypes.INT32) - UNSIGNED_OFFSET, dtypes.INT8))
     return Quantized(signed, ((1, splat(x, UNSIGNED_OFFSET, x.shape, dtypes.INT32)),))
+
+
+def _limits(offset: Tensor) -> tuple[int, int] | None:
+    """The least and the greatest value of a constant, or of what was widened from bytes."""
+    if (known := value_of(offset)) is not None:
+        return (int(known.min()), int(known.max())) if known.size else None
+    found = as_quantized(offset)
+    own = found and found.parameters()
+    numbers = own and own.numbers()
+    return (-128 - numbers[1], 127 - numbers[1]) if numbers else None
 
 
 def _is_unsigned(x: Quantized) -> bool:

@@ -20,9 +20,6 @@ from rockfuse_dialects.sizes import bound, volume
 from rockfuse_dialects.transforms import Pad, Transform
 from rockfuse_runtime import dtypes
 
-# So many products of 255 and 255 fit in int32.
-_MAX_TERMS = 33_025
-
 
 def rewritten(y: Tensor) -> Tensor | None:
     operands = [Tensor(y.graph, position) for position in y.node.operands]
@@ -59,7 +56,8 @@ def _product(y: Tensor, first: Tensor, second: Tensor) -> Tensor | None:
     if a.values.dtype != dtypes.INT8:
         sums: Tensor | None = _of_float8(y, a.values, b.values)
     else:
-        sums = _of_int8(y, a, ours.zero, b, theirs.zero) if terms <= _MAX_TERMS else None
+        fits = terms * ours.magnitude * theirs.magnitude < 2**31
+        sums = _of_int8(y, a, ours.zero, b, theirs.zero) if fits else None
     if sums is None:
         return None
     scale = theirs.scale.transpose(1, 2) if geometry is None else theirs.scale

@@ -143,7 +143,7 @@ def _cannot_wrap(x: Tensor) -> bool:
     """A zero point, or its share of a product's sums."""
     first = _operands(x)[0]
     is_corrected = first.node.kind in _PRODUCTS and x.node.settings["function"] == "sub"
-    return x.dtype == dtypes.INT32 and (is_corrected or as_quantized(x) is not None)
+    return x.dtype == dtypes.INT32 and (is_corrected or per_tensor(x) is not None)
 
 
 def _operands(x: Tensor) -> list[Tensor]:
