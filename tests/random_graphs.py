@@ -20,6 +20,7 @@ import rockfuse as rf
 import support
 from rockfuse import api
 from rockfuse.build import settings
+from rockfuse.graph import control
 from rockfuse.graph.primitives import convert
 from rockfuse.verification.accuracy import relative_error
 from rockfuse_dialects.sizes import is_open, product, resolve
@@ -68,7 +69,7 @@ class Builder:
 
     def extend(self, op, x):
         """An op that does not fit the drawn call leaves no condition behind."""
-        earlier = copy.copy(self.graph._conditions._unproven)
+        earlier = copy.copy(self.graph._scope.conditions._unproven)
         try:
             y = op(x)
             fits = y.ndim and self.fits(self.point)
@@ -78,12 +79,12 @@ class Builder:
         except rf.Error as error:
             if error.__cause__:  # no check explains it
                 raise
-        self.graph._conditions._unproven = earlier
-        self.graph._conditions._seen.clear()
+        self.graph._scope.conditions._unproven = earlier
+        self.graph._scope.conditions._seen.clear()
 
     def fits(self, point):
         sizes = (product(x.shape) for x in self.values)
-        return open_axes.meets(self.graph._conditions.listed(), point) and all(
+        return open_axes.meets(self.graph._scope.conditions.listed(), point) and all(
             resolve(size, point) <= 2 * MAX_ELEMENTS for size in sizes
         )
 
@@ -340,8 +341,13 @@ def check_hard(seed, target, open_odds=1 / 3):
         assert excess <= 1, f"{label} is off by {excess:.1f} times what rounding explains"
 
 
-def check(seed, target, open_odds=1 / 3):
+def check(seed, target, open_odds=1 / 3, read_backs=0):
+    """Each of the `read_backs` cuts the program at a drawn tensor."""
     built = Builder(seed, open_odds)
+    nodes = list(enumerate(built.graph.nodes))
+    places = [place for place, node in nodes if node.kind not in ("rnn", "attention")]
+    for place in np.random.default_rng(seed).choice(places, read_backs).tolist():
+        control.read_size((rf.Tensor(built.graph, place) != 0).any(), "any", 1)
     program = rf.compile(built.graph, target)
     for point, inputs in built.calls():
         actual = support.run(program, inputs)

@@ -1,5 +1,7 @@
 """Published speech synthesizers, which predict the length of their own output."""
 
+import time
+
 import pytest
 
 import rockfuse as rf
@@ -37,5 +39,8 @@ def test_one_saved_program_says_any_sentence(voice, graph, chip, request, tmp_pa
     program.save(tmp_path / "voice.rfp")
     model = load(read_program(tmp_path / "voice.rfp"))
     for phonemes in voices.SHORT + voices.FULL * on_gpu:
-        inputs = voice.inputs(phonemes)
-        voice.check(inputs, model.run(inputs))
+        inputs, start = voice.inputs(phonemes), time.perf_counter()
+        results = model.run(inputs)
+        seconds = time.perf_counter() - start
+        print(f"{len(phonemes)} new phonemes on {model.device.name}: {seconds:.4f} s")
+        voice.check(inputs, results)
