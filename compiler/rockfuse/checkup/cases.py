@@ -193,6 +193,11 @@ def all_cases() -> Iterator[Case]:
     yield GraphCase("split reduction", networks.long_reduction)
     yield GraphCase("gather and scatter", networks.gather_and_scatter)
     yield GraphCase("sorted and atomic scatters", networks.sorted_and_atomic_scatters)
+    yield GraphCase("sort and read-back", networks.sorting_and_read_back, (1, 1, 1))
+    yield GraphCase("attention", networks.attention)
+    yield GraphCase("CTC loss", networks.ctc)
+    for dtype in ("int8", "float8_e4m3fn", "float8_e4m3fnuz"):
+        yield GraphCase(f"quantized {dtype}", partial(networks.quantized, dtype=dtype))
     # A second call shows whether the first has left its barriers and its scratch fit for use.
     for strategy in ("batch", "grid", "step"):
         yield GraphCase(f"rnn {strategy}", partial(networks.lstm, strategy=strategy), (1, 1))

@@ -98,3 +98,31 @@ def classifier(g: rf.Graph, batch: int | rf.Dim) -> None:
     y = rf.relu(rf.conv2d(x, g.constant(_weights(16, 8, 3, 3), "float16"), padding=1))
     y = rf.linear(rf.max_pool2d(y, 2).flatten(1), g.constant(_weights(CLASSES, 256), "float16"))
     g.output("y", rf.softmax(y, 1))
+
+
+def attention(g: rf.Graph) -> None:
+    query, key, value = (g.input(name, (1, 2, 77, 64), "float16") for name in "qkv")
+    g.output("y", y := rf.scaled_dot_product_attention(query, key, value, is_causal=True))
+    for name, gradient in zip("qkv", rf.grad(y, [query, key, value], value), strict=True):
+        g.output(f"d{name}", gradient)
+
+
+def quantized(g: rf.Graph, dtype: str) -> None:
+    """Small integers and scales that are powers of two make every value exact, in any such type."""
+    zero = 3 * (dtype == "int8")
+    x = rf.quantize(g.input("x", (2, 32, 9, 11), "int32", "nhwc") - 5, 1.0, zero, dtype)
+    w = g.constant(np.random.default_rng(0).integers(-4, 5, (24, 32, 3, 3)), dtype)
+    g.output("y", rf.conv2d(rf.dequantize(x, 0.5, zero), rf.dequantize(w, 0.25), padding=1))
+
+
+def sorting_and_read_back(g: rf.Graph) -> None:
+    x = g.input("x", (5, 301))
+    g.output("places", rf.topk(x, 40)[1])
+    g.output("median", (kept := rf.sort(x[x > 0.3])[0])[kept.shape[0] // 2])
+
+
+def ctc(g: rf.Graph) -> None:
+    x, labels = g.input("x", (21, 3, CLASSES + 1)), g.input("labels", (3, 6), "int64")
+    steps, counts = g.constant(np.array([21, 17, 20])), g.constant(np.array([6, 2, 5]))
+    g.output("loss", loss := rf.ctc_loss(x.log_softmax(2), labels + 1, steps, counts))
+    g.output("dx", rf.grad(loss, x)[0])
