@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rockfuse as rf
+from command import rockfuse
 from rockfuse.graph import control
 from rockfuse.graph.control import Iteration
 from rockfuse_dialects.sizes import minimum
@@ -81,6 +82,7 @@ def repeating():
 def test_a_size_is_read_back_and_a_bad_one_changes_nothing(one_target, tmp_path):
     rf.compile(repeating(), one_target).save(tmp_path / "saved.rfp")
     model = load(read_program(tmp_path / "saved.rfp"))
+    assert "On the host: read-backs 1" in rockfuse("inspect", tmp_path / "saved.rfp").out
     inputs = {"x": random((5, 8)), "kept0": random((8, 8))}
     with pytest.raises(rf.Error, match="frames = 101, but the program takes frames from 0 to 100"):
         model(length=101, **inputs)

@@ -20,6 +20,8 @@ from rockfuse import api
 from rockfuse.build import compilation
 from rockfuse.checkup import cases
 from rockfuse.checkup import report as checkup_report
+from rockfuse.graph import control
+from rockfuse_dialects.sizes import minimum
 from rockfuse_runtime import hip_library, loader
 from stand_in_hip import GLOBAL_MODE, Card, StandIn
 from stand_in_library import in_a_process
@@ -326,6 +328,24 @@ def test_a_callers_capture_gets_every_kernel_and_nothing_else(folder):
         model = load(wide_lstm("grid")[0])
         placed = model.device.put(x)
         with hip.capture(stream) as capture, pytest.raises(rf.Error, match="cannot capture"):
+            model.run({"x": placed}, stream=stream)
+        assert not capture.dispatches
+
+
+@in_a_process
+def test_a_loop_stacks_on_the_device_and_refuses_a_capture(folder):
+    with machine(Card()) as hip:
+        g, x = rf.Graph(), np.float32([1, 2, 3])
+        given = g.input("x", (3,))
+        _, (rows,) = control.loop(
+            g, 1, [], lambda n, _: control.Iteration(minimum(3 - n, 1), [], [given * n])
+        )
+        g.output("y", rows)
+        model = load(g)
+        stream, placed = model.device.create_stream(), model.device.put(x)
+        np.testing.assert_array_equal(model(x=placed)["y"].numpy(), np.outer(range(4), x))
+        assert hip.calls["hipMemcpyDtoDAsync"] == 4
+        with hip.capture(stream) as capture, pytest.raises(rf.Error, match="capture cannot hold"):
             model.run({"x": placed}, stream=stream)
         assert not capture.dispatches
 

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from rockfuse.hardware import chips
 from rockfuse.toolchain import machine_code
-from rockfuse_runtime import Error, Program
+from rockfuse_runtime import Error, Program, host_steps
 from rockfuse_runtime.program import AtMost, Launch, NoRoom
 from rockfuse_runtime.sizes import Sizes
 from rockfuse_runtime.soundness import MAX_ELEMENTS
 
 # Of a GEMM, and of an attention's scores.
 _TILE_SIDES = ("block_m", "block_n", "block_k", "rows", "columns")
+_HOST_STEPS = {"read": "read-backs", "branch": "branches", "loop": "loops"}
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,9 @@ def size_summary(program: Program) -> list[str]:
         for own in program.open_sizes
     ]
     needs = (need for need in program.requirements if need.right != MAX_ELEMENTS)
+    kinds = Counter(step.name for step in host_steps.nested(program.steps))
+    if counts := [f"{text} {kinds[name]}" for name, text in _HOST_STEPS.items() if kinds[name]]:
+        ranges.append(f"On the host: {', '.join(counts)}")
     return [*ranges, *(f"Needs {n.left} {n.relation} {n.right} ({n.reason})" for n in needs)]
 
 
