@@ -12,6 +12,9 @@ from torch_eager import assert_same, builds, compiled, observe
 # No op is left to PyTorch, and nothing compiles again.
 pytestmark = pytest.mark.filterwarnings("error:rockfuse")
 slow = pytest.mark.slow
+convolves = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="PyTorch 2.11 cannot trace a CPU convolution over a count"
+)
 
 
 def check_calls(function, calls, **keywords):
@@ -123,6 +126,7 @@ def by_alignment(hidden, durations):
 
 
 @slow
+@convolves
 @pytest.mark.parametrize("expand", [by_repeating, by_alignment])
 def test_a_synthesizer_speaks_any_sentence(expand):
     sentences = [(torch.randint(10, (1, length)),) for length in (5, 5, 3, 11)]
@@ -131,6 +135,7 @@ def test_a_synthesizer_speaks_any_sentence(expand):
 
 
 @slow
+@convolves
 @pytest.mark.parametrize("expand", [by_repeating, by_alignment])
 def test_a_synthesizer_trains(expand):
     model = Synthesizer(expand)
