@@ -9,7 +9,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import rockfuse as rf
-from rockfuse_dialects.sizes import resolve
+from rockfuse_dialects.sizes import resolve, symbols_in
 from support import TORCH
 
 TYPES = [torch.float32, torch.int64, torch.int32, torch.bool]
@@ -137,6 +137,9 @@ class Sample:
         return graph.input(name, shape, array.dtype)
 
     def _seed(self, graph, inputs, name, result, number):
+        if any(symbol.name not in self._point for symbol in symbols_in(result.shape)):
+            # The data decides its length. A longer draw starts with the same numbers.
+            return graph.constant(_weighting([1 << 16], number))[: result.shape[0]]
         inputs[name] = _weighting([resolve(size, self._point) for size in result.shape], number)
         return graph.input(name, result.shape, "float32")
 
