@@ -27,9 +27,12 @@ from rockfuse.lowering.kernels.rnn.vectors import InLds, InMemory
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse.tiling.recurrence import LOADS_AHEAD, Share, WeightPlacement
 from rockfuse_dialects import index
+from rockfuse_dialects.attributes import element_of
 from rockfuse_dialects.index import Index
 
 T = TypeVar("T")
+# What a kernel that is short of registers may load between two scheduling barriers.
+_FENCED_FRAGMENTS = 16
 
 
 class Product:
@@ -117,9 +120,21 @@ class Stationary(Product):
 
     def _accumulate(self, step: Index, sums: dict[int, Sequence[Value]]) -> None:
         kernel, tiled = self._group.kernel, self._tiled
-        for sample, vector, weights in _ahead(self._operands(step), self._lookahead()):
+        operands = _ahead(self._operands(step), self._lookahead())
+        fenced = max(_FENCED_FRAGMENTS // (1 + self._share.tiles_n), 1)
+        for count, (sample, vector, weights) in enumerate(operands, 1):
             so_far = Accumulator(kernel, tiled.c, sums[sample], tiled)
             sums[sample] = mma(vector, weights, so_far).fragments
+            if self._is_short_of_registers and count % fenced == 0:
+                kernel.intrinsics.keep_order()
+
+    @property
+    def _is_short_of_registers(self) -> bool:
+        """An FP16 ALT twin that spilled until it held no weights. It converts each that it loads,
+        and LLVM's scheduler would start on those long before their products.
+        """
+        converts = element_of(self._weights.tensor) != self._share.instruction.element
+        return converts and not self._held
 
     def _operands(self, step: Index) -> Iterator[tuple[int, Tile, Tile]]:
         """For each slab and each instruction's worth of samples, the vector and the weights."""
@@ -134,7 +149,8 @@ class Stationary(Product):
 
     def _lookahead(self) -> int:
         loads = self._tiled.a.width * self._share.element_bytes // ACCESS_BYTES
-        return 0 if isinstance(self._vector, InLds) else LOADS_AHEAD // loads - 1
+        in_turn = isinstance(self._vector, InLds) or self._is_short_of_registers
+        return 0 if in_turn else LOADS_AHEAD // loads - 1
 
     def _start_of(self, slab: int) -> Index:
         """Its first K, for the loads of a step.
