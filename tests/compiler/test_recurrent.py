@@ -2,6 +2,7 @@ import math
 import re
 import zlib
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from recurrences import Case
 from rockfuse.build import compilation
 from rockfuse.build.compilation import Source
 from rockfuse.build.options import Options
+from rockfuse.build.workers.pool import POOL
+from rockfuse.build.workers.protocol import BuildKernel, PlanProgram
 from rockfuse.miopen import jobs, lines
 from rockfuse.simulator.device import Simulator
 from rockfuse.tiling.recurrence import STRATEGIES
@@ -135,6 +138,41 @@ def test_the_large_case_is_persistent_and_lean_and_does_not_spill(cell, target):
     assert inference.workspace_bytes <= 4e9 and footprint(training) <= 0.7 * 25.2e9
     for kernel in (*inference.kernels, *training.kernels):
         assert not kernel.resources.spilled_registers and not kernel.rounds
+
+
+def deepbench():
+    """Of the rows that differ only in their steps, the longest."""
+    found = {}
+    for name in ("inference", "training"):
+        path = Path(__file__).parents[2] / f"benchmarks/workloads/deepbench_rnn_{name}.txt"
+        problems = (jobs.read(line).problem for line in lines.commands(path.read_text()))
+        for problem in sorted(problems, key=lambda problem: problem.tokens[0]):
+            found[f"{name}-{problem.cell}-{problem.hidden}-{problem.tokens[1]}"] = problem
+    return [pytest.param(problem, id=name) for name, problem in found.items()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("problem", deepbench())
+@pytest.mark.parametrize("target", ["gfx942", "gfx90a", "gfx1100"])
+def test_no_recurrence_of_deepbench_spills(target, problem):
+    """With their alternatives. The GEMMs around them would take most of the time to build."""
+    plan = POOL.ask(PlanProgram(Source.of(problem.graph()).code, Options(target), {}))
+    requests = [BuildKernel(text) for text in plan.kernel_sources if "rock.rnn" in text]
+    assert requests
+    assert not [it.name for it in POOL.ask_all(requests) if it.resources.spilled_registers]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
+def test_the_large_lstm_trains_in_less_than_half_of_cudnns_memory(target):
+    case = Case(steps=600, batch=1000, width=60, hidden=128, layers=4, directions=2)
+    g = rf.Graph()
+    x = g.input("x", (case.steps, case.batch, case.width))
+    weights = {name: g.input(name, it) for name, it in recurrences.weight_shapes(case).items()}
+    g.output("y", y := rf.lstm(x, weights, recompute=True)[0])
+    for number, gradient in enumerate(rf.grad(y, [x, *weights.values()], g.input("dy", y.shape))):
+        g.output(f"gradient {number}", gradient)
+    assert footprint(rf.compile(g, target)) <= 0.45 * 25.2e9
 
 
 def test_recomputing_the_gates_saves_memory():
