@@ -97,7 +97,7 @@ class _Sum:
 def _folded_sum(x: Tensor, factor: float, offset: float) -> Tensor:
     """`x * factor + offset`, for a clamp to [0, 1]. The factor is positive."""
     if x.node.settings.get("function") == "relu":
-        inner = _folded_sum(*_operands(x), factor=factor, offset=offset)
+        inner = _folded_sum(_operands(x)[0], factor, offset)
         return inner if offset <= 0 else inner.clamp(min=offset)
     whole = _as_sum(x, np.array(factor))
 
