@@ -153,7 +153,7 @@ def size_summary(program: Program) -> list[str]:
         for own in program.open_sizes
     ]
     needs = (need for need in program.requirements if need.right != MAX_ELEMENTS)
-    kinds = Counter(step.name for step in host_steps.nested(program.steps))
+    kinds = Counter[str](step.name for step in host_steps.nested(program.steps))
     if counts := [f"{text} {kinds[name]}" for name, text in _HOST_STEPS.items() if kinds[name]]:
         ranges.append(f"On the host: {', '.join(counts)}")
     return [*ranges, *(f"Needs {n.left} {n.relation} {n.right} ({n.reason})" for n in needs)]
