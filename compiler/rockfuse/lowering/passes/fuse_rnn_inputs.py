@@ -85,6 +85,8 @@ def _is_wanted(rnn: Rnn, gemm: ir.OpView, options: Options) -> bool:
     configs = fitting_configs(rnn.op, fused, options)
     if options.fuse_rnn_inputs == "always" or not configs:
         return bool(configs)
+    if attributes.get(gemm, "tiles"):
+        return False  # tuning has measured the product apart, and the fused form is only modelled
     apart = choose_config(rnn.op, cell.problem, options)
     if apart == tuned_config(rnn.op):
         configs = [apart] if apart in configs else []  # what tuning has measured stays
