@@ -24,7 +24,7 @@ def test_random_convolution_with_open_sizes_matches_pytorch(target, number):
 
 
 @pytest.mark.parametrize("number", range(24))
-@pytest.mark.quick_one_in(3)
+@pytest.mark.quick_one_in(5)
 def test_random_convolution_matches_pytorch(target, number):
     check_drawn(target, number)
 

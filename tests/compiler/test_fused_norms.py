@@ -128,6 +128,7 @@ def with_tile(function, arrays, target, block_m=128):
     ("function", "shape"), [(batch_norm, (3, 8, 31, 33)), (group_norm, (2, 8, 48, 64))]
 )
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.quick_one_in(3)
 def test_a_norm_after_a_convolution_needs_no_pass_to_measure(function, shape, dtype, target):
     def channels_last(ops, x, w):
         return function(ops, x, w).permute(0, 2, 3, 1)

@@ -61,6 +61,7 @@ def cases():
 
 
 @pytest.mark.parametrize(("name", "form", "options"), list(cases()))
+@pytest.mark.quick_one_in(2)
 def test_a_layer_agrees_to_one_step(name, form, options, one_target):
     torch.manual_seed(0)
     x = random((3, 16, 9, 9)) + 1

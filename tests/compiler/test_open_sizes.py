@@ -72,6 +72,7 @@ def test_a_convolution_in_all_directions(target, settings, layout):
 @pytest.mark.parametrize(
     "solver", ["winograd_f2x3,winograd_multipass", "fft", "naive", "implicit_gemm_fma"]
 )
+@pytest.mark.quick_one_in(2)
 def test_each_solver(solver):
     function = convolution_and_gradients(padding=1)
     check(function, [(N, 4, H, W), (6, 4, 3, 3)], "gfx942", points=POINTS[:2], solver=solver)

@@ -188,6 +188,7 @@ def block(ops, x, w, dtype, zero=0):
 
 
 @pytest.mark.parametrize(("dtype", "zero"), [("int8", -20), ("uint8", 99)])
+@pytest.mark.quick_one_in(3)
 def test_a_block_is_one_kernel_a_layer_with_bytes_between(dtype, zero, target):
     rng = np.random.default_rng(0)
     x, w = draw_bytes(rng, (2, 32, 9, 9), "int8"), draw_bytes(rng, (32, 32, 3, 3), "int8")
