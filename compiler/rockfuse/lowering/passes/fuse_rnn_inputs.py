@@ -16,7 +16,7 @@ from rockfuse.lowering.analysis.gemm_problems import problem_of
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.kernels.rnn.cell import Cell
 from rockfuse.lowering.named import Named
-from rockfuse.lowering.passes.plan_recurrences import choose_config, fitting_configs, tuned_config
+from rockfuse.lowering.passes.plan_recurrences import configs_to_compare, fitting_configs
 from rockfuse.lowering.rewriting import (
     before,
     canonicalize,
@@ -82,16 +82,13 @@ def _match(rnn: Rnn) -> _Fed | None:
 def _is_wanted(rnn: Rnn, gemm: ir.OpView, options: Options) -> bool:
     cell, space = Cell(rnn), config_space(options.chip)
     fused = cell.problem_with_input(0, bound(_width(gemm)))
-    configs = fitting_configs(rnn.op, fused, options)
-    if options.fuse_rnn_inputs == "always" or not configs:
-        return bool(configs)
+    if options.fuse_rnn_inputs == "always":
+        return bool(fitting_configs(rnn.op, fused, options))
     if attributes.get(gemm, "tiles"):
         return False  # tuning has measured the product apart, and the fused form is only modelled
-    apart = choose_config(rnn.op, cell.problem, options)
-    if apart == tuned_config(rnn.op):
-        configs = [apart] if apart in configs else []  # what tuning has measured stays
-    return bool(configs) and recurrence_cost.input_pays(
-        fused, configs[0], cell.problem, apart, problem_of(gemm), space
+    configs = configs_to_compare(rnn.op, fused, cell.problem, options)
+    return configs is not None and recurrence_cost.input_pays(
+        fused, configs[0], cell.problem, configs[1], problem_of(gemm), space
     )
 
 

@@ -63,6 +63,19 @@ def choose_config(op: ir.OpView, problem: RnnProblem, options: Options) -> RnnCo
     return tuned if tuned and tuned in allowed else allowed[0]
 
 
+def configs_to_compare(
+    op: ir.OpView, fused: RnnProblem, apart: RnnProblem, options: Options
+) -> tuple[RnnConfig, RnnConfig] | None:
+    """The config with a fusion and the one without, if it fits. What tuning has measured stays."""
+    fitting = fitting_configs(op, fused, options)
+    if not fitting:
+        return None
+    without = choose_config(op, apart, options)
+    if without != tuned_config(op):
+        return fitting[0], without
+    return (without, without) if without in fitting else None
+
+
 def tuned_config(op: ir.OpView) -> RnnConfig | None:
     return RnnConfig.stored(attributes.get(op, "tiles", {}))
 

@@ -16,7 +16,7 @@ from rockfuse.lowering import rewriting
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.kernels.rnn.cell import Cell, gates_of
-from rockfuse.lowering.passes.plan_recurrences import choose_config, fitting_configs, tuned_config
+from rockfuse.lowering.passes.plan_recurrences import configs_to_compare, fitting_configs
 from rockfuse.lowering.rewriting import before, canonicalize, main_of, ops_named, options_of
 from rockfuse.tiling import recurrence_cost
 from rockfuse_dialects import attributes, index, rock
@@ -74,16 +74,13 @@ def _is_wanted(rnn: Rnn, number: int, options: Options) -> bool:
         cell_instructions=problem.cell_instructions + gates,
         held_bytes=problem.held_bytes + 4 * gates,
     )
-    configs = fitting_configs(rnn.op, summing, options)
-    if options.sum_in_recurrences == "always" or not configs:
-        return bool(configs)
-    apart = choose_config(rnn.op, problem, options)
-    if apart == tuned_config(rnn.op):
-        configs = [apart] if apart in configs else []  # what tuning has measured stays
+    if options.sum_in_recurrences == "always":
+        return bool(fitting_configs(rnn.op, summing, options))
+    configs = configs_to_compare(rnn.op, summing, problem, options)
     if not configs or configs[0].strategy == "step":  # it would park the sums at every step
         return False
     added = recurrence_cost.added_seconds(
-        summing, configs[0], problem, apart, config_space(options.chip)
+        summing, configs[0], problem, configs[1], config_space(options.chip)
     )
     return added < typical_bytes(rnn.outputs[number]) / (options.chip.memory_gb_per_second * 1e9)
 
