@@ -81,6 +81,9 @@ def assert_same_values(actual, expected, tolerance=None, exact=None):
             else [0.1]
         )
         right |= torch.isclose(actual, reference, 0, tolerance * scale, equal_nan=True)
+    if exact is not None:  # where eager has overflowed, its order of rounding picks NaN or infinity
+        overflowed = expected.to_dense().isnan() & exact.to_dense().isfinite()
+        right |= overflowed & actual.isinf()
     assert right.all(), f"{actual[~right][:4]} should be {expected.to_dense()[~right][:4]}"
     return None
 

@@ -61,7 +61,7 @@ def grown(tensor):
 def has_open_order(op, sample):
     """Unless it is told to be stable, PyTorch may put equal elements in any order."""
     (x, *_), keywords = sample
-    sorts = op.name in ("sort", "argsort", "topk") and not keywords.get("stable")
+    sorts = op.name in ("sort", "msort", "argsort", "topk") and not keywords.get("stable")
     return sorts and x.detach().unique().numel() < x.numel()
 
 
