@@ -1,5 +1,6 @@
 """Narrow layers: groups merged under block-diagonal weights, and pixels taken in blocks."""
 
+import math
 import random
 from dataclasses import replace
 
@@ -81,18 +82,30 @@ def test_blocks_of_pixels(one_target):
     convolutions.check(case, one_target, solver="pixel_blocks")
 
 
+@pytest.mark.parametrize(
+    ("direction", "dtype"),
+    [("forward", "float16"), ("forward", "int8"), ("backward_data", "float16")],
+)
+def test_blocks_of_a_stem(direction, dtype, one_target):
+    geometry = {"taps": (7, 7), "stride": (2, 2), "padding": ((3, 3),) * 2, "image": (21, 26)}
+    case = convolutions.Case(direction, dtype, channels=3, filters=16, **geometry)
+    convolutions.check(case, one_target, solver="pixel_blocks")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [seed for seed in range(100, 140) if seed % 4 != 2])
+@pytest.mark.parametrize("seed", [seed for seed in range(100, 160) if seed % 4 != 2])
 def test_random_blocks_of_pixels(request, one_target, seed):
     case = convolutions.draw(seed, open_odds=0.4)
     dims = tuple(dim for dim in case.dims if dim.name not in ("channels", "filters"))
+    stride, phases = case.stride[-1], math.prod(case.stride)
     case = replace(
         case,
-        channels=min(case.channels, 33),
+        channels=min(case.channels, 33 if case.direction == "forward" else 64 // phases),
         filters=min(case.filters, 33),
         dtype="float16" if case.dtype == "float32" else case.dtype,
-        stride=(*case.stride[:-1], 1),
-        taps=(*case.taps[:-1], max(case.taps[-1], 2)),
+        stride=(*case.stride[:-1], stride),
+        dilation=(*case.dilation[:-1], case.dilation[-1] if stride == 1 else 1),
+        taps=(*case.taps[:-1], max(case.taps[-1], stride + 1)),
         padding="same"
         if case.direction != "transposed" and seed % 3
         else ((2, 1),) * len(case.taps),

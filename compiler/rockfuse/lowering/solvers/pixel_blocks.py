@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from dataclasses import replace
 
 from mlir import ir
 
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.named import Named, spatial
-from rockfuse.lowering.solvers import operands, repacking
+from rockfuse.lowering.solvers import operands, phases, repacking
 from rockfuse.lowering.solvers.implicit_gemm import ImplicitGemm
 from rockfuse.lowering.solvers.problem import Convolution
 from rockfuse.tiling import cost
@@ -39,9 +40,7 @@ class PixelBlocks(ImplicitGemm):
         if convolution.is_backward_weight:
             return "does not compute the weights' gradient"
         if len(blocks_of(_as_forward(convolution))) == 1:
-            return (
-                f"needs windows that overlap at a stride of 1, and at most {_MAX_FILTERS} filters"
-            )
+            return f"needs windows that overlap, and at most {_MAX_FILTERS} filters"
         return super().obstacle(convolution)
 
     def drawback(self, convolution: Convolution) -> str:
@@ -56,8 +55,9 @@ class PixelBlocks(ImplicitGemm):
         return max(super().seconds(convolution) / gain, memory)
 
     def forward(self, convolution: Convolution) -> ir.Value:
-        """y[g, (n, o), (p, k)] = sum over (t, c) of x[g, (n, o), (t, c)] * w[g, k, t - p, c]"""
-        conv, (x, w) = convolution, convolution.operands
+        """y[g, (n, o), (p, k)] = sum over (t, c) of x[g, (n, o), (t, c)] * w[g, k, t - s p, c]"""
+        conv = repacking.space_to_depth(convolution)
+        x, w = conv.operands
         block = min(self._allowed(conv), key=lambda it: self._seconds_with(conv, it))
         if max(block) == 1:
             return super().forward(conv)
@@ -74,7 +74,9 @@ class PixelBlocks(ImplicitGemm):
             own = {position: count, pixels[axis]: side, f"r{axis}": gap}
             windows = windows.extend(position, count * side * gap).split(position, **own)
             windows = windows.crop(pixels[axis], 1)
-            weights = _toeplitz(weights, taps[axis], pixels[axis], side)
+            weights = _toeplitz(
+                weights, taps[axis], pixels[axis], side, conv.geometry.strides[axis]
+            )
             rows |= {position: count, f"r{axis}": gap}
         for name in [*taps, "c"]:
             weights = weights.fit(name, windows.size(name))
@@ -93,6 +95,9 @@ class PixelBlocks(ImplicitGemm):
     def _allowed(self, conv: Convolution) -> list[Block]:
         """Single pixels are `implicit_gemm`, so they serve only where nothing else does."""
         single, *others = blocks_of(conv)
+        if conv.geometry.strides[-1] > 1:
+            # A stem's windows along a row share their cache lines. On an H200, such blocks lost.
+            others = [block for block in others if block[-1] == 1] or others
         return others or [single]
 
     def _seconds_with(self, conv: Convolution, block: Block) -> float:
@@ -114,31 +119,45 @@ def blocks_of(conv: Convolution) -> list[Block]:
     """Of a forward convolution. A single pixel comes first."""
     if conv.is_backward_weight or is_open(*conv.w) or conv.widths[1] > _MAX_FILTERS:
         return [(1,) * conv.rank]
-    axes = zip(conv.taps, conv.geometry.strides, strict=True)
-    sides = (_SIDES if taps > 1 and stride == 1 else (1,) for taps, stride in axes)
+    axes = zip(conv.taps, conv.geometry.strides, conv.geometry.dilations, strict=True)
+    sides = (_SIDES if taps > stride and 1 in (stride, gap) else (1,) for taps, stride, gap in axes)
     most = min(_MAX_PIXELS, _MAX_COLUMNS // max(conv.widths[1], 1))
     return [block for block in itertools.product(*sides) if math.prod(block) <= most]
 
 
 def _as_forward(conv: Convolution) -> Convolution:
-    """The shapes of the forward convolution that gives the data's gradient at a stride of 1."""
+    """The shapes of the forward convolution that gives all phases of the data's gradient."""
     if conv.direction != "rock.conv_bwd_data":
         return conv
-    turned = (conv.groups * conv.channels, conv.filters, *conv.w[2:])
-    return replace(conv, direction="rock.conv", x=conv.y, w=turned, y=conv.x)
+    g = conv.geometry
+    if is_open(*g.pads_before):
+        conv = replace(conv, geometry=replace(g, pads_before=(0,) * conv.rank))
+    axes = phases.phases_of(conv)
+    filters = conv.groups * math.prod(g.strides) * conv.channels
+    w, y = (
+        (filters, conv.filters, *(a.slots for a in axes)),
+        (conv.x[0], filters, *(a.length for a in axes)),
+    )
+    geometry = phases.geometry_over_dy(conv, axes)
+    return replace(conv, direction="rock.conv", x=conv.y, w=w, y=y, geometry=geometry)
 
 
 def _widened(conv: Convolution, block: Block) -> Convolution:
     """With a window for a whole block at each pixel."""
     g = conv.geometry
-    axes = list(zip(block, conv.taps, g.dilations, g.pads_after, strict=True))
-    taps = (count + side - 1 for side, count, _, _ in axes)
-    after = tuple(pad + (side - 1) * gap for side, _, gap, pad in axes)
+    more = [(side - 1) * stride for side, stride in zip(block, g.strides, strict=True)]
+    after = tuple(
+        pad + n * gap for pad, n, gap in zip(g.pads_after, more, g.dilations, strict=True)
+    )
+    taps = map(operator.add, conv.taps, more)
     return replace(conv, w=(*conv.w[:2], *taps), geometry=replace(g, pads_after=after))
 
 
-def _toeplitz(weights: Named, tap: str, pixel: str, side: int) -> Named:
-    """Each pixel of a block has the taps one further on."""
-    wide = weights.size(tap) + side - 1
-    padded = weights.fit(tap, wide + side - 1, side - 1)
-    return padded.then(tap, lambda axis: [Embed(axis, (side, wide), (-1, 1), side - 1)], pixel, tap)
+def _toeplitz(weights: Named, tap: str, pixel: str, side: int, stride: int) -> Named:
+    """Each pixel of a block has the taps one stride further on."""
+    more = (side - 1) * stride
+    wide = weights.size(tap) + more
+    padded = weights.fit(tap, wide + more, more)
+    return padded.then(
+        tap, lambda axis: [Embed(axis, (side, wide), (-stride, 1), more)], pixel, tap
+    )
