@@ -69,6 +69,8 @@ class Chip:
     has_dual_issue: bool = False
     # Whether LLVM has to wait for all of a wave's loads before a barrier, as it has up to CDNA1.
     barrier_awaits_loads: bool = False
+    # The last-level cache, in MiB: the Infinity Cache, or else L2.
+    cache_mb: int = 4
     # Chiplets (XCDs) with an L2 cache each. They take workgroups in turn.
     chiplets: int = 1
     # Names the cost model's weights for its matrix instructions.
@@ -275,30 +277,30 @@ _ROWS = [
     _GCN5,
     _row("gfx906", _GCN5, 60, 1024, 32, gigahertz=1.75, has_dot_products=True),
     _row("gfx90c", _GCN5, 8, 51, None, gigahertz=2.0),
-    _row("gfx908", _CDNA1, 120, 1200, 32),
-    _row("gfx90a", _CDNA2, 104, 1300, 64, gigahertz=1.7, flushes_f16_subnormals=True),
-    _row("gfx942", _CDNA3, 304, 4000, 256),
-    _row("gfx950", _CDNA4, 256, 8000, 288),
+    _row("gfx908", _CDNA1, 120, 1200, 32, cache_mb=8),
+    _row("gfx90a", _CDNA2, 104, 1300, 64, gigahertz=1.7, flushes_f16_subnormals=True, cache_mb=8),
+    _row("gfx942", _CDNA3, 304, 4000, 256, cache_mb=256),
+    _row("gfx950", _CDNA4, 256, 8000, 288, cache_mb=256),
     _row("gfx1010", _RDNA1, 40, 448, 16),
     _row("gfx1011", _RDNA1, 36, 512, 8, has_dot_products=True),
     _row("gfx1012", _RDNA1, 22, 224, 8, has_dot_products=True),
-    _row("gfx1030", _RDNA2, 72, 512, 32),
-    _row("gfx1031", _RDNA2, 40, 384, 12),
-    _row("gfx1032", _RDNA2, 32, 256, 8),
+    _row("gfx1030", _RDNA2, 72, 512, 32, cache_mb=128),
+    _row("gfx1031", _RDNA2, 40, 384, 12, cache_mb=96),
+    _row("gfx1032", _RDNA2, 32, 256, 8, cache_mb=32),
     _row("gfx1033", _RDNA2, 8, 88, None),
-    _row("gfx1034", _RDNA2, 16, 144, 8),
+    _row("gfx1034", _RDNA2, 16, 144, 8, cache_mb=16),
     _row("gfx1035", _RDNA2, 12, 77, None),
     _row("gfx1036", _RDNA2, 2, 77, None),
-    _row("gfx1100", _RDNA3_WIDE, 96, 960, 48),
-    _row("gfx1101", _RDNA3_WIDE, 60, 624, 28),
-    _row("gfx1102", _RDNA3, 32, 288, 16),
+    _row("gfx1100", _RDNA3_WIDE, 96, 960, 48, cache_mb=96),
+    _row("gfx1101", _RDNA3_WIDE, 60, 624, 28, cache_mb=64),
+    _row("gfx1102", _RDNA3, 32, 288, 16, cache_mb=32),
     _row("gfx1103", _RDNA3, 12, 90, None),
     _row("gfx1150", _RDNA3, 16, 120, None),
-    _row("gfx1151", _RDNA3_WIDE, 40, 256, None),
+    _row("gfx1151", _RDNA3_WIDE, 40, 256, None, cache_mb=32),
     _row("gfx1152", _RDNA3, 8, 120, None),
     _row("gfx1153", _RDNA3, 4, 120, None),
-    _row("gfx1200", _RDNA4, 32, 320, 16),
-    _row("gfx1201", _RDNA4, 64, 640, 32),
+    _row("gfx1200", _RDNA4, 32, 320, 16, cache_mb=32),
+    _row("gfx1201", _RDNA4, 64, 640, 32, cache_mb=64),
     Chip(
         "sm_90",
         "nvidia",
@@ -321,6 +323,7 @@ _ROWS = [
         has_float_atomics=True,
         lds_per_workgroup=227 * KIB,
         lds_per_unit=227 * KIB,
+        cache_mb=50,
     ),
 ]
 
