@@ -10,6 +10,7 @@ from mlir import ir
 
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.access import Access
+from rockfuse.lowering.rewriting import ops_named, top_level
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.sizes import Shape
@@ -17,6 +18,10 @@ from rockfuse_dialects.transforms import Coordinates
 
 # The attribute of a kernel that lists the arguments whose memory may change in other ways.
 ALIASED = "aliased"
+# That of a kernel whose workgroups take its tiles in reverse.
+DESCENDS = "descends"
+# That of a function which is no kernel, but a part of those that call it.
+LINK = "link"
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Body:
     """One GEMM, rnn or attention, or any reductions of one shape, and the stores that follow.
 
     Reductions may build on one another's totals. Beside a GEMM, they take its results.
+    A chain has none of these, but calls of GEMMs.
     """
 
     function: ir.OpView
@@ -45,6 +51,8 @@ class Body:
     @property
     def kind(self) -> str:
         """Which of the kernels emits it. Elementwise work is a reduction of no axes."""
+        if self.links:
+            return "chain"
         if rock.producer(self.stores[0].operands[0]) in rock.SCATTERS:
             return "scatter"
         if rock.producer(self.stores[0].operands[0]) == "rock.trellis":
@@ -52,6 +60,31 @@ class Body:
         if self.attention is not None:
             return "attention"
         return "rnn" if self.rnn is not None else "reduce" if self.gemm is None else "gemm"
+
+    @cached_property
+    def links(self) -> list[Link]:
+        """The GEMMs that a chain calls."""
+        calls = [op for op in self.function.regions[0].blocks[0] if rock.name_of(op) == "func.call"]
+        functions = ir.SymbolTable(self.function.parent) if calls else {}
+        bodies = (Body.of(functions[attributes.get(call, "callee")]) for call in calls)
+        return [
+            Link(body, dict(zip(body.arguments, call.operands, strict=True)))
+            for body, call in zip(bodies, calls, strict=True)
+        ]
+
+    @property
+    def arguments(self) -> list[ir.Value]:
+        return list(self.function.regions[0].blocks[0].arguments)
+
+    @property
+    def written(self) -> set[ir.Value]:
+        """The arguments that it stores to."""
+        linked = {link.given[own] for link in self.links for own in link.body.written}
+        return linked | {store.operands[1] for store in self.stores}
+
+    @property
+    def descends(self) -> bool:
+        return attributes.get(self.function, DESCENDS, False)
 
     @property
     def scatter(self) -> ir.OpView:
@@ -110,6 +143,19 @@ class Body:
         return not write.guards and all(
             read.offset == write.offset for read in self.epilogue_reads(at, source)
         )
+
+
+@dataclass(frozen=True)
+class Link:
+    """`given` has the chain's argument for each of the function's own."""
+
+    body: Body
+    given: dict[ir.Value, ir.Value]
+
+
+def kernels_in(module: ir.Operation) -> list[ir.OpView]:
+    """And @main, if it has one."""
+    return [one for one in ops_named(top_level(module), "func.func") if LINK not in one.attributes]
 
 
 def stored_values(stores: Iterable[ir.OpView]) -> set[ir.Value]:
