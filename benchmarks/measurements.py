@@ -20,7 +20,7 @@ from pathlib import Path
 
 from rockfuse.hardware.chips import Chip
 from rockfuse.miopen import jobs, lines
-from rockfuse.tiling.configs import GemmConfig, GemmProblem
+from rockfuse.tiling.configs import EpilogueCost, GemmConfig, GemmProblem
 from rockfuse_dialects.sizes import ceil_div
 
 TILE = ("block_m", "block_n", "block_k", "waves_m", "waves_n")
@@ -83,7 +83,9 @@ def convolution(line: str, config: GemmConfig | None, seconds: float) -> Measure
 def _of_sweep(rows: list[dict]) -> Iterator[Measurement]:
     for row in rows:
         for trial in filter(lambda trial: trial.get("gemm"), row["trials"]):
-            problem, config = GemmProblem(**trial["gemm"]), GemmConfig(**trial["config"])
+            epilogue = EpilogueCost(**trial["gemm"].get("epilogue", {}))
+            problem = GemmProblem(**trial["gemm"] | {"epilogue": epilogue})
+            config = GemmConfig(**trial["config"])
             yield Measurement(problem, config, trial["seconds"], problem)
 
 

@@ -8,10 +8,10 @@ from mlir import ir
 
 from rockfuse.build.options import Options
 from rockfuse.hardware.chips import CHIPS
-from rockfuse.lowering.analysis.body import Body
+from rockfuse.lowering.analysis.body import LINK, Body
 from rockfuse.lowering.emit.scalars import Role
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
-from rockfuse.lowering.kernels.gemm.schedule import GemmPlan
+from rockfuse.lowering.kernels.gemm.plan import GemmPlan
 from rockfuse.lowering.kernels.reduce.config import ReduceConfig
 from rockfuse.lowering.rewriting import (
     CONDITIONS,
@@ -91,6 +91,9 @@ DECLARATIONS: Declarations = {
         "config": Declared(
             GemmConfig | AttentionConfig | ReduceConfig, "how threads share the work"
         ),
+        "configs": Declared(tuple[GemmConfig, ...], "one for each GEMM of a chain"),
+        "link": Declared(bool, "it is no kernel, but a part of the chains that call it"),
+        "descends": Declared(bool, "its workgroups take its tiles from the last to the first"),
         "plan": Declared(GemmPlan, "the order in which workgroups take a GEMM's tiles"),
         "weight_placements": Declared(tuple[WeightPlacement, ...], "one for each rnn product"),
     },
@@ -130,9 +133,15 @@ def verify(module: ir.Operation) -> None:
 
 
 def _kernel(function: ir.OpView) -> None:
-    if "fused" not in function.attributes or not Body.of(function).stores:
+    if "fused" not in function.attributes or not Body.of(function).written:
         raise verifier.fault(function, "a kernel needs the attribute `fused`, and a rock.store")
     body, config = Body.of(function), attributes.get(function, "config")
+    if any(
+        link.body.kind != "gemm" or LINK not in link.body.function.attributes for link in body.links
+    ):
+        raise verifier.fault(function, "a kernel may call only GEMMs with the attribute `link`")
+    if len(attributes.get(function, "configs", body.links)) != len(body.links):
+        raise verifier.fault(function, "`configs` needs one config for each call")
     for op, needed in ((body.multiplier, "precision"), (body.rnn, "config")):
         if op is not None and needed not in op.attributes:
             raise verifier.fault(op, f"in a kernel, it needs the attribute `{needed}`")

@@ -11,6 +11,18 @@ from rockfuse.hardware.instructions import Instruction
 
 # The most that a lane can address.
 MAX_REGISTERS = 256
+# A ring of more stages has a compute unit to itself, however few of them it uses.
+MAX_SHALLOW_STAGES = 6
+
+
+@dataclass(frozen=True)
+class EpilogueCost:
+    """For each result. It reads a residual, for one."""
+
+    read_bytes: int = 0
+    written_bytes: int = 0
+    operations: int = 0
+    reductions: int = 0
 
 
 @dataclass(frozen=True)
@@ -21,6 +33,7 @@ class GemmProblem:
     `operand_bytes` is what both take in memory, which for a convolution is less than their size.
     With `plain_loads`, both come 16 bytes at a time and without a prologue.
     A lane may have `max_accumulators`, where the epilogue needs the other registers.
+    If it `may_persist`, persistent workgroups may take its tiles.
     """
 
     batches: int
@@ -34,6 +47,8 @@ class GemmProblem:
     b_k_contiguous: bool = True
     plain_loads: bool = True
     max_accumulators: int = MAX_REGISTERS
+    may_persist: bool = False
+    epilogue: EpilogueCost = EpilogueCost()
 
 
 @dataclass(frozen=True, order=True)
@@ -55,6 +70,8 @@ class GemmConfig:
     instruction_m: int = 0
     # Empty takes the first main loop that applies to the instruction.
     main_loop: str = ""
+    # How many such grids of waves a workgroup has, each with tiles of its own.
+    teams: int = 1
 
     @staticmethod
     def stored(fields: Mapping[str, Any]) -> GemmConfig | None:
@@ -63,6 +80,10 @@ class GemmConfig:
             return GemmConfig(**fields)
         except TypeError:
             return None
+
+    @property
+    def is_deep(self) -> bool:
+        return self.stages > MAX_SHALLOW_STAGES
 
     def instruction(self, chip: Chip, precision: str) -> Instruction:
         if not self.instruction_m:

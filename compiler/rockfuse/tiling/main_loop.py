@@ -24,6 +24,8 @@ class Usage:
     registers: int
     stage_bytes: int
     lds_read_bytes: float
+    # Whether it has a compute unit to itself, and takes one tile after another.
+    is_persistent: bool = False
 
     def occupancy(self, chip: Chip, stages: int) -> int:
         """How many such workgroups fit on a compute unit at once."""
@@ -48,6 +50,9 @@ class MainLoopModel(ABC):
 
     @abstractmethod
     def usage(self, config: GemmConfig, chip: Chip, instruction: Instruction) -> Usage: ...
+
+    def threads(self, config: GemmConfig, instruction: Instruction) -> int:
+        return config.threads(instruction)
 
     def suits(self, problem: GemmProblem, config: GemmConfig, instruction: Instruction) -> bool:
         return True

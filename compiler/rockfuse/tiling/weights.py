@@ -32,6 +32,21 @@ class Weights:
     f32_slowdown: float = 1.0
     # The time of memory, as a multiple of moving each tensor once. A last-level cache lowers it.
     memory_traffic: float = 1.0
+    # The rest is for persistent workgroups, and was fitted on an H200. These are as those above.
+    persistent_overlap: float = 2.3
+    persistent_cache_bandwidth: float = 91
+    persistent_store_bandwidth: float = 34
+    persistent_step_overhead: float = 43
+    persistent_tile_overhead: float = 740
+    # That of the whole kernel.
+    persistent_overhead: float = 2800
+    # An operation of the epilogue, as a multiple of its issue; and a reduction, in operations.
+    persistent_operations: float = 0.68
+    reduction_operations: float = 6.1
+    # What a warpgroup does for each column, as so many rows.
+    column_rows: float = 52
+    # For each byte that a thread's epilogue reads.
+    read_latency: float = 14
 
 
 # By generation for matrix instructions, and by vendor for the vector unit. AMD measured its times

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from mlir import ir
@@ -10,7 +10,7 @@ from mlir import ir
 from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.analysis.contiguity import contiguity
-from rockfuse.tiling.configs import GemmProblem
+from rockfuse.tiling.configs import EpilogueCost, GemmProblem
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import element_bytes
@@ -21,6 +21,9 @@ from rockfuse_dialects.sizes import Point, ceil_div, typical, typical_shape, typ
 LEAN_ACCUMULATORS, _SHORT_K = 64, 256
 # Beside a longer main loop, no epilogue counts.
 _LONG_K = 5000
+# What an epilogue has that takes no instruction, and what takes about so many.
+_FREE = ("", "rock.copy", "arith.constant")
+_LONG, _LONG_OPERATION = ("math.", "arith.div"), 8
 
 
 def problem_of(op: ir.OpView, *, swapped: bool = False, at: Point | None = None) -> GemmProblem:
@@ -41,7 +44,10 @@ def problems_of(op: ir.OpView, points: Iterable[Point], *, swapped: bool) -> lis
     # A view covers no more memory than it shows at any link of its chain.
     covered = [rock.split_view(view)[1].shapes for view in (a, b)]
 
-    heavy = has_heavy_epilogue(op)
+    heavy, epilogue = has_heavy_epilogue(op), _cost_of_epilogue(op)
+
+    # On an H200, moments cost a persistent workgroup more than it gained.
+    may_persist = not any(attributes.get(op, it) for it in ("blocks", "has_moments"))
 
     def at(point: Point) -> GemmProblem:
         batches, m, k, n = typical_shape(sizes, point)
@@ -49,6 +55,7 @@ def problems_of(op: ir.OpView, points: Iterable[Point], *, swapped: bool) -> lis
         elements = sum(min(typical_volume(shape, point) for shape in own) for own in covered)
         nbytes = elements * operand_bytes
         problem = GemmProblem(batches, m, n, k, precision, result_bytes, nbytes, *along_k, plain)
+        problem = replace(problem, may_persist=may_persist, epilogue=epilogue)
         most = LEAN_ACCUMULATORS // (2 if k <= _SHORT_K else 1)
         return replace(problem, max_accumulators=most) if heavy else problem
 
@@ -59,13 +66,37 @@ def has_heavy_epilogue(op: ir.OpView) -> bool:
     """Whether its kernel reads two more tensors as large as the result, or one and forms sums."""
     if "fused" not in op.parent.attributes or typical(shape_of(op.operands[0])[2]) > _LONG_K:
         return False
-    body, results = Body.of(op.parent), typical_volume(shape_of(op.result))
-    pending, seen, streams = [store.operands[0] for store in body.stores], {op.result}, 0
+    has_sums = any(not rock.is_moment(one) for one in Body.of(op.parent).reductions)
+    return len(_streams(op)) + has_sums >= 2
+
+
+def _cost_of_epilogue(op: ir.OpView) -> EpilogueCost:
+    """Nothing is known of it until the GEMM has its kernel."""
+    if "fused" not in op.parent.attributes:
+        return EpilogueCost()
+    body = Body.of(op.parent)
+    computed = (value for value in _epilogue(op) if rock.producer(value) not in _FREE)
+    names = [rock.name_of(value.owner) for value in computed if rock.is_elementwise(value.owner)]
+    return EpilogueCost(
+        read_bytes=sum(element_bytes(element_of(stream)) for stream in _streams(op)),
+        written_bytes=sum(element_bytes(element_of(it.operands[0])) for it in body.result_stores),
+        operations=sum(_LONG_OPERATION if name.startswith(_LONG) else 1 for name in names),
+        reductions=len(body.reductions),
+    )
+
+
+def _streams(op: ir.OpView) -> list[ir.Value]:
+    """The arguments that its epilogue reads and that are about as large as the result."""
+    results = typical_volume(shape_of(op.result))
+    arguments = (value for value in _epilogue(op) if not rock.producer(value))
+    return [value for value in arguments if 2 * typical_volume(shape_of(value)) > results]
+
+
+def _epilogue(op: ir.OpView) -> Iterator[ir.Value]:
+    """All that goes into the stores of its kernel, but for its result."""
+    pending, seen = [store.operands[0] for store in Body.of(op.parent).stores], {op.result}
     while pending:
         if (value := pending.pop()) not in seen:
             seen.add(value)
-            if rock.producer(value):
-                pending += value.owner.operands
-            else:
-                streams += 2 * typical_volume(shape_of(value)) > results
-    return streams + any(not rock.is_moment(one) for one in body.reductions) >= 2
+            pending += value.owner.operands if rock.producer(value) else []
+            yield value

@@ -176,6 +176,15 @@ class Builder:
             yield
             scf.yield_([])
 
+    def branch(
+        self, condition: Value, then: Callable[[], None], otherwise: Callable[[], None]
+    ) -> None:
+        op = scf.IfOp(condition.raw, has_else=True)
+        for block, emit in ((op.then_block, then), (op.else_block, otherwise)):
+            with self._scope(block):
+                emit()
+                scf.yield_([])
+
     def choose(self, condition: Value, compute: Callable[[], Value], otherwise: Value) -> Value:
         """Unlike `where`, this skips the computation where the condition fails."""
         return self.choose_all(condition, lambda: [compute()], [otherwise])[0]

@@ -12,6 +12,7 @@ from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse.lowering.emit import memory
 from rockfuse.lowering.emit.builder import Builder
 from rockfuse.lowering.emit.values import Value
+from rockfuse_dialects import index
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.sizes import round_up
 
@@ -20,10 +21,13 @@ SYMBOL = "lds"
 
 
 class Lds:
-    """Offsets are in bytes. `nbytes` is the most that was ever in use at once."""
+    """Offsets are in bytes. `nbytes` is the most that was ever in use at once.
 
-    def __init__(self, builder: Builder) -> None:
-        self._builder, self._top, self.nbytes = builder, 0, 0
+    A team of waves counts them from a `start` of its own.
+    """
+
+    def __init__(self, builder: Builder, start: Index = index.ZERO) -> None:
+        self._builder, self._start, self._top, self.nbytes = builder, start, 0, 0
 
     def allocate(self, nbytes: int) -> int:
         """The offset of a block that lasts until the enclosing scope ends, or else the kernel."""
@@ -41,7 +45,7 @@ class Lds:
 
     def pointer(self, offset: Index) -> ir.Value:
         base = llvm.AddressOfOp(memory.pointer_type(memory.LDS), SYMBOL).result
-        return memory.advance(base, self._builder.emit(offset, "i32"))
+        return memory.advance(base, self._builder.emit(offset + self._start, "i32"))
 
     def load(self, offset: Index, element: str, width: int) -> Value:
         return memory.load(self.pointer(offset), element, width)

@@ -13,7 +13,8 @@ from rockfuse.build.options import Options
 from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.analysis.gemm_problems import problems_of
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
-from rockfuse.lowering.kernels.gemm.schedule import plan_of, tuned_config
+from rockfuse.lowering.kernels.gemm.plan import plan_of
+from rockfuse.lowering.kernels.gemm.schedule import tuned_config
 from rockfuse.lowering.passes import split_k
 from rockfuse.lowering.rewriting import (
     before,

@@ -15,7 +15,8 @@ from rockfuse.lowering.analysis.gemm_problems import problem_of
 from rockfuse.lowering.joining import Call, Kernels, join, links
 from rockfuse.lowering.kernels.gemm import statistics
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
-from rockfuse.lowering.kernels.gemm.schedule import plan_of, tuned_config
+from rockfuse.lowering.kernels.gemm.plan import plan_of
+from rockfuse.lowering.kernels.gemm.schedule import tuned_config
 from rockfuse.lowering.rewriting import main_of, options_of
 from rockfuse_dialects import alternatives, attributes
 from rockfuse_dialects.alternatives import Step

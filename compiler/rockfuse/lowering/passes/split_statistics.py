@@ -6,6 +6,7 @@ part then lies in one workgroup of the GEMM, and `fuse_statistics` moves it into
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from dataclasses import dataclass
 
@@ -22,7 +23,7 @@ from rockfuse.lowering.named import Named
 from rockfuse.lowering.passes.split_reductions import split_for
 from rockfuse.lowering.rewriting import before, canonicalize, main_of, options_of, replace
 from rockfuse.lowering.splitting import Split, in_parts
-from rockfuse_dialects import rock
+from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import is_float
 from rockfuse_dialects.sizes import Size, ceil_div, is_open, known_divisor, product
@@ -63,6 +64,8 @@ def split_statistics(module: ir.Operation) -> None:
         if source and (chunk := _rows_of_a_part(op, source, options)):
             planned.append((op, source, chunk))
     for op, source, chunk in planned:
+        if rock.is_moment(op):
+            attributes.put(source.gemm, has_moments=True)
         with before(op):
             replace(op, _split(op, source, chunk))
     if planned:
@@ -92,9 +95,11 @@ def _rows_of_a_part(op: ir.OpView, source: _Source, options: Options) -> int:
         return block_m >= _MIN_ROWS and not whole % block_m
 
     config = tuned_config(source.gemm, options)
-    config = config or statistics.best_config(
-        config_space(options.chip), problem_of(source.gemm), suits
+    problem = problem_of(source.gemm)
+    problem = dataclasses.replace(
+        problem, may_persist=problem.may_persist and not rock.is_moment(op)
     )
+    config = config or statistics.best_config(config_space(options.chip), problem, suits)
     block_m = config.block_m if config and suits(config.block_m) else 0
     if rock.is_moment(op) and not is_open(*shape_of(source.gemm.result)):
         return block_m

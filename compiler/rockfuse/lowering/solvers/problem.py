@@ -116,7 +116,14 @@ class Convolution:
             "rock.conv_bwd_data": (pixels, phases * channels, ceil_div(taps, phases) * filters),
             "rock.conv_bwd_weight": (filters, taps * padded, pixels),
         }[self.direction]
-        return GemmProblem(self.groups, *sizes, precision, element_bytes(self.element), 0)
+        return GemmProblem(
+            self.groups,
+            *sizes,
+            precision,
+            element_bytes(self.element),
+            0,
+            may_persist=self.groups == 1,
+        )
 
     def __str__(self) -> str:
         g, kind = self.geometry, self.direction.removeprefix("rock.")

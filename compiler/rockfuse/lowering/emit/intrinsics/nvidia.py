@@ -25,7 +25,7 @@ _END_OF_BLOCK = (
 
 
 class NvidiaIntrinsics(Intrinsics):
-    device_scope, prefetches = "device", True
+    device_scope, prefetches, starts_early = "device", True, True
 
     def load(self, builder: Builder, buffer: Buffer, access: Access, width: int) -> Value:
         """Predicates the load. A selection after it would wait for it, where it should overlap."""
@@ -52,13 +52,15 @@ class NvidiaIntrinsics(Intrinsics):
         constraints = ["b", "l", *constraint * count]
         llvm.InlineAsmOp(None, operands, text, ",".join(constraints), has_side_effects=True)
 
-    def await_earlier_kernel(self) -> None:
+    def await_earlier_kernel(self, *, starts_next: bool = False) -> None:
         """A kernel is started as the one ahead of it ends, and waits here for that one's results.
 
+        If it `starts_next`, the one behind it need not wait for its end to get this far.
         The exit is never taken. It keeps ptxas from moving a read-only load ahead of the wait.
         """
         never = "{ .reg .pred p; .reg .u32 n; mov.u32 n, %nsmid; setp.eq.u32 p, n, 0; @p exit; }"
         text = f"griddepcontrol.wait; {never}"
+        text += " griddepcontrol.launch_dependents;" * starts_next
         llvm.InlineAsmOp(None, [], text, "~{memory}", has_side_effects=True)
 
     def prefetch(self, builder: Builder, buffer: Buffer, access: Access) -> None:
@@ -109,12 +111,26 @@ def from_first_lane(value: Value) -> Value:
     return _shuffle(value, nvvm.ShflKind.idx, 0)
 
 
+def named_barrier(number: Value, threads: int) -> None:
+    nvvm.BarrierOp(None, barrierId=number.raw, numberOfThreads=constant(threads, "i32").raw)
+
+
 def copy_async(
-    builder: Builder, buffer: Buffer, read: Access, width: int, valid: Value | None, to: ir.Value
+    builder: Builder,
+    buffer: Buffer,
+    read: Access,
+    width: int,
+    valid: Value | None,
+    to: ir.Value,
+    *,
+    again: bool = False,
 ) -> None:
-    """From global memory to LDS. Unless `valid`, it reads nothing and writes zeros."""
+    """From global memory to LDS. Unless `valid`, it reads nothing and writes zeros.
+
+    What is soon read `again` goes through the L1 cache.
+    """
     nbytes, caches = width * element_bytes(buffer.element), nvvm.LoadCacheModifierKind
-    cache = caches.CG if nbytes == ACCESS_BYTES else caches.CA
+    cache = caches.CG if nbytes == ACCESS_BYTES and not again else caches.CA
     taken = None if valid is None else where(valid, constant(nbytes, "i32"), 0).raw
     nvvm.CpAsyncOp(to, address(builder, buffer, read), nbytes, cache, cpSize=taken)
 

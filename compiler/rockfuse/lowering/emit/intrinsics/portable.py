@@ -26,6 +26,8 @@ class Intrinsics(ABC):
     # Whether a load adds an offset from a scalar register to each lane's.
     has_scalar_offsets = False
     prefetches = False
+    # Whether a kernel may start before the one ahead of it has ended.
+    starts_early = False
 
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
@@ -47,7 +49,7 @@ class Intrinsics(ABC):
         """On the workspace, among all workgroups."""
         return memory.atomic(operation, pointer, value, self.device_scope)
 
-    def await_earlier_kernel(self) -> None:  # noqa: B027
+    def await_earlier_kernel(self, *, starts_next: bool = False) -> None:  # noqa: B027
         """Comes ahead of a kernel's first access, for a chip that starts kernels early."""
 
     def prefetch(self, builder: Builder, buffer: Buffer, access: Access) -> None:  # noqa: B027

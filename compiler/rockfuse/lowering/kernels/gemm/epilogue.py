@@ -47,9 +47,13 @@ class Epilogue:
         self._product: ir.Value = body.gemm.result
         self._statistics = Statistics(body, origin)
 
+    @property
+    def is_heavy(self) -> bool:
+        return has_heavy_epilogue(self._product.owner)
+
     def prefetch(self, config: GemmConfig) -> None:
-        """Lets what a heavy one will read come into the cache during the main loop."""
-        if not self._kernel.intrinsics.prefetches or not has_heavy_epilogue(self._product.owner):
+        """Lets what it will read come into the cache."""
+        if not self._kernel.intrinsics.prefetches:
             return
         element = element_of(self._product)
         step = _PREFETCHED_BYTES // element_bytes(element)

@@ -1,17 +1,15 @@
-"""What a main loop is given, and what it must supply."""
+"""What a main loop is given."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 
 from rockfuse.hardware.instructions import Instruction
 from rockfuse.hardware.tiled_mma import TiledMma
 from rockfuse.lowering.emit.kernel import KernelBuilder
-from rockfuse.lowering.emit.tiles import GlobalTile, Tile
+from rockfuse.lowering.emit.tiles import GlobalTile
 from rockfuse.tiling.configs import GemmConfig
-from rockfuse.tiling.main_loop import MainLoopModel
 from rockfuse_dialects.index import Index
 
 
@@ -44,9 +42,3 @@ class BlockProduct:
         return TiledMma(
             self.instruction, config.block_m, config.block_n, config.waves_m, config.waves_n
         )
-
-
-class MainLoop(MainLoopModel):
-    @abstractmethod
-    def emit(self, product: BlockProduct) -> Tile:
-        """The accumulator, in fragments that each suit one pass of the epilogue."""

@@ -10,7 +10,7 @@ from mlir import ir
 from mlir.dialects import llvm, nvvm
 
 from rockfuse.hardware.instructions import ROW, Instruction, K, M, N
-from rockfuse.hardware.layouts import Layout
+from rockfuse.hardware.layouts import Digits, Layout
 from rockfuse.hardware.memory import Swizzle
 from rockfuse.hardware.tiled_mma import ColumnOrder
 from rockfuse.lowering.analysis import access, prologues
@@ -22,6 +22,8 @@ from rockfuse.lowering.kernels.gemm.product import BlockProduct
 from rockfuse.lowering.kernels.gemm.staging import RegisterCopy
 from rockfuse_dialects import index, rock
 from rockfuse_dialects.index import Index
+from rockfuse_dialects.sizes import typical_volume
+from rockfuse_dialects.transforms import View
 
 # The 128-byte swizzle, which the instruction's descriptors name.
 LINE_BYTES = 128
@@ -38,16 +40,17 @@ def can_transpose(instruction: Instruction) -> bool:
     return instruction.element_bytes == 2
 
 
-def for_epilogue(
-    product: BlockProduct, fragments: list[Value], order: ColumnOrder, b_transposed: bool
-) -> Tile:
-    """A transposed b keeps its order in LDS, so lanes trade columns afterwards."""
-    tiled = product.tiled
-    if b_transposed and product.run_length < _MIN_SHUFFLED_RUN:
-        order = ColumnOrder(tiled, 1)
-    runs = math.gcd(tiled.n // tiled.waves_n // order.span, _EPILOGUE_COLUMNS // order.run_length)
-    layout = order.c.with_vector(M(2, 8), N(runs, order.span), N(order.run_length))
-    return to_layout(Tile(product.kernel, tiled.c if b_transposed else order.c, fragments), layout)
+def _overlaps(view: View) -> bool:
+    return typical_volume(view.shape) > typical_volume(view.source)
+
+
+def operands(product: BlockProduct, start_a: int, start_b: int) -> tuple[Operand, Operand]:
+    config, order = product.config, ColumnOrder(product.tiled, product.run_length)
+    columns = config.block_n // config.waves_n
+    return (
+        Operand(product, product.a, config.block_m, product.instruction.m, start_a),
+        Operand(product, product.b, config.block_n, columns, start_b, order.position),
+    )
 
 
 class Operand:
@@ -78,9 +81,16 @@ class Operand:
             and self._copied is not None
         )
         self.transposed = is_asynchronous and not loads.k_contiguous
+        # Whether neighbouring windows lie one vector apart, as those of a stem do.
+        self._slides = loads.pitch == self._width and _overlaps(view)
         self._through_registers = (
             None if is_asynchronous else RegisterCopy(source, rows, block_k, self._instruction)
         )
+
+    @property
+    def lands_ready(self) -> bool:
+        """Whether its copies need no more of the thread that started them."""
+        return self._is_plain and not self._through_registers
 
     def copy(self, step: Index, stage: Index) -> None:
         kernel, shared = self._kernel, self._in_stage(stage)
@@ -96,7 +106,15 @@ class Operand:
                 read = access.through(view, at, buffer.element)
                 valid = kernel.test(read.guards + zeros + unused)
                 target = kernel.lds.pointer(shared.address(*place.first))
-                nvidia.copy_async(kernel, buffer, read, self._width, valid, target)
+                nvidia.copy_async(
+                    kernel,
+                    buffer,
+                    read,
+                    self._width,
+                    valid,
+                    target,
+                    again=self._slides,
+                )
 
     def run_prologue(self, step: Index, stage: Index) -> None:
         """In place. Each thread takes what it has copied itself, so it needs no barrier."""
@@ -124,12 +142,14 @@ class Operand:
     def _copy_layout(self) -> Layout:
         rows, line, width = self._rows, self._block_k, self._width
         threads = self._kernel.threads
+        # Where windows slide, lanes follow them, so that a wave's addresses lie in few cache lines.
+        runs: Digits
         if self.transposed:
             runs = (ROW(rows // line, line), K(line), ROW(line // width, width))
+            runs = (ROW(rows // width, width), K(line)) if self._slides else runs
             return Layout((rows, line), runs, (ROW(width),), dealt_to=threads)
-        return Layout(
-            (rows, line), (ROW(rows), K(line // width, width)), (K(width),), dealt_to=threads
-        )
+        runs = (ROW(rows), K(line // width, width))[:: -1 if self._slides else 1]
+        return Layout((rows, line), runs, (K(width),), dealt_to=threads)
 
     def _in_stage(self, stage: Index) -> SharedTile:
         size, line = self._instruction.element_bytes, self._block_k
@@ -149,7 +169,7 @@ class Warpgroup:
 
     def __init__(self, product: BlockProduct, a: Operand, b: Operand) -> None:
         kernel, tiled = product.kernel, product.tiled
-        self._a, self._b, self._instruction = a, b, product.instruction
+        self._product, self._a, self._b, self._instruction = product, a, b, product.instruction
         self._blocks, self._columns = tiled.tiles_m, tiled.n // tiled.waves_n
         self._registers = tiled.tiles_n * self._instruction.c.width
         groups, number = tiled.waves_m * tiled.waves_n, index.ZERO
@@ -163,7 +183,7 @@ class Warpgroup:
         members = [type_of(self._instruction.accumulator)] * self._registers
         return [Value.of(llvm.ZeroOp(llvm.StructType.get_literal(members)).result)] * self._blocks
 
-    def multiply(self, stage: Index, structs: Sequence[Value]) -> list[Value]:
+    def multiply(self, stage_a: Index, stage_b: Index, structs: Sequence[Value]) -> list[Value]:
         one, types = self._instruction, nvvm.WGMMATypes
         operand = types[_PTX_TYPES.get(one.operand, one.operand)]
         shape = f"#nvvm.shape<m = {one.m}, n = {self._columns}, k = {one.k}>"
@@ -179,8 +199,8 @@ class Warpgroup:
             "layoutB": nvvm.MMALayout.row if self._b.transposed else nvvm.MMALayout.col,
         }
         rows = (self._first_row + block * one.m for block in range(self._blocks))
-        left = [self._a.descriptors(stage, row) for row in rows]
-        right = self._b.descriptors(stage, self._first_column)
+        left = [self._a.descriptors(stage_a, row) for row in rows]
+        right = self._b.descriptors(stage_b, self._first_column)
         raws = [struct.raw for struct in structs]
         nvvm.WgmmaFenceAlignedOp()
         for k, i in itertools.product(range(len(right)), range(self._blocks)):
@@ -189,7 +209,17 @@ class Warpgroup:
         nvvm.WgmmaGroupSyncAlignedOp()
         return [Value.of(raw) for raw in raws]
 
-    def fragments(self, structs: Sequence[Value]) -> list[Value]:
+    def for_epilogue(self, structs: Sequence[Value]) -> Tile:
+        """A transposed b keeps its order in LDS, so lanes trade columns afterwards."""
+        product, transposed = self._product, self._b.transposed
+        tiled, is_short = product.tiled, product.run_length < _MIN_SHUFFLED_RUN
+        order = ColumnOrder(tiled, 1 if transposed and is_short else product.run_length)
+        runs = math.gcd(self._columns // order.span, _EPILOGUE_COLUMNS // order.run_length)
+        layout = order.c.with_vector(M(2, 8), N(runs, order.span), N(order.run_length))
+        held = Tile(product.kernel, tiled.c if transposed else order.c, self._fragments(structs))
+        return to_layout(held, layout)
+
+    def _fragments(self, structs: Sequence[Value]) -> list[Value]:
         element, width = self._instruction.accumulator, self._instruction.c.width
         registers = [
             Value(llvm.extractvalue(type_of(element), struct.raw, [number]), element)

@@ -15,7 +15,8 @@ from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse.hardware.tiled_mma import ColumnOrder
 from rockfuse.lowering.emit.tiles import Accumulator, SharedTile, Tile, mma, to_layout
 from rockfuse.lowering.emit.values import Value
-from rockfuse.lowering.kernels.gemm.product import BlockProduct, MainLoop
+from rockfuse.lowering.kernels.gemm.main_loop import MainLoop
+from rockfuse.lowering.kernels.gemm.product import BlockProduct
 from rockfuse.lowering.kernels.gemm.staging import LdsRows, RegisterCopy
 from rockfuse.tiling.configs import GemmConfig, GemmProblem
 from rockfuse.tiling.main_loop import Usage

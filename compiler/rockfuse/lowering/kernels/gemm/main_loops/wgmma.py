@@ -10,23 +10,26 @@ from mlir.dialects import nvvm
 from rockfuse.hardware.chips import Chip
 from rockfuse.hardware.instructions import Instruction
 from rockfuse.hardware.memory import ACCESS_BYTES
-from rockfuse.hardware.tiled_mma import ColumnOrder
 from rockfuse.lowering.emit.tiles import Tile
-from rockfuse.lowering.kernels.gemm.product import BlockProduct, MainLoop
+from rockfuse.lowering.kernels.gemm.main_loop import MainLoop
+from rockfuse.lowering.kernels.gemm.product import BlockProduct
 from rockfuse.lowering.kernels.gemm.warpgroup import (
     LINE_BYTES,
-    Operand,
     Warpgroup,
     can_transpose,
-    for_epilogue,
+    operands,
 )
-from rockfuse.tiling.configs import GemmConfig, GemmProblem
+from rockfuse.tiling.configs import MAX_SHALLOW_STAGES, GemmConfig, GemmProblem
 from rockfuse.tiling.main_loop import Usage
 from rockfuse_dialects import index
 from rockfuse_dialects.index import Index
 
 # A copy's address, and all else that a lane keeps.
 _REGISTERS_PER_COPY, _OTHER_REGISTERS = 2, 16
+# With a unit to itself, a small tile has only its own copies in flight to hide their latency.
+_DEEP_BYTES, _MAX_STAGES = 200 << 10, 16
+# A larger tile spills in an epilogue: badly with a residual, else enough to lose to `ping_pong`.
+_MAX_WITH_EPILOGUE = 192 * 192
 
 
 class Wgmma(MainLoop):
@@ -38,13 +41,19 @@ class Wgmma(MainLoop):
     def configs(self, chip: Chip, instruction: Instruction) -> Iterator[GemmConfig]:
         block_k = LINE_BYTES // instruction.element_bytes
         for block_m, waves_m in ((64, 1), (128, 2), (192, 3), (256, 2), (256, 4)):
-            for block_n, stages in itertools.product((16, 32, 64, 128, 192, 256), (2, 3, 4, 6)):
-                yield GemmConfig(block_m, block_n, block_k, waves_m, 1, stages)
+            for block_n in (16, 32, 64, 128, 192, 256):
+                deepest = min(_DEEP_BYTES // ((block_m + block_n) * LINE_BYTES), _MAX_STAGES)
+                for stages in (2, 3, 4, 6, *[deepest] * (deepest > MAX_SHALLOW_STAGES)):
+                    yield GemmConfig(block_m, block_n, block_k, waves_m, 1, stages)
         for block_n, stages in itertools.product((128, 256), (2, 3, 4)):
             yield GemmConfig(64, block_n, block_k, 1, 2, stages)
 
     def suits(self, problem: GemmProblem, config: GemmConfig, instruction: Instruction) -> bool:
         """A b that is read transposed must be made of whole lines."""
+        epilogue = problem.epilogue
+        is_long = epilogue.read_bytes or (epilogue.operations and problem.may_persist)
+        if is_long and config.block_m * config.block_n > _MAX_WITH_EPILOGUE:
+            return False
         transposed = not problem.b_k_contiguous and can_transpose(instruction)
         return not transposed or config.block_n // config.waves_n % config.block_k == 0
 
@@ -61,11 +70,10 @@ class Wgmma(MainLoop):
         kernel, config, steps = product.kernel, product.config, product.steps
         stages = min(config.stages, max(steps.high, 1))
         stage_bytes = config.stage_bytes(product.instruction)
-        start = kernel.lds.allocate(stages * stage_bytes)
-        order = ColumnOrder(product.tiled, product.run_length)
-        a = Operand(product, product.a, config.block_m, product.instruction.m, start)
-        b_start, columns = start + config.block_m * LINE_BYTES, config.block_n // config.waves_n
-        b = Operand(product, product.b, config.block_n, columns, b_start, order.position)
+        # A kernel that starts early would else put two workgroups on one unit, and none on others.
+        reserved = kernel.chip.lds_per_unit // 2 + LINE_BYTES if config.is_deep else 0
+        start = kernel.lds.allocate(max(stages * stage_bytes, reserved))
+        a, b = operands(product, start, start + config.block_m * LINE_BYTES)
         # With stages to spare, one step's products may still run while the next step begins.
         lag = int(stages > 3)
         ahead = stages if stages >= steps.high else stages - 1 - lag
@@ -81,15 +89,16 @@ class Wgmma(MainLoop):
             copy(index.constant(step))
         with kernel.loop(steps, warpgroup.zeros()) as loop:
             nvvm.CpAsyncWaitGroupOp(ahead - 1)
+            stage = loop.step % stages * stage_bytes
             for operand in (a, b):
-                operand.run_prologue(loop.step, loop.step % stages * stage_bytes)
+                operand.run_prologue(loop.step, stage)
             nvvm.FenceProxyOp(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
             kernel.barrier()
-            loop.carried = warpgroup.multiply(loop.step % stages * stage_bytes, loop.carried)
+            loop.carried = warpgroup.multiply(stage, stage, loop.carried)
             if ahead < steps.high:
                 copy(loop.step + ahead)
             else:
                 nvvm.CpAsyncCommitGroupOp()
             nvvm.WgmmaWaitGroupSyncOp(lag)
         nvvm.WgmmaWaitGroupSyncOp(0)
-        return for_epilogue(product, warpgroup.fragments(loop.carried), order, b.transposed)
+        return warpgroup.for_epilogue(loop.carried)
