@@ -6,13 +6,14 @@ from mlir import ir
 from mlir.dialects import gpu, llvm
 
 from rockfuse.hardware.chips import Chip
-from rockfuse.lowering.analysis.body import ALIASED, Body
+from rockfuse.lowering.analysis.body import ALIASED, Body, kernels_in
 from rockfuse.lowering.emit import lds
 from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.lowering.emit.memory import GLOBAL, LDS, Buffer, pointer_type
 from rockfuse.lowering.emit.values import Value, type_of
 from rockfuse.lowering.kernels import trellis
 from rockfuse.lowering.kernels.attention import kernel as attention
+from rockfuse.lowering.kernels.early_start import early_start
 from rockfuse.lowering.kernels.gemm import kernel as gemm
 from rockfuse.lowering.kernels.launch import Launch
 from rockfuse.lowering.kernels.reduce import kernel as reduce
@@ -20,7 +21,7 @@ from rockfuse.lowering.kernels.rnn import kernel as rnn
 from rockfuse.lowering.kernels.scatter import kernel as scatter
 from rockfuse.lowering.rewriting import body_of, ops_named, options_of, replace, top_level
 from rockfuse.lowering.targets import target_for
-from rockfuse_dialects import attributes, index, rock
+from rockfuse_dialects import attributes, index
 from rockfuse_dialects.attributes import element_of, nbytes_of, shape_of
 from rockfuse_dialects.sizes import Size, bound, ceil_div, lowest, product
 from rockfuse_runtime.program import GRID_ROW, MAX_WORKGROUPS
@@ -29,10 +30,6 @@ from rockfuse_runtime.program import GRID_ROW, MAX_WORKGROUPS
 LAUNCH = "rock.launch"
 # wgmma's swizzle repeats every 1024 bytes of the address.
 _LDS_ALIGNMENT = 1024
-_ARITHMETIC = tuple(
-    """arith. vector. gpu.thread_id gpu.block_id llvm.getelementptr llvm.bitcast llvm.mlir.
-    llvm.ptrtoint nvvm.shfl.sync""".split()
-)
 _LAUNCHES = {
     "gemm": gemm.launch,
     "rnn": rnn.launch,
@@ -45,11 +42,12 @@ _LAUNCHES = {
 
 def emit_kernels(module: ir.Operation) -> None:
     chip = options_of(module).chip
-    for function in ops_named(top_level(module), "func.func"):
+    for function in kernels_in(module):
         with ir.InsertionPoint(function):
             container = gpu.GPUModuleOp("device")
         with ir.InsertionPoint(container.regions[0].blocks.append()):
             attributes.put(container, **{LAUNCH: _emit(Body.of(function), chip)})
+    for function in ops_named(top_level(module), "func.func"):
         function.erase()
 
 
@@ -73,16 +71,17 @@ def _emit(body: Body, chip: Chip) -> dict[str, object]:
         if launch.rounds:  # it is the last argument, and the others are not known yet
             stand_in = llvm.PoisonOp(type_of("i32"))
             kernel.round = kernel.as_index(Value.of(stand_in.result), launch.rounds + 1)
-        with kernel.when(_identify(kernel, product(launch.grid))):
+        count = product(launch.grid)
+        has_work = _identify(kernel, count, descends=body.descends)
+        with kernel.when(has_work), early_start(kernel, body, buffers, count):
             launch.emit(kernel, buffers)
-            with _ahead_of_memory(ir.InsertionPoint.current):
-                kernel.intrinsics.await_earlier_kernel()
         gpu.ReturnOp([])
     if launch.rounds:
         replace(stand_in, entry.add_argument(type_of("i32"), ir.Location.current))
     _finish_signature(device_function, body, entry)
     _declare_lds(kernel)
-    solvers = (attributes.get(op, "solver") for op in body_of(function))
+    first = body.links[0].body if body.links else body
+    solvers = (attributes.get(op, "solver") for op in body_of(first.function))
     return {
         "name": attributes.get(function, "sym_name"),
         "threads": launch.threads,
@@ -96,12 +95,6 @@ def _emit(body: Body, chip: Chip) -> dict[str, object]:
         "solver": next(filter(None, solvers), ""),
         "config": launch.shown,
     }
-
-
-def _ahead_of_memory(end: ir.InsertionPoint) -> ir.InsertionPoint:
-    """Behind the arithmetic that the block starts with."""
-    others = (op for op in end.block if not rock.name_of(op).startswith(_ARITHMETIC))
-    return next(map(ir.InsertionPoint, others), end)
 
 
 def _declare(body: Body, chip: Chip, launch: Launch) -> gpu.GPUFuncOp:
@@ -120,7 +113,7 @@ def _finish_signature(function: gpu.GPUFuncOp, body: Body, entry: ir.Block) -> N
     """Adds the scalars that came up, and says which buffers are apart and only read."""
     types = [argument.type for argument in entry.arguments]
     function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, []))
-    written, unit = {store.operands[1] for store in body.stores}, ir.UnitAttr.get()
+    written, unit = body.written, ir.UnitAttr.get()
     traits: list[dict[str, ir.Attribute]] = [{} for _ in types]
     for place, argument in enumerate(body_of(body.function).arguments):
         if place not in attributes.get(body.function, ALIASED, ()):
@@ -129,7 +122,7 @@ def _finish_signature(function: gpu.GPUFuncOp, body: Body, entry: ir.Block) -> N
     function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, traits)))
 
 
-def _identify(kernel: KernelBuilder, count: Size) -> Value | None:
+def _identify(kernel: KernelBuilder, count: Size, *, descends: bool) -> Value | None:
     """Binds the thread's and the workgroup's number. Returns the test for spare workgroups."""
 
     def read(
@@ -146,7 +139,9 @@ def _identify(kernel: KernelBuilder, count: Size) -> Value | None:
     number = read(gpu.BlockIdOp, gpu.Dimension.x, min(most, GRID_ROW))
     if most > GRID_ROW:
         number += read(gpu.BlockIdOp, gpu.Dimension.y, ceil_div(most, GRID_ROW)) * GRID_ROW
-    kernel.workgroup = kernel.as_index(kernel.emit(number), count)
+    kernel.workgroup = kernel.as_index(
+        kernel.emit(count - 1 - number if descends else number), count
+    )
     return kernel.test([count - 1 - number]) if most > GRID_ROW else None
 
 

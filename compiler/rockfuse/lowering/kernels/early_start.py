@@ -1,0 +1,73 @@
+"""What a kernel does while the one ahead of it still runs, on a chip that starts kernels early."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mlir import ir
+
+from rockfuse.lowering.analysis import access
+from rockfuse.lowering.analysis.access import Access
+from rockfuse.lowering.analysis.body import Body
+from rockfuse.lowering.emit.kernel import KernelBuilder
+from rockfuse.lowering.kernels.launch import Buffers
+from rockfuse_dialects import rock
+from rockfuse_dialects.attributes import shape_of, typical_bytes
+from rockfuse_dialects.elements import element_bytes
+from rockfuse_dialects.sizes import Size, ceil_div, is_open, typical, volume
+
+_ARITHMETIC = tuple(
+    """arith. vector. gpu.thread_id gpu.block_id llvm.getelementptr llvm.bitcast llvm.mlir.
+    llvm.ptrtoint nvvm.shfl.sync""".split()
+)
+# A kernel that touches no more than this takes a few microseconds, of which its start is much.
+_SHORT_KERNEL_BYTES = 12 << 20
+_LINE_BYTES, _MAX_LINES_PER_THREAD = 128, 12
+
+
+@contextmanager
+def early_start(
+    kernel: KernelBuilder, body: Body, buffers: Buffers, workgroups: Size
+) -> Iterator[None]:
+    """Around the emission of the kernel's work.
+
+    A short kernel lets the next one start at once, and has its own weights brought into the cache.
+    That needs no wait, since whatever writes them writes through the same cache.
+    """
+    nbytes = sum(map(typical_bytes, buffers))
+    is_short = nbytes <= _SHORT_KERNEL_BYTES and body.kind in ("gemm", "reduce")
+    if is_short and body.gemm is not None and kernel.intrinsics.starts_early:
+        for argument in _weights(body):
+            _prefetch(kernel, buffers, argument, workgroups)
+    end = ir.InsertionPoint.current
+    ahead = len(end.block.operations)
+    yield
+    later = itertools.islice(end.block, ahead, None)
+    accesses = (op for op in later if not rock.name_of(op).startswith(_ARITHMETIC))
+    with next(map(ir.InsertionPoint, accesses), end):
+        kernel.intrinsics.await_earlier_kernel(starts_next=is_short)
+
+
+def _weights(body: Body) -> Iterator[ir.Value]:
+    """The arguments of which all rows read the same: b, and a bias or a scale."""
+    assert body.gemm is not None
+    b, at = body.gemm.operands[1], access.axes(body.space)
+    for argument in (one for one in body.arguments if not is_open(*shape_of(one))):
+        reads = body.epilogue_reads(at, argument)
+        by_columns = reads and all(read.variables.isdisjoint(at[1].variables) for read in reads)
+        if by_columns or rock.split_view(b)[0] == argument:
+            yield argument
+
+
+def _prefetch(
+    kernel: KernelBuilder, buffers: Buffers, argument: ir.Value, workgroups: Size
+) -> None:
+    buffer, threads = buffers[argument], workgroups * kernel.threads
+    line = _LINE_BYTES // element_bytes(buffer.element)
+    lines = ceil_div(volume(shape_of(argument)), line)
+    for turn in range(min(ceil_div(lines, max(typical(threads), 1)), _MAX_LINES_PER_THREAD)):
+        number = kernel.workgroup * kernel.threads + kernel.thread + turn * threads
+        with kernel.when(kernel.test([lines - 1 - number])):
+            kernel.intrinsics.prefetch(kernel, buffer, Access(number * line, (), buffer.element))
