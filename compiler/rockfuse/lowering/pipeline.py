@@ -12,6 +12,7 @@ from rockfuse.lowering.passes.add_alt_kernels import add_alt_kernels
 from rockfuse.lowering.passes.add_fill_kernels import add_fill_kernels
 from rockfuse.lowering.passes.add_size_alternatives import add_size_alternatives
 from rockfuse.lowering.passes.add_step_kernels import add_step_kernels
+from rockfuse.lowering.passes.alternate_directions import alternate_directions
 from rockfuse.lowering.passes.apply_solvers import apply_solvers
 from rockfuse.lowering.passes.choose_layouts import choose_layouts
 from rockfuse.lowering.passes.emit_kernels import emit_kernels
@@ -77,6 +78,7 @@ def program_stages(choices: Mapping[Key, Choice]) -> Stages:
             fuse_statistics,
             add_step_kernels,
             add_alt_kernels,
+            alternate_directions,
             plan_memory,
         ],
     }
