@@ -26,6 +26,8 @@ class Options:
     fuse_rnn_inputs: Literal["auto", "always", "never"] = "auto"
     # Likewise, whether it sums its outputs over time, as for the gradient of a bias.
     sum_in_recurrences: Literal["auto", "always", "never"] = "auto"
+    # Whether GEMMs that each read the rows of the one before share a kernel.
+    chain_gemms: Literal["auto", "always", "never"] = "auto"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "solver", ",".join(solver_names.parse(self.solver)))

@@ -14,6 +14,7 @@ from rockfuse.lowering.passes.add_size_alternatives import add_size_alternatives
 from rockfuse.lowering.passes.add_step_kernels import add_step_kernels
 from rockfuse.lowering.passes.alternate_directions import alternate_directions
 from rockfuse.lowering.passes.apply_solvers import apply_solvers
+from rockfuse.lowering.passes.chain_gemms import chain_gemms
 from rockfuse.lowering.passes.choose_layouts import choose_layouts
 from rockfuse.lowering.passes.emit_kernels import emit_kernels
 from rockfuse.lowering.passes.expand_math import expand_math
@@ -78,6 +79,7 @@ def program_stages(choices: Mapping[Key, Choice]) -> Stages:
             fuse_statistics,
             add_step_kernels,
             add_alt_kernels,
+            chain_gemms,
             alternate_directions,
             plan_memory,
         ],

@@ -14,6 +14,7 @@ from rockfuse.lowering.emit.values import Value, type_of
 from rockfuse.lowering.kernels import trellis
 from rockfuse.lowering.kernels.attention import kernel as attention
 from rockfuse.lowering.kernels.early_start import early_start
+from rockfuse.lowering.kernels.gemm import chain
 from rockfuse.lowering.kernels.gemm import kernel as gemm
 from rockfuse.lowering.kernels.launch import Launch
 from rockfuse.lowering.kernels.reduce import kernel as reduce
@@ -32,6 +33,7 @@ LAUNCH = "rock.launch"
 _LDS_ALIGNMENT = 1024
 _LAUNCHES = {
     "gemm": gemm.launch,
+    "chain": chain.launch,
     "rnn": rnn.launch,
     "reduce": reduce.launch,
     "scatter": scatter.launch,

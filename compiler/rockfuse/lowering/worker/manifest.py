@@ -9,6 +9,7 @@ from mlir import ir
 from rockfuse.build.workers.protocol import Packing, Plan
 from rockfuse.graph.ports import extent_of, open_sizes_in, requirement_of
 from rockfuse.hardware.chips import Chip
+from rockfuse.lowering.analysis.body import Body, kernels_in
 from rockfuse.lowering.rewriting import (
     CONDITIONS,
     MAIN,
@@ -16,7 +17,6 @@ from rockfuse.lowering.rewriting import (
     main_of,
     ops_named,
     options_of,
-    top_level,
 )
 from rockfuse.simulator import abi
 from rockfuse_dialects import attributes
@@ -41,9 +41,7 @@ _CONDITIONS = {kind.name: kind for kind in get_args(program.Condition)}
 
 def plan_of(module: ir.Operation) -> Plan:
     main = main_of(module)
-    functions = {
-        attributes.get(op, "sym_name"): op for op in ops_named(top_level(module), "func.func")
-    }
+    functions = {attributes.get(op, "sym_name"): op for op in kernels_in(module)}
     del functions[MAIN]
     numbers = {name: number for number, name in enumerate(functions)}
     inputs, outputs = ops_named(main, "rock.input"), ops_named(main, "rock.output")
@@ -150,5 +148,6 @@ def alone(function: ir.OpView, program: ir.Operation) -> str:
     """A module with this one kernel: all that compiling it depends on."""
     module = ir.Module.create()
     module.operation.attributes[OPTIONS] = program.attributes[OPTIONS]
-    function.operation.clone(ir.InsertionPoint(module.body))
+    for own in dict.fromkeys([function, *(link.body.function for link in Body.of(function).links)]):
+        own.operation.clone(ir.InsertionPoint(module.body))
     return str(module)
