@@ -52,7 +52,10 @@ def test_random_convolutions_match_pytorch(hopper, seed):
     """Every other case has wide rows, and so many of them that each team takes several tiles."""
     rng, case = random.Random(seed), convolutions.draw(seed, open_odds=0.4)
     case = replace(case, dtype="bfloat16") if case.dtype == "float32" else case
+    splits = [1, 1, 1, 2, 50]
     if seed // 4 % 2:
+        # The compiler would never leave a sum over so many pixels whole.
+        splits = [50, 300] if case.direction == "backward_weight" else splits
         channels, filters = (rng.choice([16, 64, 96, 160]) for _ in range(2))
         case = Case(
             case.direction,
@@ -66,7 +69,7 @@ def test_random_convolutions_match_pytorch(hopper, seed):
             layouts=("nhwc",) * 3,
         )
     config = rng.choice(convolutions.configs(case, hopper, "ping_pong"))
-    config = astuple(replace(config, split_k=rng.choice([1, 1, 1, 2, 50])))
+    config = astuple(replace(config, split_k=rng.choice(splits)))
     convolutions.check(case, hopper, seed, solver="implicit_gemm", gemm_config=config)
 
 

@@ -22,7 +22,7 @@ _MIN_MEAN_GAIN, _MIN_PEAK_GAIN = 0.05, 0.3
 # Between neighbouring sizes, a smaller gain is no reason for one more band.
 _MIN_BAND_GAIN = 0.03
 # Candidates are the best few configs at every so many of the sizes.
-_ANCHOR_SPACING, _BEST_FEW = 6, 4
+_ANCHOR_SPACING, _BEST_FEW = 3, 3
 # The typical size gets a variant that is this near the best.
 _NEAR_BEST = 0.01
 # A size this many doublings from the typical one counts half. One far below it, or far above

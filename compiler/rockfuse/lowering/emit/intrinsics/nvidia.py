@@ -116,23 +116,16 @@ def named_barrier(number: Value, threads: int) -> None:
 
 
 def copy_async(
-    builder: Builder,
-    buffer: Buffer,
-    read: Access,
-    width: int,
-    valid: Value | None,
-    to: ir.Value,
-    *,
-    again: bool = False,
+    to: ir.Value, source: ir.Value, nbytes: int, valid: Value | None, *, again: bool = False
 ) -> None:
     """From global memory to LDS. Unless `valid`, it reads nothing and writes zeros.
 
     What is soon read `again` goes through the L1 cache.
     """
-    nbytes, caches = width * element_bytes(buffer.element), nvvm.LoadCacheModifierKind
+    caches = nvvm.LoadCacheModifierKind
     cache = caches.CG if nbytes == ACCESS_BYTES and not again else caches.CA
     taken = None if valid is None else where(valid, constant(nbytes, "i32"), 0).raw
-    nvvm.CpAsyncOp(to, address(builder, buffer, read), nbytes, cache, cpSize=taken)
+    nvvm.CpAsyncOp(to, source, nbytes, cache, cpSize=taken)
 
 
 def wgmma(

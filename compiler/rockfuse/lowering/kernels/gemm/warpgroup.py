@@ -16,11 +16,13 @@ from rockfuse.hardware.tiled_mma import ColumnOrder
 from rockfuse.lowering.analysis import access, prologues
 from rockfuse.lowering.analysis.contiguity import contiguity
 from rockfuse.lowering.emit.intrinsics import nvidia
+from rockfuse.lowering.emit.intrinsics.portable import address
 from rockfuse.lowering.emit.tiles import GlobalTile, SharedTile, Tile, as_operand, places, to_layout
 from rockfuse.lowering.emit.values import Value, concat, type_of
 from rockfuse.lowering.kernels.gemm.product import BlockProduct
 from rockfuse.lowering.kernels.gemm.staging import RegisterCopy
 from rockfuse_dialects import index, rock
+from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.index import Index
 from rockfuse_dialects.sizes import typical_volume
 from rockfuse_dialects.transforms import View
@@ -99,22 +101,18 @@ class Operand:
             return
         assert self._copied is not None
         source, (argument, view) = self._source.window(step * self._block_k), self._copied
-        buffer = source.buffers[argument]
+        buffer, copies = source.buffers[argument], []
+        # All addresses come first, so that a kernel's first ones are ready when it may read.
         for place in places(kernel, self._copy_layout()):
-            with kernel.when(kernel.test(place.owned)):
-                at, zeros, unused = source.locate(place.first)
-                read = access.through(view, at, buffer.element)
-                valid = kernel.test(read.guards + zeros + unused)
-                target = kernel.lds.pointer(shared.address(*place.first))
-                nvidia.copy_async(
-                    kernel,
-                    buffer,
-                    read,
-                    self._width,
-                    valid,
-                    target,
-                    again=self._slides,
-                )
+            at, zeros, unused = source.locate(place.first)
+            read = access.through(view, at, buffer.element)
+            valid = kernel.test(read.guards + zeros + unused)
+            target = kernel.lds.pointer(shared.address(*place.first))
+            copies.append((kernel.test(place.owned), target, address(kernel, buffer, read), valid))
+        nbytes = self._width * element_bytes(buffer.element)
+        for is_owned, target, pointer, valid in copies:
+            with kernel.when(is_owned):
+                nvidia.copy_async(target, pointer, nbytes, valid, again=self._slides)
 
     def run_prologue(self, step: Index, stage: Index) -> None:
         """In place. Each thread takes what it has copied itself, so it needs no barrier."""
@@ -154,14 +152,14 @@ class Operand:
     def _in_stage(self, stage: Index) -> SharedTile:
         size, line = self._instruction.element_bytes, self._block_k
 
-        def address(row: Index, k: Index) -> Index:
+        def byte(row: Index, k: Index) -> Index:
             if self.transposed:
                 within = _SWIZZLE.address(row // line * line + k, row % line * size)
             else:
                 within = _SWIZZLE.address(self._position(row), k * size)
             return within + stage + self._start
 
-        return SharedTile(self._kernel, self._instruction.element, address)
+        return SharedTile(self._kernel, self._instruction.element, byte)
 
 
 class Warpgroup:

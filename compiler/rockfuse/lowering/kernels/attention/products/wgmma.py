@@ -17,6 +17,7 @@ from rockfuse.hardware.memory import ACCESS_BYTES, Swizzle
 from rockfuse.hardware.tiled_mma import ColumnOrder, TiledMma
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.emit.intrinsics import nvidia
+from rockfuse.lowering.emit.intrinsics.portable import address
 from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.lowering.emit.tiles import GlobalTile, Tile, places, to_layout
 from rockfuse.lowering.emit.values import Value, type_of
@@ -57,7 +58,8 @@ class _Panels:
                     within = _SWIZZLE.address(row, column * _ELEMENT_BYTES)
                     target = kernel.lds.pointer(self.from_column(first).start + within)
                     valid = kernel.test(read.guards + inside)
-                    nvidia.copy_async(kernel, buffer, read, _CHUNK, valid, target)
+                    pointer = address(kernel, buffer, read)
+                    nvidia.copy_async(target, pointer, _CHUNK * _ELEMENT_BYTES, valid)
 
     def from_column(self, column: Index | int) -> _Panels:
         return replace(self, start=self.start + column // PANEL * self.panel_bytes)

@@ -28,6 +28,8 @@ from rockfuse_dialects.index import Index
 _REGISTERS_PER_COPY, _OTHER_REGISTERS = 2, 16
 # With a unit to itself, a small tile has only its own copies in flight to hide their latency.
 _DEEP_BYTES, _MAX_STAGES = 200 << 10, 16
+# With more to read, memory's bandwidth is the limit, and larger tiles were faster on an H200.
+_MAX_DEEP_PROBLEM_BYTES = 12 << 20
 # A larger tile spills in an epilogue: badly with a residual, else enough to lose to `ping_pong`.
 _MAX_WITH_EPILOGUE = 192 * 192
 
@@ -51,6 +53,8 @@ class Wgmma(MainLoop):
     def suits(self, problem: GemmProblem, config: GemmConfig, instruction: Instruction) -> bool:
         """A b that is read transposed must be made of whole lines."""
         epilogue = problem.epilogue
+        if config.is_deep and problem.operand_bytes > _MAX_DEEP_PROBLEM_BYTES:
+            return False
         is_long = epilogue.read_bytes or (epilogue.operations and problem.may_persist)
         if is_long and config.block_m * config.block_n > _MAX_WITH_EPILOGUE:
             return False
@@ -85,8 +89,12 @@ class Wgmma(MainLoop):
             nvvm.CpAsyncCommitGroupOp()
 
         warpgroup = Warpgroup(product, a, b)
-        for step in range(ahead):
+        unrolled = ahead if ahead < MAX_SHALLOW_STAGES else 1
+        for step in range(unrolled):
             copy(index.constant(step))
+        if ahead > unrolled:
+            with kernel.loop(ahead - unrolled) as filling:
+                copy(filling.step + unrolled)
         with kernel.loop(steps, warpgroup.zeros()) as loop:
             nvvm.CpAsyncWaitGroupOp(ahead - 1)
             stage = loop.step % stages * stage_bytes
