@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mlir import ir
+from mlir.dialects import llvm
 
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.access import Access
 from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.emit.kernel import KernelBuilder
+from rockfuse.lowering.emit.values import Value, type_of
 from rockfuse.lowering.kernels.launch import Buffers
 from rockfuse_dialects import rock
 from rockfuse_dialects.attributes import shape_of, typical_bytes
@@ -33,21 +35,42 @@ def early_start(
 ) -> Iterator[None]:
     """Around the emission of the kernel's work.
 
-    A short kernel lets the next one start at once, and has its own weights brought into the cache.
-    That needs no wait, since whatever writes them writes through the same cache.
+    A short kernel lets the next one start at once. It works out its first addresses, and has its
+    weights brought into the cache, which is safe since all writes go through that cache.
     """
+    if not kernel.intrinsics.starts_early:
+        yield
+        return
     nbytes = sum(map(typical_bytes, buffers))
     is_short = nbytes <= _SHORT_KERNEL_BYTES and body.kind in ("gemm", "reduce")
-    if is_short and body.gemm is not None and kernel.intrinsics.starts_early:
+    if is_short and body.gemm is not None:
         for argument in _weights(body):
             _prefetch(kernel, buffers, argument, workgroups)
     end = ir.InsertionPoint.current
     ahead = len(end.block.operations)
     yield
     later = itertools.islice(end.block, ahead, None)
-    accesses = (op for op in later if not rock.name_of(op).startswith(_ARITHMETIC))
+    arithmetic = list(itertools.takewhile(_is_arithmetic, later))
+    accesses = itertools.islice(end.block, ahead + len(arithmetic), None)
     with next(map(ir.InsertionPoint, accesses), end):
+        if is_short:
+            kernel.intrinsics.compute_now(list(_words_left_by(arithmetic)))
         kernel.intrinsics.await_earlier_kernel(starts_next=is_short)
+
+
+def _is_arithmetic(op: ir.OpView) -> bool:
+    return rock.name_of(op).startswith(_ARITHMETIC)
+
+
+def _words_left_by(ops: list[ir.OpView]) -> Iterator[Value]:
+    """The addresses, indices and masks that later ops use."""
+    own = {op.operation for op in ops}
+    for raw in (raw for op in ops for raw in op.results):
+        if any(use.owner.operation not in own for use in raw.uses):
+            if str(raw.type).startswith("!llvm.ptr"):
+                yield Value.of(llvm.ptrtoint(type_of("i32"), raw))
+            elif isinstance(raw.type, ir.IntegerType):
+                yield Value.of(raw).astype("i32", unsigned=True)
 
 
 def _weights(body: Body) -> Iterator[ir.Value]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Sequence
 
 from mlir import ir
@@ -62,6 +64,15 @@ class NvidiaIntrinsics(Intrinsics):
         text = f"griddepcontrol.wait; {never}"
         text += " griddepcontrol.launch_dependents;" * starts_next
         llvm.InlineAsmOp(None, [], text, "~{memory}", has_side_effects=True)
+
+    def compute_now(self, words: Sequence[Value]) -> None:
+        """The exit is never taken, but ptxas must have them all to know."""
+        text = (
+            "{ .reg .pred p; .reg .u32 n; mov.u32 n, %nsmid; setp.eq.u32 p, n, 0; "
+            "setp.eq.and.u32 p, $0, 1, p; @p exit; }"
+        )
+        mixed = functools.reduce(operator.xor, words, constant(0, "i32"))
+        llvm.InlineAsmOp(None, [mixed.raw], text, "r", has_side_effects=True)
 
     def prefetch(self, builder: Builder, buffer: Buffer, access: Access) -> None:
         place = address(builder, buffer, access, builder.test(access.guards))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from mlir import ir
 from mlir.dialects import gpu
@@ -51,6 +52,9 @@ class Intrinsics(ABC):
 
     def await_earlier_kernel(self, *, starts_next: bool = False) -> None:  # noqa: B027
         """Comes ahead of a kernel's first access, for a chip that starts kernels early."""
+
+    def compute_now(self, words: Sequence[Value]) -> None:  # noqa: B027
+        """Keeps the code generator from putting off what gives these values."""
 
     def prefetch(self, builder: Builder, buffer: Buffer, access: Access) -> None:  # noqa: B027
         """Asks for memory to be brought into the cache, if the chip can do that without a load."""
