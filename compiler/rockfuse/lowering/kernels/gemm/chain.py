@@ -23,8 +23,8 @@ from rockfuse_dialects.sizes import ceil_div
 
 # All measured on an H200. The time of memory over that of the arithmetic, both at their peaks.
 _MEMORY_BOUND = 4
-# The share of all traffic that it must save, and the blocks of rows for each compute unit.
-_MIN_SAVING, _MIN_BLOCKS, _BLOCK_ROWS = 0.15, 4, 128
+# The share of all traffic that it must save, and the blocks of rows on a compute unit.
+_MIN_SAVING, _BLOCKS_AT_ONCE, _BLOCK_ROWS = 0.15, 4, 128
 
 
 def is_possible(bodies: Sequence[Body], options: Options) -> bool:
@@ -34,7 +34,9 @@ def is_possible(bodies: Sequence[Body], options: Options) -> bool:
 def pays(bodies: Sequence[Body], passed_bytes: int, options: Options) -> bool:
     """Where the GEMMs wait for memory, and what they pass on would not stay in the cache."""
     chip, problems = options.chip, _problems(bodies)
-    if passed_bytes <= chip.cache_mb << 20:
+    # The rows that are under way at once must fit the cache, and all rows must overflow it.
+    under_way = _BLOCKS_AT_ONCE * _BLOCK_ROWS * chip.compute_units / max(problems[0].m, 1)
+    if not under_way * passed_bytes <= chip.cache_mb << 20 < passed_bytes:
         return False
     results = ((p.m * p.n, p.epilogue.read_bytes + p.epilogue.written_bytes) for p in problems)
     nbytes = sum(p.operand_bytes for p in problems) + sum(count * each for count, each in results)
@@ -44,7 +46,6 @@ def pays(bodies: Sequence[Body], passed_bytes: int, options: Options) -> bool:
     return (
         memory_seconds(nbytes - passed_bytes, chip) >= _MEMORY_BOUND * computing
         and passed_bytes >= _MIN_SAVING * nbytes
-        and problems[0].m >= _MIN_BLOCKS * _BLOCK_ROWS * chip.compute_units
     )
 
 
