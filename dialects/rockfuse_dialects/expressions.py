@@ -80,7 +80,7 @@ Monomial = tuple[Atom, ...]
 
 def _binary(function: Callable[[Any, Any], Any], *, reflected: bool = False) -> Any:
     def method(self: Expression, other: object) -> Any:
-        if not isinstance(other, Expression | Integral):
+        if not isinstance(other, (int, Expression, Integral)):  # the last is slow to test
             return NotImplemented
         own = other if isinstance(other, Expression) else int(other)
         return function(own, self) if reflected else function(self, own)
@@ -88,6 +88,7 @@ def _binary(function: Callable[[Any, Any], Any], *, reflected: bool = False) -> 
     return method
 
 
+@lru_cache(_CACHE_SIZE)
 def _add(left: Size, right: Size) -> Size:
     terms = dict(terms_of(left))
     for monomial, coefficient in terms_of(right).items():
@@ -95,6 +96,7 @@ def _add(left: Size, right: Size) -> Size:
     return polynomial(terms)
 
 
+@lru_cache(_CACHE_SIZE)
 def _multiply(left: Size, right: Size) -> Size:
     terms: dict[Monomial, int] = {}
     for first, factor in terms_of(left).items():

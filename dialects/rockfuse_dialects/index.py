@@ -208,6 +208,11 @@ def variable(name: str, extent: Size, start: int = 0) -> Index:
 
 
 def weighted_sum(indices: Iterable[Index], weights: Iterable[Size], offset: Size = 0) -> Index:
+    return _weighted_sum(tuple(indices), tuple(weights), offset)
+
+
+@lru_cache(1 << 14)
+def _weighted_sum(indices: tuple[Index, ...], weights: tuple[Size, ...], offset: Size) -> Index:
     terms: dict[Atom, Size] = {}
     for index, factor in zip(indices, weights, strict=True):
         offset += index.constant * factor
