@@ -125,7 +125,7 @@ def _persistent_cycles(
 
 
 def _joined(norm: float, *times: float) -> float:
-    return sum(time**norm for time in times) ** (1 / norm)
+    return sum([time**norm for time in times]) ** (1 / norm)
 
 
 def memory_seconds(nbytes: float, chip: Chip) -> float:

@@ -5,6 +5,7 @@ Every variant is a kernel to compile, so one is added only if it cuts the time o
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,8 +22,8 @@ _MAX_VARIANTS = 3
 _MIN_MEAN_GAIN, _MIN_PEAK_GAIN = 0.05, 0.3
 # Between neighbouring sizes, a smaller gain is no reason for one more band.
 _MIN_BAND_GAIN = 0.03
-# Candidates are the best few configs at every so many of the sizes.
-_ANCHOR_SPACING, _BEST_FEW = 3, 3
+# Candidates are the best few configs at every so many of the likely sizes, and of the others.
+_ANCHOR_SPACINGS, _BEST_FEW = (3, 9), 3
 # The typical size gets a variant that is this near the best.
 _NEAR_BEST = 0.01
 # A size this many doublings from the typical one counts half. One far below it, or far above
@@ -65,14 +66,18 @@ def bands(
         typical = problems[-1]
     others = (problem for problem in problems if results_of(problem) != results_of(typical))
     problems = sorted([*others, typical], key=results_of)
-    anchors = [typical, *problems[::-_ANCHOR_SPACING]]
-    slowdowns = _slowdowns(problems, _candidates(anchors, space, split_gain), space, split_gain)
     usual = problems.index(typical)
-    firsts = [variant for variant, row in slowdowns.items() if row[usual] <= 1 + _NEAR_BEST]
     octaves = (math.log2(results_of(problem) / results_of(typical)) for problem in problems)
     # A typical size that is the largest says nothing of the others.
     reach = math.inf if usual == len(problems) - 1 else _LIKELY_OCTAVES
     weights = [max(1 / (1 + (n / reach) ** 4), _LEAST_WEIGHTS[n > 0]) for n in octaves]
+    anchors = [
+        problem
+        for number, problem in enumerate(problems)
+        if not (number - usual) % _ANCHOR_SPACINGS[weights[number] < 0.5] or problem is problems[-1]
+    ]
+    slowdowns = _slowdowns(problems, _candidates(anchors, space, split_gain), space, split_gain)
+    firsts = [variant for variant, row in slowdowns.items() if row[usual] <= 1 + _NEAR_BEST]
     chosen = _cover(firsts, slowdowns, weights)
 
     found: list[Band] = []
@@ -94,8 +99,7 @@ def _candidates(
     for problem in problems:
         found |= set(map(Variant, space.ranked(problem)[:_BEST_FEW]))
         if split_gain < math.inf and results_of(problem) < space.chip.compute_units * 128 * 128:
-            split = (config for config in space.ranked(problem, split=True) if config.split_k > 1)
-            for config in list(split)[:_BEST_FEW]:
+            for config in heapq.nsmallest(_BEST_FEW, space.splits(problem), space.order(problem)):
                 workgroups = tile_count(problem, config) * config.split_k
                 fill = ceil_div(workgroups, space.chip.compute_units)
                 found.add(Variant(replace(config, split_k=1), fill))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Generic, TypeVar
@@ -30,12 +30,8 @@ class ConfigSpace(Generic[Loop]):
     def __init__(self, chip: Chip, loops: Sequence[Loop]) -> None:
         self.chip, self._loops = chip, loops
         self.usage, self.fitting = cache(self._usage), cache(self._fitting)
-        self._offered = cache(self._configs)
+        self.loop_of, self._offered = cache(self._loop_of), cache(self._configs)
         self.ranked = lru_cache(1024)(self._ranked)
-
-    def loop_of(self, config: GemmConfig, precision: str) -> Loop:
-        loops = self._applying(config.instruction(self.chip, precision))
-        return next(loop for loop in loops if config.main_loop in ("", loop.name))
 
     def has_room_for(self, config: GemmConfig, precision: str) -> bool:
         """Whether it can run. A stored config may have less occupancy than a search would try."""
@@ -55,6 +51,17 @@ class ConfigSpace(Generic[Loop]):
             and config.accumulators(instruction) <= problem.max_accumulators
         ]
 
+    def splits(self, problem: GemmProblem, *, for_tuning: bool = False) -> list[GemmConfig]:
+        """The same with split-K."""
+        return [
+            replace(config, split_k=splits)
+            for config in self.candidates(problem, for_tuning=for_tuning)
+            for splits in self._splits(problem, config)
+        ]
+
+    def order(self, problem: GemmProblem) -> Callable[[GemmConfig], tuple[float, GemmConfig]]:
+        return lambda config: (self.seconds(problem, config), config)
+
     def seconds(
         self, problem: GemmProblem, config: GemmConfig, weights: Weights | None = None
     ) -> float:
@@ -66,6 +73,10 @@ class ConfigSpace(Generic[Loop]):
 
     def best_seconds(self, problem: GemmProblem, *, split: bool = False) -> float:
         return self.seconds(problem, self.ranked(problem, split=split)[0])
+
+    def _loop_of(self, config: GemmConfig, precision: str) -> Loop:
+        loops = self._applying(config.instruction(self.chip, precision))
+        return next(loop for loop in loops if config.main_loop in ("", loop.name))
 
     def _applying(self, instruction: Instruction) -> list[Loop]:
         return [loop for loop in self._loops if loop.applies(instruction)]
@@ -106,13 +117,8 @@ class ConfigSpace(Generic[Loop]):
     ) -> list[GemmConfig]:
         """From the fastest to the slowest; with `split`, those with split-K too."""
         configs = self.candidates(problem, for_tuning=for_tuning)
-        if split:
-            configs += [
-                replace(config, split_k=splits)
-                for config in configs
-                for splits in self._splits(problem, config)
-            ]
-        return sorted(configs, key=lambda config: (self.seconds(problem, config), config))
+        configs += self.splits(problem, for_tuning=for_tuning) if split else []
+        return sorted(configs, key=self.order(problem))
 
     def _splits(self, problem: GemmProblem, config: GemmConfig) -> set[int]:
         """The numbers of splits that just fill the chip, each with some steps of its own."""
