@@ -265,6 +265,18 @@ def test_a_barrier_that_others_never_reach_ends_in_an_error():
     support.assert_close(model.run(inputs)["y"], rf.reference(graph, inputs)["y"], 2e-5)
 
 
+@pytest.mark.parametrize(
+    ("target", "release"),
+    [("sm_90", r"fence\.\w+\.gpu;\s+atom"), ("gfx942", "buffer_wbl2 sc1")],
+)
+def test_a_workgroup_releases_its_writes_before_it_arrives_at_the_barrier(target, release):
+    case = Case(strategy="grid", batch=1)
+    graph = recurrences.build(case, recurrences.inputs_of(case), gradients=False)[0]
+    (kernel,) = (it for it in rf.compile(graph, target).kernels if it.cooperative)
+    arrivals = re.findall(r"atom\.global\.add|global_atomic_add", kernel.assembly)
+    assert arrivals and len(re.findall(release, kernel.assembly)) == len(arrivals)
+
+
 WEIGHTS = recurrences.weights_of(Case())
 STATE = np.zeros((1, 3, 16), np.float32)
 

@@ -28,7 +28,7 @@ class GridBarrier:
     def arrive(self) -> None:
         self._kernel.barrier(lds_only=False)
         zero = constant(0, "i64")
-        before = self._kernel.choose(self._leads(), lambda: self._change("add", 1), zero)
+        before = self._kernel.choose(self._leads(), self._count_in, zero)
         if self._start is None:  # the others cannot have passed a barrier without this workgroup
             self._start = before.divide_unsigned(self._members) * self._members
 
@@ -42,6 +42,11 @@ class GridBarrier:
 
     def _leads(self) -> Value:
         return self._kernel.emit(self._kernel.thread).equals(0)
+
+    def _count_in(self) -> Value:
+        """The fence stands alone, since LLVM 22 drops an atomic's own ordering for NVIDIA."""
+        llvm.FenceOp(llvm.AtomicOrdering.release, syncscope=self._kernel.intrinsics.device_scope)
+        return self._change("add", 1)
 
     def _poll(self, target: Value) -> Value:
         types = [type_of("i32"), type_of("i64")]
@@ -64,4 +69,4 @@ class GridBarrier:
     def _change(self, operation: str, operand: int) -> Value:
         arguments = (llvm.AtomicBinOp[operation], self._counter, constant(operand, "i64").raw)
         scope = self._kernel.intrinsics.device_scope
-        return Value.of(llvm.atomicrmw(*arguments, llvm.AtomicOrdering.release, syncscope=scope))
+        return Value.of(llvm.atomicrmw(*arguments, llvm.AtomicOrdering.monotonic, syncscope=scope))
