@@ -73,6 +73,9 @@ class Chip:
     cache_mb: int = 4
     # Chiplets (XCDs) with an L2 cache each. They take workgroups in turn.
     chiplets: int = 1
+    # The cache policy bits of a load and of a store that all workgroups see, as LLVM sets them
+    # for an agent's relaxed atomics: glc; with dlc on RDNA1 and 2; sc1 on CDNA3; RDNA4's scope.
+    coherent_policies: tuple[int, int] = (1, 0)
     # Names the cost model's weights for its matrix instructions.
     generation: str = ""
     # A dependent launch, and a grid barrier on a counter. AMD's are others' measurements: these two
@@ -220,6 +223,7 @@ _CDNA3 = replace(
     matrix_instructions=_MFMA_CDNA3,
     gigahertz=2.1,
     chiplets=8,
+    coherent_policies=(16, 16),
     launch_seconds=4.5e-6,
     grid_barrier_seconds=7.5e-6,
 )
@@ -244,6 +248,7 @@ _RDNA1 = replace(
     max_waves_per_simd=20,
     units_per_multiprocessor=2,
     has_lane_xor=True,
+    coherent_policies=(5, 0),
     barrier_awaits_loads=False,
 )
 _RDNA2 = replace(
@@ -254,6 +259,7 @@ _RDNA3 = replace(
     generation="rdna3",
     matrix_instructions=_WMMA_RDNA3,
     has_dual_issue=True,
+    coherent_policies=(1, 0),
     gigahertz=2.4,
     has_float_atomics=True,
 )
@@ -263,6 +269,7 @@ _RDNA4 = replace(
     matrix_instructions=_WMMA_RDNA4,
     banks=memory.IN_ORDER,
     has_transposing_loads=True,
+    coherent_policies=(16, 16),
 )
 
 

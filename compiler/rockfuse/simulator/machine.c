@@ -80,6 +80,7 @@ typedef struct {
   u32 thread, state, site;
   Matrix matrix;
   u32 offered, source, received; /* in a cross-lane move */
+  u64 ballot;                    /* the lanes that offered anything but zero */
   LdsAccess *trace; /* since the wave last met */
   u32 traced;
   DirectLoad *direct_loads;
@@ -284,7 +285,19 @@ static u32 exchange(u32 site, u32 value, u32 source) {
   return lane->received;
 }
 
+static void deliver(Lane *wave, u32 size) {
+  u64 ballot = 0;
+  for (u32 l = 0; l < size; l++) ballot |= (u64)(wave[l].offered != 0) << l;
+  for (Lane *lane = wave; lane < wave + size; lane++)
+    lane->received = wave[lane->source].offered, lane->ballot = ballot;
+}
+
 EXPORT u32 sim_first_lane(u32 site, u32 value) { return exchange(site, value, 0); }
+
+EXPORT u64 sim_ballot(u32 site, u32 vote) {
+  exchange(site, vote, 0);
+  return current->ballot;
+}
 
 /* Of DPP's controls: quad_perm, row_ror and row_xmask. */
 EXPORT u32 sim_dpp(u32 site, u32 value, u32 control) {
@@ -485,7 +498,7 @@ static int run_wave(Workgroup *group, Lane *wave) {
       if (!same_place(lane, wave)) return report(lane, DIVERGENT_WAVE), 0;
     if (wave->state == AT_MATRIX) multiply(wave, launch->wave_size, launch->flushes_subnormals);
     else if (wave->state == AT_TRANSPOSE) transpose(wave, launch->wave_size);
-    else for (Lane *lane = wave; lane < end; lane++) lane->received = wave[lane->source].offered;
+    else deliver(wave, launch->wave_size);
     if (launch->fault) return 0;
     for (Lane *lane = wave; lane < end; lane++) lane->state = RUNNING;
   }

@@ -19,13 +19,15 @@ _DYNAMIC_INDEX = -(1 << 31)
 class Buffer:
     """A kernel argument. `element` is its type in memory, where an i1 is an i8.
 
-    No call makes it larger than `nbytes`.
+    No call makes it larger than `nbytes`. If it is `coherent`, each element is loaded and stored as
+    by a relaxed atomic that all workgroups see. Such a buffer is under 2 GiB, and holds no bytes.
     """
 
     pointer: ir.Value
     element: str
     nbytes: int
     may_be_empty: bool = False
+    coherent: bool = False
 
 
 def pointer_type(space: int = 0) -> ir.Type:

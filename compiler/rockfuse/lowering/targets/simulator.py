@@ -133,6 +133,9 @@ class _Rewriter:
                 replace(op, self._call(model, op.result.type, self._site(), *arguments))
         elif name == "llvm.atomicrmw":
             self._check(operands[0], op.result, is_write=True)
+        elif name == "rocdl.ballot":
+            vote = llvm.zext(type_of("i32"), operands[0])
+            replace(op, self._call("ballot", op.result.type, self._site(), vote))
         elif name == "rocdl.s.sleep":
             self._call("sleep", None)
             op.erase()

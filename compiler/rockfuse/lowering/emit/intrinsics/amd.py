@@ -45,7 +45,8 @@ class AmdIntrinsics(Intrinsics):
         if (anchor := anchor_for(builder, buffer, access)) is None:
             return super().load(builder, buffer, access, width)
         element, count = _as_words(buffer.element, width)
-        operands = self._addressing(builder, buffer, access, anchor)
+        policy = self.chip.coherent_policies[0] if buffer.coherent else 0
+        operands = self._addressing(builder, buffer, access, anchor, policy)
         loaded = rocdl.RawPtrBufferLoadOp(type_of(element, count), *operands).result
         return Value(loaded, element, count).bitcast(buffer.element)
 
@@ -53,7 +54,9 @@ class AmdIntrinsics(Intrinsics):
         if (anchor := anchor_for(builder, buffer, access)) is None:
             return super().store(builder, buffer, access, value)
         words = value.bitcast(_as_words(value.element, value.width)[0])
-        rocdl.RawPtrBufferStoreOp(words.raw, *self._addressing(builder, buffer, access, anchor))
+        policy = self.chip.coherent_policies[1] if buffer.coherent else 0
+        operands = self._addressing(builder, buffer, access, anchor, policy)
+        rocdl.RawPtrBufferStoreOp(words.raw, *operands)
         return None
 
     def atomic(self, operation: str, pointer: ir.Value, value: Value) -> ir.OpView:
@@ -106,7 +109,7 @@ class AmdIntrinsics(Intrinsics):
         return intrinsic("llvm.amdgcn.readfirstlane", value, value)
 
     def _addressing(
-        self, builder: Builder, buffer: Buffer, access: Access, anchor: Index
+        self, builder: Builder, buffer: Buffer, access: Access, anchor: Index, policy: int = 0
     ) -> list[ir.Value]:
         """The descriptor, the lane's offset, the wave's offset, and the cache policy."""
         offset = access.offset * element_bytes(buffer.element) - anchor
@@ -147,7 +150,7 @@ class AmdIntrinsics(Intrinsics):
             descriptor.result,
             lane_offset.raw,
             builder.emit(wave, "i32").raw,
-            constant(0, "i32").raw,
+            constant(policy, "i32").raw,
         ]
 
     def barrier(self, lds_only: bool) -> None:
@@ -166,8 +169,25 @@ class AmdIntrinsics(Intrinsics):
         rocdl.SBarrierOp()
         fence(llvm.AtomicOrdering.acquire)
 
+    def fence_coherent(self) -> None:
+        """With several L2 caches, LLVM's fence would also write one back and invalidate it.
+
+        Coherent accesses go past that cache, so only the fence's wait concerns them.
+        """
+        if self.chip.chiplets == 1:
+            super().fence_coherent()
+            return
+        _fence_for_compiler()
+        rocdl.SWaitcntOp(ALL_LOADS_DONE)  # gfx9 counts stores along with loads
+        _fence_for_compiler()
+
+    def in_any_lane(self, condition: Value) -> Value:
+        lanes = rocdl.BallotOp(type_of(f"i{self.chip.wave_size}"), condition.raw)
+        return Value.of(lanes.result).differs(0)
+
     def sleep(self) -> None:
         rocdl.SSleepOp(1)
+        _fence_for_compiler()
 
     def quick_exp2(self, x: Value) -> Value:
         return intrinsic("llvm.amdgcn.exp2", x, x)
@@ -247,6 +267,11 @@ def _multiply_float8(instruction: Instruction, a: Value, b: Value, accumulator: 
         name, operands = f"{name}_{kind}", [a.bitcast("i32"), b.bitcast("i32"), accumulator]
     op = ir.Operation.create(name, [accumulator.raw.type], [operand.raw for operand in operands])
     return Value(op.result, accumulator.element, accumulator.width)
+
+
+def _fence_for_compiler() -> None:
+    """It takes no instruction. To LLVM a coherent buffer access is a plain one, free to move."""
+    llvm.FenceOp(llvm.AtomicOrdering.acq_rel, syncscope="wavefront")
 
 
 def _landed(read: Value) -> Value:

@@ -32,25 +32,25 @@ class NvidiaIntrinsics(Intrinsics):
     def load(self, builder: Builder, buffer: Buffer, access: Access, width: int) -> Value:
         """Predicates the load. A selection after it would wait for it, where it should overlap."""
         valid, nbytes = builder.test(access.guards), width * element_bytes(buffer.element)
-        if valid is None or nbytes == 1:
+        if (valid is None or nbytes == 1) and not buffer.coherent:
             return super().load(builder, buffer, access, width)
         word, constraint, count, suffix = _words(nbytes)
         zeros = "".join(f"mov.b{word[1:]} ${number}, 0; " for number in range(count))
-        text = f"{zeros}@${count} ld.global{suffix} {_slots(0, count)}, [${count + 1}];"
+        text = f"{zeros}@${count} ld{_space(buffer)}{suffix} {_slots(0, count)}, [${count + 1}];"
         constraints = [f"=&{constraint}"] * count + ["b", "l"]
-        operands = [valid.raw, address(builder, buffer, access)]
+        operands = [(valid or constant(1, "i1")).raw, address(builder, buffer, access)]
         return _inline_ptx(text, constraints, operands, word, count).bitcast(buffer.element)
 
     def store(self, builder: Builder, buffer: Buffer, access: Access, value: Value) -> None:
         """Predicates the store. LLVM would sink the epilogue's loads into a branch."""
         valid, nbytes = builder.test(access.guards), value.width * element_bytes(value.element)
-        if valid is None or nbytes == 1:
+        if (valid is None or nbytes == 1) and not buffer.coherent:
             super().store(builder, buffer, access, value)
             return
         word, constraint, count, suffix = _words(nbytes)
-        operands = [valid.raw, address(builder, buffer, access)]
+        operands = [(valid or constant(1, "i1")).raw, address(builder, buffer, access)]
         operands += [it.raw for it in value.bitcast(word).split(1)]
-        text = f"@$0 st.global{suffix} [$1], {_slots(2, count)};"
+        text = f"@$0 st{_space(buffer)}{suffix} [$1], {_slots(2, count)};"
         constraints = ["b", "l", *constraint * count]
         llvm.InlineAsmOp(None, operands, text, ",".join(constraints), has_side_effects=True)
 
@@ -77,6 +77,11 @@ class NvidiaIntrinsics(Intrinsics):
     def prefetch(self, builder: Builder, buffer: Buffer, access: Access) -> None:
         place = address(builder, buffer, access, builder.test(access.guards))
         llvm.InlineAsmOp(None, [place], "prefetch.global.L2 [$0];", "l", has_side_effects=True)
+
+    def in_any_lane(self, condition: Value) -> Value:
+        everyone = constant(-1, "i32").raw
+        vote = nvvm.VoteSyncOp(condition.raw.type, everyone, condition.raw, nvvm.VoteSyncKind.any)
+        return Value.of(vote.result)
 
     def keep_order(self) -> None:
         llvm.InlineAsmOp(None, [], "", "~{memory}", has_side_effects=True)
@@ -186,6 +191,10 @@ def wait_for_wgmma(vectors: Sequence[Value], pending: int) -> list[Value]:
 def _shuffle(value: Value, kind: nvvm.ShflKind, lane: int) -> Value:
     everyone, offset, last = (constant(number, "i32").raw for number in (-1, lane, 31))
     return Value.of(nvvm.ShflOp(value.raw.type, everyone, value.raw, offset, last, kind).result)
+
+
+def _space(buffer: Buffer) -> str:
+    return ".relaxed.gpu.global" if buffer.coherent else ".global"
 
 
 def _words(nbytes: int) -> tuple[str, str, int, str]:

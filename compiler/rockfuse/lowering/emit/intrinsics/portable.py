@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from mlir import ir
-from mlir.dialects import gpu
+from mlir.dialects import gpu, llvm
 
 from rockfuse.hardware.chips import Chip
 from rockfuse.hardware.instructions import Instruction
@@ -61,6 +61,14 @@ class Intrinsics(ABC):
 
     def barrier(self, lds_only: bool) -> None:
         gpu.barrier()
+
+    def fence_coherent(self) -> None:
+        """Orders a thread's accesses to coherent buffers, for all workgroups."""
+        llvm.FenceOp(llvm.AtomicOrdering.acq_rel, syncscope=self.device_scope)
+
+    @abstractmethod
+    def in_any_lane(self, condition: Value) -> Value:
+        """All lanes must take part."""
 
     def sleep(self) -> None:  # noqa: B027
         """Lets others run, in a loop that waits for them."""
