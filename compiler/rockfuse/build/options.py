@@ -22,6 +22,8 @@ class Options:
     helper_kernels: bool = True
     # The fields of an AttentionConfig for every attention; empty leaves it to the cost model.
     attention_config: tuple[Any, ...] = ()
+    # Pairs of a field and its value, which every RnnConfig must have.
+    rnn_config: tuple[tuple[str, Any], ...] = ()
     # Whether a recurrence forms its input product itself; "always" is wherever the weights fit.
     fuse_rnn_inputs: Literal["auto", "always", "never"] = "auto"
     # Likewise, whether it sums its outputs over time, as for the gradient of a bias.

@@ -114,11 +114,16 @@ class Chip:
             if (other.family, other.operand) == (first.family, first.operand) and other is not first
         ]
 
-    def stationary_instruction(self, precision: str) -> Instruction:
-        """For a product whose b stays in registers: one wave issues it, and holds no b twice."""
-        for one in self.matrix_instructions:
-            if one.operand == precision and not one.reads_lds:
-                return one
+    def stationary_instruction(self, precision: str, rows: int) -> Instruction:
+        """For a product whose b stays in registers: one wave issues it, and holds no b twice.
+
+        It is the first, unless one with a smaller m takes all `rows` of a.
+        """
+        own = [
+            it for it in self.matrix_instructions if it.operand == precision and not it.reads_lds
+        ]
+        if own:
+            return next((one for one in own if rows <= one.m < own[0].m), own[0])
         first = self.instructions[precision]
         return on_vector_unit(first.operand, first.k, first.rate, 1, self.wave_size)
 
@@ -178,6 +183,8 @@ _MMA_HOPPER = (
     wgmma("f8E5M2", 32, 4096),
     mma_sync("f16", 1024),
     mma_sync("bf16", 1024),
+    mma_sync("f16", 1024, transposed=True),
+    mma_sync("bf16", 1024, transposed=True),
 )
 
 _GCN5 = Chip(

@@ -83,9 +83,15 @@ class Instruction:
         """How many the fragments of a whole wave cover."""
         return self.fragment_k * self.k // self.lane_k
 
+    @cached_property
+    def operand_rows(self) -> tuple[int, int]:
+        """How many rows of a, and of b, a lane supplies."""
+        assert self.a and self.b
+        return count(along(self.a.vector, 0)), count(along(self.b.vector, 0))
+
     @property
     def lane_rows(self) -> int:
-        """How many rows of a and of c a lane has."""
+        """How many rows of c a lane has."""
         return count(along(self.c.vector, 0))
 
 
@@ -115,12 +121,13 @@ def wmma_gfx12(operand: str, rate: int) -> Instruction:
     return Instruction("wmma", operand, 16, rate, operands, operands, accumulator)
 
 
-def mma_sync(operand: str, rate: int) -> Instruction:
-    """m16n8k16, for 16-bit operands."""
+def mma_sync(operand: str, rate: int, *, transposed: bool = False) -> Instruction:
+    """m16n8k16, for 16-bit operands. If `transposed`, b goes in first, and so m is 8."""
     a = Layout((16, 16), (ROW(8), K(4, 2)), (K(2, 8), ROW(2, 8), K(2)))
     b = Layout((8, 16), (ROW(8), K(4, 2)), (K(2, 8), K(2)))
     c = Layout((16, 8), (M(8), N(4, 2)), (M(2, 8), N(2)))
-    return Instruction("mma", operand, 16, rate, a, b, c)
+    layouts = (b, a, c.transposed) if transposed else (a, b, c)
+    return Instruction("mma", operand, 16, rate, *layouts)
 
 
 def wgmma(operand: str, k: int, rate: int) -> Instruction:

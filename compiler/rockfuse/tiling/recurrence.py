@@ -2,7 +2,8 @@
 
 A workgroup has `block_b` samples of one direction, and one of `slices` shares of the units.
 - "batch": one slice. The workgroup holds all weights, and needs no other.
-- "grid": the slices of a block exchange their states through memory, behind a grid barrier.
+- "grid": the slices of a block exchange their states through memory. They wait at a grid
+  barrier, or poll the states.
 - "step": the same, with a launch for each step, whose product is an ordinary GEMM.
 """
 
@@ -27,6 +28,8 @@ RUN, VECTOR_UNITS = 4, 8
 LOADS_AHEAD = 8
 # Each grid barrier's 64-bit counter has a cache line to itself.
 COUNTER_STRIDE = 16
+# The steps that a grid's exchange has slots for, behind a barrier and if polled. See emit/ring.py.
+PLAIN_SLOTS, RING_SLOTS = 2, 16
 _SIMDS_PER_WORKGROUP = 4
 _SPARE_REGISTERS, _REGISTERS_PER_RETRY = 44, 24
 # For a fused input's addresses and fragments. Without them, ptxas spills in a 128-unit LSTM.
@@ -68,7 +71,11 @@ class RnnProblem:
 
 @dataclass(frozen=True)
 class RnnConfig:
-    """`waves_k` waves share each product's K. For "step", `gemm` is a GemmConfig's fields."""
+    """`waves_k` waves share each product's K. For "step", `gemm` is a GemmConfig's fields.
+
+    A grid that `polls` waits for the states themselves, and not at a barrier. Slices form teams of
+    `split_k`, in which each takes a part of K for all the team's units, and they trade their sums.
+    """
 
     strategy: str
     block_b: int
@@ -76,6 +83,8 @@ class RnnConfig:
     threads: int
     waves_k: tuple[int, ...]
     gemm: tuple[Any, ...] = ()
+    polls: bool = False
+    split_k: int = 1
 
     def __post_init__(self) -> None:
         if self.gemm:  # stored results may lack the later fields
@@ -101,6 +110,16 @@ class RnnConfig:
     def per_thread(self, width: int) -> int:
         return round_up(ceil_div(self.block_b * self.units(width), self.threads), self.run(width))
 
+    @property
+    def mail_distances(self) -> range:
+        """How far round its team a slice sends sums. Its own need to go only to a later launch."""
+        return range(self.strategy != "step", self.split_k)
+
+    @property
+    def launches_per_product(self) -> int:
+        """For "step". With split-K, one multiplies, and the next adds up and runs the cell."""
+        return min(self.split_k, 2)
+
     def workgroups(self, problem: RnnProblem) -> int:
         return ceil_div(problem.batch, self.block_b) * problem.directions * self.slices
 
@@ -124,7 +143,7 @@ class Share:
 
     @cached_property
     def instruction(self) -> Instruction:
-        return self.chip.stationary_instruction(self.precision)
+        return self.chip.stationary_instruction(self.precision, self.config.block_b)
 
     @property
     def element_bytes(self) -> int:
@@ -138,10 +157,18 @@ class Share:
     def tiles_m(self) -> int:
         return ceil_div(self.config.block_b, self.instruction.m)
 
+    @property
+    def teams(self) -> int:
+        return self.config.slices // self.config.split_k
+
+    @property
+    def units(self) -> int:
+        """Those of its team."""
+        return self.config.units(self.product.units) * self.config.split_k
+
     @cached_property
     def tiles_n(self) -> int:
-        rows = self.product.gates * self.config.units(self.product.units)
-        return ceil_div(rows, self.instruction.n * self.waves_n)
+        return ceil_div(self.product.gates * self.units, self.instruction.n * self.waves_n)
 
     @property
     def rows(self) -> int:
@@ -152,11 +179,39 @@ class Share:
 
     @property
     def slabs(self) -> int:
-        return ceil_div(self.product.k, self.instruction.slab_k * self.waves_k)
+        return ceil_div(self.padded_k, self.instruction.slab_k * self.waves_k)
+
+    @property
+    def polls_whole_vector(self) -> bool:
+        """Whether a lane can have all its loads of the vector in flight, and so poll those."""
+        nbytes = self.samples_together * self.instruction.fragment_k * self.element_bytes
+        return (
+            self.config.polls and self.tiles_m * self.slabs * nbytes <= LOADS_AHEAD * ACCESS_BYTES
+        )
+
+    @property
+    def samples_together(self) -> int:
+        """How many of an instruction's samples a lane supplies."""
+        return self.instruction.operand_rows[0] if self.config.block_b >= self.instruction.m else 1
+
+    @property
+    def vector_slot(self) -> int:
+        """The elements of a block's vector, in whole slabs."""
+        return self.config.block_b * round_up(self.product.k, self.instruction.slab_k)
+
+    @property
+    def mail_slot(self) -> int:
+        """The partial sums that all slices of a block send to their teams."""
+        config, gates = self.config, self.product.gates
+        return self.teams * len(config.mail_distances) * gates * config.block_b * self.units
 
     @property
     def padded_k(self) -> int:
-        return self.slabs * self.instruction.slab_k * self.waves_k
+        """Of the workgroup's part."""
+        part = ceil_div(self.product.k, self.config.split_k)
+        if self.config.gemm:
+            return round_up(part, GemmConfig(*self.config.gemm).block_k)
+        return round_up(part, self.instruction.slab_k * self.waves_k)
 
     @property
     def fragments(self) -> int:
@@ -164,7 +219,8 @@ class Share:
 
     @property
     def fragment_registers(self) -> int:
-        return self.instruction.fragment_k * element_bytes(self.instruction.register_type) // 4
+        elements = self.instruction.operand_rows[1] * self.instruction.fragment_k
+        return elements * element_bytes(self.instruction.register_type) // 4
 
     @property
     def fragment_bytes(self) -> int:
@@ -179,7 +235,9 @@ class Share:
     @property
     def sum_stride(self) -> int:
         """Floats from one sample's sums to the next's in LDS, staggered across the banks."""
-        return round_up(self.rows, 32) + (8 if self.instruction.lane_rows > 1 else 4)
+        if self.instruction.operand_rows[0] > 1:
+            return round_up(self.rows, 16) + 8
+        return round_up(self.rows, 32) + 4
 
     @property
     def sum_bytes(self) -> int:
@@ -187,9 +245,16 @@ class Share:
 
     @property
     def vector_stride(self) -> int:
-        """Bytes from one sample's vector to the next's in LDS, likewise."""
-        row = self.padded_k * self.element_bytes
-        return round_up(row, 128) + (64 if self.instruction.lane_rows > 1 else 16)
+        """Bytes from one row of the vectors to the next in LDS, likewise."""
+        row = self.samples_together * self.padded_k * self.element_bytes
+        # With mma.sync, four neighbouring lanes read 64 bytes of a row, unless it is interleaved.
+        return round_up(row, 128) + (
+            64 if self.instruction.lane_rows > self.samples_together else 16
+        )
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.config.block_b // self.samples_together * self.vector_stride
 
 
 @dataclass(frozen=True)
@@ -236,7 +301,7 @@ def weight_placements(
         registers -= _INPUT_REGISTERS
     lds = chip.lds_per_workgroup - sum_starts(problem, shares)[1]
     if config.strategy == "batch":
-        lds -= sum(config.block_b * it.vector_stride for it in shares)
+        lds -= sum(it.vector_bytes for it in shares)
     else:
         registers -= (LOADS_AHEAD + 4) * ACCESS_BYTES // 4  # and their addresses
     if min(registers, lds) < 0:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import lru_cache
 from typing import Any
 
@@ -27,6 +27,7 @@ from rockfuse_dialects.sizes import ceil_div, round_up
 # A grid waits for the chip's barrier too, and then for the vector to come from memory.
 _BARRIER_CYCLES = {"batch": 300, "grid": 1100}
 _ARRIVAL_CYCLES = 4
+_SPLITS = (1, 2, 4)
 _CACHE_BANDWIDTH, _LDS_BANDWIDTH = 28, 128
 # These bound a kernel's code, all of which is unrolled.
 _MAX_PER_THREAD, _MAX_MULTIPLIES = 16, 4608
@@ -82,6 +83,14 @@ def _step_seconds(problem: RnnProblem, space: ConfigSpace[Any]) -> dict[RnnConfi
 
 
 def _persistent(problem: RnnProblem, chip: Chip) -> Iterator[tuple[float, RnnConfig]]:
+    for plain in _shapes(problem, chip):
+        for config in _forms(problem, plain, chip):
+            if (cycles := _cycles(problem, config, chip)) is not None:
+                rounds = ceil_div(config.workgroups(problem), chip.compute_units)
+                yield rounds * cycles / (chip.gigahertz * 1e9), config
+
+
+def _shapes(problem: RnnProblem, chip: Chip) -> Iterator[RnnConfig]:
     widest = round_up(max(it.units for it in problem.products), VECTOR_UNITS)
     slicings = sorted({ceil_div(widest, units) for units in range(RUN, widest + 1, RUN)})
     slicings = slicings[:1] if problem.input else slicings
@@ -94,9 +103,19 @@ def _persistent(problem: RnnProblem, chip: Chip) -> Iterator[tuple[float, RnnCon
                 break
             if not _is_small(problem, config):
                 break
-            if (cycles := _cycles(problem, config, chip)) is not None:
-                rounds = ceil_div(config.workgroups(problem), chip.compute_units)
-                yield rounds * cycles / (chip.gigahertz * 1e9), config
+            yield config
+
+
+def _forms(problem: RnnProblem, plain: RnnConfig, chip: Chip) -> Iterator[RnnConfig]:
+    if plain.strategy == "batch":
+        yield plain
+        return
+    for split_k, polls in itertools.product(_splits(problem), (False, True)):
+        config = replace(
+            plain, polls=polls, split_k=split_k, slices=round_up(plain.slices, split_k)
+        )
+        if plain.slices >= split_k and config.workgroups(problem) <= chip.multiprocessors:
+            yield config
 
 
 def _cycles(problem: RnnProblem, config: RnnConfig, chip: Chip) -> float | None:
@@ -113,24 +132,28 @@ def _cycles(problem: RnnProblem, config: RnnConfig, chip: Chip) -> float | None:
         size = instruction.m * instruction.n * instruction.k
         multiply = multiplies * size * max(waves, chip.simds_per_unit) / instruction.rate
         # A load of the vector is a little quicker if all lanes read the same bytes.
-        lane_bytes = instruction.fragment_k * share.element_bytes * instruction.lane_rows
+        lane_bytes = instruction.fragment_k * share.element_bytes * instruction.operand_rows[0]
         reads: float = share.tiles_m * share.slabs * config.threads * lane_bytes
         reads *= 1 if instruction.is_matrix else 0.75
         lds = (reads + place.lds * share.fragment_bytes) / _LDS_BANDWIDTH
         loaded = (streamed + share.fragments / problem.steps) * share.fragment_bytes
         if config.slices > 1:
-            loaded += config.block_b * share.product.k * share.element_bytes * share.waves_n**0.3
+            vector = config.block_b * share.product.k * share.element_bytes / config.split_k
+            # Waves that poll go past the L1 cache, and so do not share their loads.
+            loaded += vector * share.waves_n ** (1 if config.polls else 0.3)
         # With plain FMAs, a wave that has its SIMD to itself mostly waits for LDS.
         together = waves * ceil_div(config.workgroups(problem), chip.compute_units)
         lds *= 2 if together <= chip.simds_per_unit and not instruction.is_matrix else 1
         cycles += sum(it**2 for it in (multiply, lds, loaded / _CACHE_BANDWIDTH)) ** 0.5
         if problem.input and share is shares[-1]:  # it needs no barrier of its own
-            cycles += config.block_b * share.vector_stride / _LDS_BANDWIDTH
+            cycles += share.vector_bytes / _LDS_BANDWIDTH
             cycles += 0 if problem.shares_accumulators else 2 * share.sum_bytes / _LDS_BANDWIDTH
             continue
         cycles += 2 * share.sum_bytes / _LDS_BANDWIDTH
         cycles += _BARRIER_CYCLES[config.strategy] + _ARRIVAL_CYCLES * config.slices
-        if config.slices > 1:
+        if config.split_k > 1:
+            cycles += 1000 + 3 * 4 * share.mail_slot / config.slices / _CACHE_BANDWIDTH
+        if config.slices > 1 and not config.polls:
             cycles += chip.grid_barrier_seconds * chip.gigahertz * 1e9
     return cycles
 
@@ -144,15 +167,19 @@ def _cell_cycles(problem: RnnProblem, config: RnnConfig, chip: Chip) -> float:
 
 def _stepwise(problem: RnnProblem, space: ConfigSpace[Any]) -> Iterator[tuple[float, RnnConfig]]:
     precision, chip = problem.precision, space.chip
-    for tiles in space.candidates(GemmProblem(1, 1, 1, 1, precision, 4, 0)):
-        slices = max(_slices(it, tiles) for it in problem.products)
+    candidates = space.candidates(GemmProblem(1, 1, 1, 1, precision, 4, 0))
+    for tiles, split_k in itertools.product(candidates, _splits(problem)):
+        if any(tiles.block_m < it.gates * RUN * split_k for it in problem.products):
+            continue
+        teams = max(_teams(it, tiles, split_k) for it in problem.products)
         config = RnnConfig(
             "step",
             tiles.block_n,
-            slices,
+            teams * split_k,
             tiles.threads(chip.instructions[precision]),
             (1,) * len(problem.products),
             astuple(tiles),
+            split_k=split_k,
         )
         shares = Share.all_of(problem, config, chip)
         if not _is_small(problem, config) or shares[0].sum_bytes > chip.lds_per_workgroup:
@@ -161,22 +188,27 @@ def _stepwise(problem: RnnProblem, space: ConfigSpace[Any]) -> Iterator[tuple[fl
         for it in problem.products:
             weights = problem.directions * it.gates * it.units * it.k * element_bytes(precision)
             gemm = GemmProblem(
-                problem.directions,
-                slices * tiles.block_m,
+                problem.directions * split_k,
+                teams * tiles.block_m,
                 problem.batch,
-                it.k,
+                ceil_div(it.k, split_k),
                 precision,
                 4,
                 weights,
             )
-            seconds += space.seconds(gemm, tiles) + chip.launch_seconds
+            seconds += (
+                space.seconds(gemm, tiles) + config.launches_per_product * chip.launch_seconds
+            )
         yield seconds, config
 
 
-def _slices(product: Product, tiles: GemmConfig) -> int:
-    return ceil_div(
-        round_up(product.units, VECTOR_UNITS), tiles.block_m // product.gates // RUN * RUN
-    )
+def _teams(product: Product, tiles: GemmConfig, split_k: int) -> int:
+    units = tiles.block_m // product.gates // (RUN * split_k) * RUN * split_k
+    return ceil_div(round_up(product.units, VECTOR_UNITS), units)
+
+
+def _splits(problem: RnnProblem) -> tuple[int, ...]:
+    return _SPLITS if len(problem.products) == 1 else _SPLITS[:1]
 
 
 def _is_small(problem: RnnProblem, config: RnnConfig) -> bool:

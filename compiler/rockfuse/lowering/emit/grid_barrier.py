@@ -10,12 +10,15 @@ from mlir import ir
 from mlir.dialects import llvm, scf
 
 from rockfuse.lowering.emit.kernel import KernelBuilder
+from rockfuse.lowering.emit.memory import load_coherent
 from rockfuse.lowering.emit.values import Value, constant, type_of
 from rockfuse_dialects.index import Index
 from rockfuse_runtime.program import GAVE_UP
 
 # A poll takes about half a microsecond, and a step a few.
 _MAX_POLLS = 1 << 22
+# A wave that polls something else looks at the counter only this often, since all share its line.
+_POLLS_PER_LOOK = 16
 
 
 class GridBarrier:
@@ -39,6 +42,18 @@ class GridBarrier:
         failed = self._kernel.choose(self._leads(), lambda: self._poll(target), constant(0, "i1"))
         self._kernel.barrier(lds_only=False)
         return failed
+
+    def is_given_up(self, polls: Value) -> Value:
+        """For a whole wave that has polled something else so often. It may give up itself."""
+        kernel = self._kernel
+
+        def look() -> Value:
+            with kernel.when(polls >= _MAX_POLLS):
+                self._change("umax", GAVE_UP)
+            seen = load_coherent(self._counter, "i64", kernel.intrinsics.device_scope)
+            return kernel.intrinsics.in_any_lane(seen >= GAVE_UP)
+
+        return kernel.choose((polls & _POLLS_PER_LOOK - 1).equals(0), look, constant(0, "i1"))
 
     def _leads(self) -> Value:
         return self._kernel.emit(self._kernel.thread).equals(0)

@@ -31,10 +31,12 @@ def add_step_kernels(module: ir.Operation) -> None:
         rnn, buffers = Rnn.of(op), list(step.call.operands)
         cell = Cell(rnn)
         ranked = recurrence_cost.ranked(cell.problem, config_space(chip))
-        config = next(config for config in ranked if config.strategy == "step")
+        config = next(it for it in ranked if it.strategy == "step" and it.split_k == 1)
         with before(step.call):
-            scratch = scratch_for(cell, config, element_of(rnn.weights[0]))
-        for argument, buffer in zip(rnn.scratch, scratch, strict=True):
+            scratch = scratch_for(cell, config, element_of(rnn.weights[0]), chip)
+        # Only the grid needs the ring for split-K's sums.
+        replaced = [*rnn.scratch[: len(scratch) - 1], rnn.scratch[-1]]
+        for argument, buffer in zip(replaced, scratch, strict=True):
             buffers[ir.BlockArgument(argument).arg_number] = buffer
         if f"{name}_step" not in functions:
             twin = functions[name].operation.clone(ir.InsertionPoint(top_level(module)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from mlir import ir
 
 from rockfuse.build.options import Options
+from rockfuse.hardware.chips import Chip
 from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse.lowering.kernels.gemm.main_loops import config_space
 from rockfuse.lowering.kernels.rnn.cell import Cell
@@ -18,11 +19,18 @@ from rockfuse.lowering.rewriting import (
     replace_results,
 )
 from rockfuse.tiling import recurrence_cost
-from rockfuse.tiling.recurrence import COUNTER_STRIDE, RnnConfig, RnnProblem, Share
+from rockfuse.tiling.recurrence import (
+    COUNTER_STRIDE,
+    PLAIN_SLOTS,
+    RING_SLOTS,
+    RnnConfig,
+    RnnProblem,
+    Share,
+)
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of
 from rockfuse_dialects.rnn import Rnn
-from rockfuse_dialects.sizes import bound
+from rockfuse_dialects.sizes import Shape, bound
 from rockfuse_runtime import Error
 
 # Marks a grid rnn whose user did not insist on that strategy.
@@ -41,7 +49,8 @@ def plan_recurrences(module: ir.Operation) -> None:
         with before(op):
             for number, share in zip(rnn.weight_order, shares, strict=True):
                 weights[number] = _laid_out(weights[number], share)
-            planned = rnn.rebuilt(weights=weights, scratch=scratch_for(cell, config, element)).op
+            scratch = scratch_for(cell, config, element, options.chip)
+            planned = rnn.rebuilt(weights=weights, scratch=scratch).op
         attributes.put(
             planned,
             reuses=attributes.get(op, "reuses", ()),
@@ -84,7 +93,8 @@ def fitting_configs(op: ir.OpView, problem: RnnProblem, options: Options) -> lis
     """Those of the user's strategy, from the fastest."""
     strategy = attributes.get(op, "strategy", "auto")
     ranked = recurrence_cost.ranked(problem, config_space(options.chip))
-    return [config for config in ranked if strategy in ("auto", config.strategy)]
+    forced = [*options.rnn_config, *[("strategy", strategy)] * (strategy != "auto")]
+    return [it for it in ranked if all(getattr(it, field) == value for field, value in forced)]
 
 
 def allowed_configs(op: ir.OpView, problem: RnnProblem, options: Options) -> list[RnnConfig]:
@@ -109,8 +119,8 @@ def _laid_out(weights: ir.Value, share: Share) -> ir.Value:
 
 
 def by_slice(weights: Named, share: Share) -> Named:
-    """(direction, row, k), where each slice's rows are its units of every gate."""
-    slices, units = share.config.slices, share.config.units(share.product.units)
+    """(direction, row, k), where each team's rows are its units of every gate."""
+    slices, units = share.teams, share.units
     named = weights.fit("unit", slices * units).split("unit", slice=slices, unit=units)
     named = named.group(direction=["direction"], slice=["slice"], row=["gate", "unit"], k=["k"])
     return named.fit("row", share.rows).group(
@@ -120,25 +130,32 @@ def by_slice(weights: Named, share: Share) -> Named:
 
 def by_gate(weights: ir.Value, share: Share) -> Named:
     """Undoes `by_slice`, and gives (direction, gate, unit, k)."""
-    gates, units = share.product.gates, share.config.units(share.product.units)
+    gates, units = share.product.gates, share.units
     named = Named.of(weights, ["direction", "row", "k"])
-    named = named.split("row", slice=share.config.slices, row=share.rows)
+    named = named.split("row", slice=share.teams, row=share.rows)
     named = named.crop("row", gates * units).split("row", gate=gates, unit=units)
     return named.group(direction=["direction"], gate=["gate"], unit=["slice", "unit"], k=["k"])
 
 
-def scratch_for(cell: Cell, config: RnnConfig, element: str) -> list[ir.Value]:
-    """Two turns of each product's vector; then barriers' counters, or what outlasts a launch."""
+def scratch_for(cell: Cell, config: RnnConfig, element: str, chip: Chip) -> list[ir.Value]:
+    """Room for each product's vector; then barriers' counters, or what outlasts a launch."""
     if config.strategy == "batch":
         return []
     problem, (blocks, directions, slices) = cell.problem, cell.grid(config)
-    front = (2 * directions, blocks * config.block_b)
-    vectors = [rock.create("rock.alloc", [], (*front, it.k), element) for it in problem.products]
+    shares, sets = Share.all_of(problem, config, chip), blocks * directions
+    shapes: list[tuple[Shape, str]]
     if config.strategy == "grid":
-        groups = bound(directions * blocks)
-        return [
-            *vectors,
-            rock.create("rock.alloc", [], (groups, COUNTER_STRIDE), "i64", signals=True),
-        ]
+        slots = RING_SLOTS if config.polls else PLAIN_SLOTS
+        shapes = [((sets, slots, share.vector_slot), element) for share in shares]
+    else:
+        front = (2 * directions, blocks * config.block_b)
+        shapes = [((*front, product.k), element) for product in problem.products]
+    if config.split_k > 1:
+        slots = RING_SLOTS if config.strategy == "grid" else PLAIN_SLOTS
+        shapes.append(((sets, slots, shares[0].mail_slot), "f32"))
+    vectors = [rock.create("rock.alloc", [], *signature) for signature in shapes]
+    if config.strategy == "grid":
+        counters = (bound(directions * blocks), COUNTER_STRIDE)
+        return [*vectors, rock.create("rock.alloc", [], counters, "i64", signals=True)]
     held = (blocks * directions * slices, max(cell.held_floats(config), 1), config.threads)
     return [*vectors, rock.create("rock.alloc", [], held, "f32")]

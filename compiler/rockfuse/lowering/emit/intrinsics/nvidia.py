@@ -111,8 +111,10 @@ class NvidiaIntrinsics(Intrinsics):
     def multiply(self, instruction: Instruction, a: Value, b: Value, accumulator: Value) -> Value:
         if not instruction.is_matrix:
             return super().multiply(instruction, a, b, accumulator)
+        if instruction.m < instruction.n:  # the transposed form
+            a, b = b, a
         operands = [*a.bitcast("i32").split(1), *b.bitcast("i32").split(1), *accumulator.split(1)]
-        shape, operand = f"m{instruction.m}n{instruction.n}k{instruction.k}", instruction.operand
+        shape, operand = f"m16n8k{instruction.k}", instruction.operand
         text = f"mma.sync.aligned.{shape}.row.col.f32.{operand}.{operand}.f32 "
         text += f"{_slots(0, 4)}, {_slots(4, 4)}, {_slots(8, 2)}, {_slots(10, 4)};"
         constraints = ["=f"] * 4 + [*"rrrrrrffff"]

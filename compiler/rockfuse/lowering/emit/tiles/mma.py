@@ -51,11 +51,13 @@ def _operands(tile: Tile, instruction: Instruction, one: Layout | None) -> list[
     """Each fragment, cut into the operands of the instructions that it feeds."""
     assert one is not None
     fragments = (fragment.astype(instruction.register_type) for fragment in tile.fragments)
-    return [[fragment[picks] for picks in _picks(instruction, one)] for fragment in fragments]
+    return [
+        [fragment[picks] for picks in operand_picks(instruction, one)] for fragment in fragments
+    ]
 
 
 @cache
-def _picks(instruction: Instruction, one: Layout) -> list[list[int]]:
+def operand_picks(instruction: Instruction, one: Layout) -> list[list[int]]:
     """A fragment has one run of K for each of the lane's rows."""
     rows, ks = (sorted(set(axis)) for axis in zip(*one.registers, strict=True))
     first = [rows.index(row) * instruction.fragment_k + ks.index(k) for row, k in one.registers]

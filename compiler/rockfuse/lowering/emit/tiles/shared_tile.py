@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from rockfuse.hardware.layouts import Layout
+from rockfuse.hardware.memory import ACCESS_BYTES
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.access import Access, Guards
 from rockfuse.lowering.emit.kernel import KernelBuilder
@@ -44,11 +45,12 @@ class SharedTile:
 
         return replace(self, address=address)
 
-    def load(self, layout: Layout) -> Tile:
-        fragments = []
+    def load(self, layout: Layout, *, widen: bool = False) -> Tile:
+        """With `widen`, runs that lie within one aligned vector take one load."""
+        fragments, most = [], ACCESS_BYTES if widen else 1
         for place in places(self.kernel, layout):
-            runs, width, positions = access.runs(self._access(place, ()), place.thread_tile)
-            loaded = [self.kernel.lds.load(self._byte(run), self.element, width) for run in runs]
+            runs, positions = access.loaded_runs(self._access(place, ()), place.thread_tile, most)
+            loaded = [self.kernel.lds.load(self._byte(run), self.element, n) for run, n in runs]
             fragments.append(concat(loaded)[positions])
         return Tile(self.kernel, layout, fragments)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -28,6 +29,18 @@ def gates_of(value: ir.Value) -> int:
 
 def width_of(value: ir.Value) -> int:
     return bound(shape_of(value)[-1])
+
+
+def flattened(*groups: Known) -> list[Value]:
+    """As a loop carries them."""
+    return [gate for known in groups for gates in known.values() for gate in gates]
+
+
+def unflattened(values: Sequence[Value], *groups: Known) -> list[Known]:
+    remaining = iter(values)
+    return [
+        {key: [next(remaining) for _ in gates] for key, gates in known.items()} for known in groups
+    ]
 
 
 class Cell:

@@ -1,10 +1,11 @@
-"""A workgroup's product of its vector with its weights. The sums reach the cell through LDS."""
+"""A workgroup's product of its vector with its weights."""
 
 from __future__ import annotations
 
 import itertools
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeVar
 
 from rockfuse.hardware.layouts import Digit, Layout, packed
@@ -19,11 +20,13 @@ from rockfuse.lowering.emit.tiles import (
     mma,
     places,
 )
+from rockfuse.lowering.emit.tiles.mma import operand_picks
 from rockfuse.lowering.emit.values import Value, constant
 from rockfuse.lowering.kernels.gemm.main_loops import multiply_block
 from rockfuse.lowering.kernels.gemm.product import BlockProduct
+from rockfuse.lowering.kernels.rnn.sums import Accumulators, ThroughLds
 from rockfuse.lowering.kernels.rnn.units import Workgroup
-from rockfuse.lowering.kernels.rnn.vectors import InLds, InMemory
+from rockfuse.lowering.kernels.rnn.vectors import InLds, InMemory, InSlabs
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse.tiling.recurrence import LOADS_AHEAD, Share, WeightPlacement
 from rockfuse_dialects import index
@@ -31,53 +34,39 @@ from rockfuse_dialects.attributes import element_of
 from rockfuse_dialects.index import Index
 
 T = TypeVar("T")
+# Gives the vector's slab from a sample and a K on.
+Load = Callable[[int, Index], Tile]
 # What a kernel that is short of registers may load between two scheduling barriers.
 _FENCED_FRAGMENTS = 16
 
 
-class Product:
-    """`sums` is (sample, row of the weights, part of K), from the byte `start` of LDS on."""
-
-    def __init__(self, group: Workgroup, share: Share, start: int) -> None:
-        self._group, self._share = group, share
-        strides = (4 * share.sum_stride, 4, 4 * share.sum_stride * group.config.block_b)
-        self._sums = SharedTile(
-            group.kernel, "f32", lambda *at: index.weighted_sum(at, strides, start)
-        )
-
-    def gates(self) -> list[Value]:
-        """Each in the cell's layout, and added up over the waves that shared K."""
-        layout, gates = self._group.layout(self._share.product.units), []
-        for gate in range(self._share.product.gates):
-            first, *others = (
-                self._sums.window(0, gate * layout.shape[1], part).load(layout)
-                for part in range(self._share.waves_k)
-            )
-            gates.append(first.map(lambda total, *parts: sum(parts, total), *others).vector)
-        return gates
-
-
-class Streamed(Product):
+class Streamed:
     """The GEMM's own main loop, which loads the weights anew. The sums then take its LDS."""
 
     def __init__(
-        self, group: Workgroup, share: Share, start: int, weights: GlobalTile, vector: InMemory
+        self,
+        group: Workgroup,
+        share: Share,
+        sums: ThroughLds,
+        weights: GlobalTile,
+        vector: InMemory,
     ) -> None:
-        super().__init__(group, share, start)
-        self._weights, self._vector = weights, vector
+        self._group, self._share, self.sums = group, share, sums
+        self._weights, self.vector = weights, vector
 
     def multiply(self, step: Index) -> None:
         kernel, share = self._group.kernel, self._share
-        operands = (self._weights, self._vector.at(step), index.constant(share.product.k))
+        vector = self.vector.at(step).window(self._group.part_of_k * share.padded_k)
+        operands = (self._weights, vector, index.constant(min(share.product.k, share.padded_k)))
         config = GemmConfig(*self._group.config.gemm)
         with kernel.lds.scope():
             by_row = multiply_block(BlockProduct(kernel, *operands, config, share.precision, 1))
         kernel.barrier()
-        sums = self._sums.address
+        sums = self.sums.shared.address
         SharedTile(kernel, "f32", lambda row, sample, part: sums(sample, row, part)).store(by_row)
 
 
-class Stationary(Product):
+class Stationary:
     """Loads the weights once, as the fragments that each lane will supply at every step.
 
     The first fragments stay in registers and the next in LDS. Each step loads the rest.
@@ -87,13 +76,13 @@ class Stationary(Product):
         self,
         group: Workgroup,
         share: Share,
-        start: int,
+        sums: ThroughLds,
         weights: GlobalTile,
-        vector: InLds | InMemory,
+        vector: InLds | InSlabs,
         placement: WeightPlacement,
     ) -> None:
-        super().__init__(group, share, start)
-        self._weights, self._vector = weights, vector
+        self._group, self._share, self.sums = group, share, sums
+        self._weights, self.vector = weights, vector
         kernel, instruction = group.kernel, share.instruction
         samples, part_k = min(group.config.block_b, instruction.m), share.padded_k // share.waves_k
         self._tiled = TiledMma(
@@ -101,12 +90,17 @@ class Stationary(Product):
         )
         self._places = places(kernel, self._tiled.b)
         self._by_holder = _by_holder(self._tiled.b, ACCESS_BYTES // share.element_bytes)
+        # In LDS a fragment lies operand after operand, so that a load needs no moves behind it.
+        order = list(itertools.chain(*operand_picks(instruction, instruction.b)))
+        self._from_lds = sorted(range(len(order)), key=order.__getitem__)
 
         self._held = [self._widened(self._load(number)) for number in range(placement.registers)]
         self._shared = {}
         for number in range(placement.registers, placement.registers + placement.lds):
             shared = SharedTile.allocate(kernel, instruction.element, self._by_holder.shape)
-            shared.store(Tile(kernel, self._by_holder, [self._load(number)]), where=lambda _: ())
+            shared.store(
+                Tile(kernel, self._by_holder, [self._load(number)[order]]), where=lambda _: ()
+            )
             self._shared[number] = shared
 
     def multiply(self, step: Index, addend: Stationary | None = None) -> None:
@@ -114,19 +108,26 @@ class Stationary(Product):
         zeros = Accumulator.zeros(self._group.kernel, self._tiled)
         sums = dict.fromkeys(range(0, self._group.config.block_b, self._tiled.m), zeros.fragments)
         for term in filter(None, (self, addend)):
-            term._accumulate(step, sums)
-        for sample, fragments in sums.items():
-            self._sums.window(sample, 0, 0).store(zeros.holding(fragments))
+            sums = term._add_product(step, sums)
+        self.sums.put(sums, self._tiled)
 
-    def _accumulate(self, step: Index, sums: dict[int, Sequence[Value]]) -> None:
-        kernel, tiled = self._group.kernel, self._tiled
-        operands = _ahead(self._operands(step), self._lookahead())
+    def _add_product(self, step: Index, sums: Accumulators) -> Accumulators:
+        return self._accumulate(partial(self.vector.load, step, layout=self._tiled.a), sums)
+
+    def _accumulate(self, load: Load, sums: Accumulators) -> Accumulators:
+        kernel, tiled, sums = self._group.kernel, self._tiled, dict(sums)
+        operands = _ahead(self._operands(load), self._lookahead())
         fenced = max(_FENCED_FRAGMENTS // (1 + self._share.tiles_n), 1)
         for count, (sample, vector, weights) in enumerate(operands, 1):
             so_far = Accumulator(kernel, tiled.c, sums[sample], tiled)
-            sums[sample] = mma(vector, weights, so_far).fragments
+            sums[sample] = mma(self._operand(vector), weights, so_far).fragments
             if self._is_short_of_registers and count % fenced == 0:
                 kernel.intrinsics.keep_order()
+        return sums
+
+    def _operand(self, loaded: Tile) -> Tile:
+        """Called for each part of the vector just ahead of its use."""
+        return loaded.map(lambda values: as_operand(values, self._share.instruction))
 
     @property
     def _is_short_of_registers(self) -> bool:
@@ -136,20 +137,33 @@ class Stationary(Product):
         converts = element_of(self._weights.tensor) != self._share.instruction.element
         return converts and not self._held
 
-    def _operands(self, step: Index) -> Iterator[tuple[int, Tile, Tile]]:
+    def _operands(self, load: Load) -> Iterator[tuple[int, Tile, Tile]]:
         """For each slab and each instruction's worth of samples, the vector and the weights."""
         share, tiled = self._share, self._tiled
-        for slab in range(share.slabs):
+        for slab in self._slab_order():
             numbers = range(slab * share.tiles_n, (slab + 1) * share.tiles_n)
             k = self._start_of(slab)
             fragments = [self._fragment(number, k) for number in numbers]
             weights = Tile(self._group.kernel, tiled.b, fragments)
             for sample in range(0, self._group.config.block_b, tiled.m):
-                yield sample, self._vector.load(step, sample, k, tiled.a), weights
+                yield sample, load(sample, k), weights
+
+    def _slab_order(self) -> list[int]:
+        """Spreads those in registers, in LDS and in memory evenly, so that their loads overlap."""
+        by_place: defaultdict[tuple[bool, bool], list[int]] = defaultdict(list)
+        for slab in range(self._share.slabs):
+            last = (slab + 1) * self._share.tiles_n - 1
+            by_place[last < len(self._held), last in self._shared].append(slab)
+        progress = {
+            slab: (number + 0.5) / len(slabs)
+            for slabs in by_place.values()
+            for number, slab in enumerate(slabs)
+        }
+        return sorted(progress, key=progress.__getitem__)
 
     def _lookahead(self) -> int:
         loads = self._tiled.a.width * self._share.element_bytes // ACCESS_BYTES
-        in_turn = isinstance(self._vector, InLds) or self._is_short_of_registers
+        in_turn = isinstance(self.vector, InLds) or self._is_short_of_registers
         return 0 if in_turn else LOADS_AHEAD // loads - 1
 
     def _start_of(self, slab: int) -> Index:
@@ -159,7 +173,7 @@ class Stationary(Product):
         load. What seems to change in the loop goes in the instruction's scalar offset instead.
         """
         kernel, slab_k = self._group.kernel, self._share.instruction.slab_k
-        if slab and kernel.intrinsics.has_scalar_offsets and isinstance(self._vector, InMemory):
+        if slab and kernel.intrinsics.has_scalar_offsets and isinstance(self.vector, InSlabs):
             return kernel.as_index(constant(slab, "i32"), slab + 1) * slab_k
         return index.constant(slab * slab_k)
 
@@ -167,7 +181,7 @@ class Stationary(Product):
         if number < len(self._held):
             return self._held[number]
         if shared := self._shared.get(number):
-            return self._widened(shared.load(self._by_holder).vector)
+            return self._widened(shared.load(self._by_holder).vector[self._from_lds])
         return self._widened(self._load(number, k))
 
     def _load(self, number: int, k: Index | None = None) -> Value:

@@ -40,6 +40,19 @@ class Workgroup:
     def slice(self) -> Index:
         return self._digits[2]
 
+    @property
+    def team(self) -> Index:
+        return self.slice // self.config.split_k
+
+    @property
+    def part_of_k(self) -> Index:
+        return self.slice % self.config.split_k
+
+    @property
+    def block(self) -> Index:
+        """A number for its samples and its direction, which all their slices share."""
+        return self.kernel.workgroup // self.config.slices
+
     def first_unit(self, width: int) -> Index:
         return self.slice * self.config.units(width)
 
