@@ -70,7 +70,7 @@ def test_a_state_of_all_ones_is_a_nan_like_any_other(one_target, dtype, split_k)
 def test_a_workgroup_that_stalls_ends_in_an_error(config, has_started):
     """One that `has_started` has been counted at the first barrier, and then writes nothing."""
     case = Case("tanh", strategy="grid", steps=3, batch=1, hidden=8)
-    program, inputs = compiled(case, "gfx1030", config | {"threads": 128, "waves_k": (1,)})
+    program, inputs = compiled(case, "gfx1030", config | {"threads": 128, "waves_k": (4,)})
     device = Simulator("gfx1030", only=lambda kernel, count: range(count - kernel.cooperative))
     model = rf.load(program, device)
     counters = model._executor.signals.counters

@@ -19,6 +19,8 @@ from rockfuse_runtime.program import GAVE_UP
 _MAX_POLLS = 1 << 22
 # A wave that polls something else looks at the counter only this often, since all share its line.
 _POLLS_PER_LOOK = 16
+# It waits for workgroups that are known to have started, and so for less long.
+_MAX_WAVE_POLLS = _MAX_POLLS // 4
 
 
 class GridBarrier:
@@ -48,7 +50,7 @@ class GridBarrier:
         kernel = self._kernel
 
         def look() -> Value:
-            with kernel.when(polls >= _MAX_POLLS):
+            with kernel.when(polls >= _MAX_WAVE_POLLS):
                 self._change("umax", GAVE_UP)
             seen = load_coherent(self._counter, "i64", kernel.intrinsics.device_scope)
             return kernel.intrinsics.in_any_lane(seen >= GAVE_UP)
