@@ -75,8 +75,11 @@ class NvidiaIntrinsics(Intrinsics):
         llvm.InlineAsmOp(None, [mixed.raw], text, "r", has_side_effects=True)
 
     def prefetch(self, builder: Builder, buffer: Buffer, access: Access) -> None:
-        place = address(builder, buffer, access, builder.test(access.guards))
-        llvm.InlineAsmOp(None, [place], "prefetch.global.L2 [$0];", "l", has_side_effects=True)
+        """Predicated, since masked lanes that all asked for the buffer's start would queue up."""
+        valid = builder.test(access.guards) or constant(1, "i1")
+        operands = [valid.raw, address(builder, buffer, access)]
+        text = "@$0 prefetch.global.L2 [$1];"
+        llvm.InlineAsmOp(None, operands, text, "b,l", has_side_effects=True)
 
     def in_any_lane(self, condition: Value) -> Value:
         everyone = constant(-1, "i32").raw
