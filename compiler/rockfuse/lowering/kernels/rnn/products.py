@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
@@ -21,7 +22,7 @@ from rockfuse.lowering.emit.tiles import (
     places,
 )
 from rockfuse.lowering.emit.tiles.mma import operand_picks
-from rockfuse.lowering.emit.values import Value, constant
+from rockfuse.lowering.emit.values import Value, constant, where
 from rockfuse.lowering.kernels.gemm.main_loops import multiply_block
 from rockfuse.lowering.kernels.gemm.product import BlockProduct
 from rockfuse.lowering.kernels.rnn.sums import Accumulators, ThroughLds
@@ -32,6 +33,7 @@ from rockfuse.tiling.recurrence import LOADS_AHEAD, Share, WeightPlacement
 from rockfuse_dialects import index
 from rockfuse_dialects.attributes import element_of
 from rockfuse_dialects.index import Index
+from rockfuse_dialects.sizes import ceil_div
 
 T = TypeVar("T")
 # Gives the vector's slab from a sample and a K on.
@@ -40,8 +42,30 @@ Load = Callable[[int, Index], Tile]
 _FENCED_FRAGMENTS = 16
 
 
+@dataclass(frozen=True)
+class _Mirrored(GlobalTile):
+    """Where `backwards` holds, a main loop finds its `count` blocks of K in reverse order.
+
+    A block past those is one of them again, which the loop may load but must not multiply.
+    """
+
+    backwards: Value = field(kw_only=True)
+    block_k: int = field(kw_only=True)
+    count: int = field(kw_only=True)
+
+    def window(self, *offsets: Index | int) -> GlobalTile:
+        (k,), kernel = offsets, self.kernel
+        number = kernel.emit((index.ZERO + k) // self.block_k, "i32").minimum(self.count - 1)
+        block = kernel.as_index(where(self.backwards, self.count - 1 - number, number), self.count)
+        plain = GlobalTile(kernel, self.buffers, self.tensor, self.origin)
+        return plain.window(block * self.block_k)
+
+
 class Streamed:
-    """The GEMM's own main loop, which loads the weights anew. The sums then take its LDS."""
+    """The GEMM's own main loop, which loads the weights anew. The sums then take its LDS.
+
+    Odd steps go through K backwards, so that each starts with the weights that a cache still has.
+    """
 
     def __init__(
         self,
@@ -57,10 +81,15 @@ class Streamed:
     def multiply(self, step: Index) -> None:
         kernel, share = self._group.kernel, self._share
         vector = self.vector.at(step).window(self._group.part_of_k * share.padded_k)
-        operands = (self._weights, vector, index.constant(min(share.product.k, share.padded_k)))
-        config = GemmConfig(*self._group.config.gemm)
+        config, k = GemmConfig(*share.config.gemm), min(share.product.k, share.padded_k)
+        is_odd, count = kernel.emit(step % 2).differs(0), ceil_div(k, config.block_k)
+        a, b = (
+            _Mirrored(**vars(tile), backwards=is_odd, block_k=config.block_k, count=count)
+            for tile in (self._weights, vector)
+        )
         with kernel.lds.scope():
-            by_row = multiply_block(BlockProduct(kernel, *operands, config, share.precision, 1))
+            product = BlockProduct(kernel, a, b, index.constant(k), config, share.precision, 1)
+            by_row = multiply_block(product)
         kernel.barrier()
         sums = self.sums.shared.address
         SharedTile(kernel, "f32", lambda row, sample, part: sums(sample, row, part)).store(by_row)
