@@ -315,3 +315,11 @@ def weight_placements(
         lds = lds - shared * share.fragment_bytes
         found.append(WeightPlacement(held, shared))
     return found
+
+
+def streams_weights(problem: RnnProblem, config: RnnConfig, chip: Chip) -> bool:
+    """Whether a persistent kernel loads some of them again at each step."""
+    if config.strategy == "step":
+        return False
+    held = sum(it.registers + it.lds for it in weight_placements(problem, config, chip) or ())
+    return held < sum(share.fragments for share in Share.all_of(problem, config, chip))

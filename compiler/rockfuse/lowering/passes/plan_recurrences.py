@@ -26,11 +26,12 @@ from rockfuse.tiling.recurrence import (
     RnnConfig,
     RnnProblem,
     Share,
+    streams_weights,
 )
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of
 from rockfuse_dialects.rnn import Rnn
-from rockfuse_dialects.sizes import Shape, bound
+from rockfuse_dialects.sizes import Shape, bound, ceil_div
 from rockfuse_runtime import Error
 
 # Marks a grid rnn whose user did not insist on that strategy.
@@ -46,9 +47,10 @@ def plan_recurrences(module: ir.Operation) -> None:
         cell, element = Cell(rnn), element_of(rnn.weights[0])
         config = choose_config(op, cell.problem, options)
         weights, shares = list(rnn.weights), Share.all_of(cell.problem, config, options.chip)
+        streams = streams_weights(cell.problem, config, options.chip)
         with before(op):
             for number, share in zip(rnn.weight_order, shares, strict=True):
-                weights[number] = _laid_out(weights[number], share)
+                weights[number] = _laid_out(weights[number], share, streams=streams)
             scratch = scratch_for(cell, config, element, options.chip)
             planned = rnn.rebuilt(weights=weights, scratch=scratch).op
         attributes.put(
@@ -107,15 +109,27 @@ def allowed_configs(op: ir.OpView, problem: RnnProblem, options: Options) -> lis
     )
 
 
-def _laid_out(weights: ir.Value, share: Share) -> ir.Value:
+def _laid_out(weights: ir.Value, share: Share, *, streams: bool) -> ir.Value:
     product = share.product
     named = Named.of(weights, ["direction", "gate", "unit", "vector_gate", "vector_unit"])
     named = named.fit("vector_unit", product.k // product.vector_gates).group(
         direction=["direction"], gate=["gate"], unit=["unit"], k=["vector_gate", "vector_unit"]
     )
     named = by_slice(named, share)
+    if streams:
+        return _by_fragment(named, share).value
     wide = named.width("k") * share.element_bytes == ACCESS_BYTES
     return (named if wide and not named.is_constant else named.copied()).value
+
+
+def _by_fragment(weights: Named, share: Share) -> Named:
+    """The same weights, stored so that a wave's load of a fragment takes whole cache lines."""
+    k, slab_k, n = bound(weights.size("k")), share.instruction.slab_k, share.instruction.n
+    slabs = ceil_div(k, slab_k)
+    named = weights.fit("k", slabs * slab_k).split("k", slab=slabs, k=slab_k)
+    named = named.split("row", tile=weights.size("row") // n, row=n)
+    named = named.order("direction", "tile", "slab", "row", "k").copied()
+    return named.group(direction=["direction"], row=["tile", "row"], k=["slab", "k"]).crop("k", k)
 
 
 def by_slice(weights: Named, share: Share) -> Named:
