@@ -30,7 +30,7 @@ LOADS_AHEAD = 8
 COUNTER_STRIDE = 16
 # The steps that a grid's exchange has slots for, behind a barrier and if polled. See emit/ring.py.
 PLAIN_SLOTS, RING_SLOTS = 2, 16
-_SIMDS_PER_WORKGROUP = 4
+SIMDS_PER_WORKGROUP = 4
 _SPARE_REGISTERS, _REGISTERS_PER_RETRY = 44, 24
 # For a fused input's addresses and fragments. Without them, ptxas spills in a 128-unit LSTM.
 _INPUT_REGISTERS = 16
@@ -75,6 +75,7 @@ class RnnConfig:
 
     A grid that `polls` waits for the states themselves, and not at a barrier. Slices form teams of
     `split_k`, in which each takes a part of K for all the team's units, and they trade their sums.
+    An `interleaved` "batch" has two blocks, and runs the cell of one during the other's product.
     """
 
     strategy: str
@@ -85,6 +86,7 @@ class RnnConfig:
     gemm: tuple[Any, ...] = ()
     polls: bool = False
     split_k: int = 1
+    interleaved: bool = False
 
     def __post_init__(self) -> None:
         if self.gemm:  # stored results may lack the later fields
@@ -120,8 +122,14 @@ class RnnConfig:
         """For "step". With split-K, one multiplies, and the next adds up and runs the cell."""
         return min(self.split_k, 2)
 
+    @property
+    def blocks(self) -> int:
+        """Of `block_b` samples, in a workgroup."""
+        return 1 + self.interleaved
+
     def workgroups(self, problem: RnnProblem) -> int:
-        return ceil_div(problem.batch, self.block_b) * problem.directions * self.slices
+        samples = self.blocks * self.block_b
+        return ceil_div(problem.batch, samples) * problem.directions * self.slices
 
 
 @dataclass(frozen=True)
@@ -205,7 +213,7 @@ class Share:
         config, gates = self.config, self.product.gates
         return self.teams * len(config.mail_distances) * gates * config.block_b * self.units
 
-    @property
+    @cached_property
     def padded_k(self) -> int:
         """Of the workgroup's part."""
         part = ceil_div(self.product.k, self.config.split_k)
@@ -286,8 +294,8 @@ def weight_placements(
 ) -> list[WeightPlacement] | None:
     """None if there is no room even without the weights."""
     shares, waves = Share.all_of(problem, config, chip), config.threads // chip.wave_size
-    per_thread = max(config.per_thread(it.units) for it in problem.products)
-    limit = chip.registers_per_simd_lane // max(ceil_div(waves, _SIMDS_PER_WORKGROUP), 2)
+    per_thread = config.blocks * max(config.per_thread(it.units) for it in problem.products)
+    limit = chip.registers_per_simd_lane // max(ceil_div(waves, SIMDS_PER_WORKGROUP), 2)
     registers = (
         min(limit, MAX_REGISTERS)
         - _SPARE_REGISTERS
@@ -297,11 +305,12 @@ def weight_placements(
         per_thread * problem.held_bytes * (3 if loads_a_step_ahead(problem, config) else 2) // 8
     )
     if problem.input:  # this step's, and the next one's
-        registers -= config.per_thread(problem.input.vector_units) * shares[-1].element_bytes // 2
+        inputs = config.blocks * config.per_thread(problem.input.vector_units)
+        registers -= inputs * shares[-1].element_bytes // 2
         registers -= _INPUT_REGISTERS
-    lds = chip.lds_per_workgroup - sum_starts(problem, shares)[1]
+    lds = chip.lds_per_workgroup - config.blocks * sum_starts(problem, shares)[1]
     if config.strategy == "batch":
-        lds -= sum(it.vector_bytes for it in shares)
+        lds -= config.blocks * sum(it.vector_bytes for it in shares)
     else:
         registers -= (LOADS_AHEAD + 4) * ACCESS_BYTES // 4  # and their addresses
     if min(registers, lds) < 0:

@@ -28,7 +28,7 @@ from rockfuse_dialects.sizes import Size, known_divisor, maximum, product
 from rockfuse_dialects.transforms import Coordinates, Padding, linearize
 from rockfuse_runtime.dtypes import BY_MLIR_NAME
 
-_LEAST_PREFETCHED_BYTES = 1 << 20
+LEAST_PREFETCHED_BYTES = 1 << 20
 _CONTRACTIBLE = ("arith.addf", "arith.subf", "arith.mulf")
 
 
@@ -214,7 +214,7 @@ class Prefetcher(Tensors):
 
     def _load(self, buffer: Buffer, whole: Access, length: Size) -> Value:
         # A small buffer is there already, and all threads asking for one line would queue up.
-        if buffer.nbytes >= _LEAST_PREFETCHED_BYTES:
+        if buffer.nbytes >= LEAST_PREFETCHED_BYTES:
             self.kernel.intrinsics.prefetch(
                 self.kernel, buffer, access.runs(whole, self.thread_tile)[0][0]
             )

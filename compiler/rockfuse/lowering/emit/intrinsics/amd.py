@@ -169,6 +169,13 @@ class AmdIntrinsics(Intrinsics):
         rocdl.SBarrierOp()
         fence(llvm.AtomicOrdering.acquire)
 
+    def await_loads(self) -> None:
+        """LLVM would otherwise wait at each turn of the loop as it has to at the first.
+
+        The fence is the one form of that wait which all chips share.
+        """
+        self.fence_coherent()
+
     def fence_coherent(self) -> None:
         """With several L2 caches, LLVM's fence would also write one back and invalidate it.
 

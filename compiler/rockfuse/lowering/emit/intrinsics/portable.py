@@ -62,6 +62,9 @@ class Intrinsics(ABC):
     def barrier(self, lds_only: bool) -> None:
         gpu.barrier()
 
+    def await_loads(self) -> None:  # noqa: B027
+        """Comes ahead of a loop, where a chip's waits count loads. It changes no result."""
+
     def fence_coherent(self) -> None:
         """Orders a thread's accesses to coherent buffers, for all workgroups."""
         llvm.FenceOp(llvm.AtomicOrdering.acq_rel, syncscope=self.device_scope)

@@ -39,7 +39,10 @@ _PREFETCHED_STEPS = 4
 class Block:
     """A phase is `multiply`, a barrier of the workgroup, `with_sums` and `finish`."""
 
-    def __init__(self, group: Workgroup, cell: Cell, body: Body, buffers: Buffers) -> None:
+    def __init__(
+        self, group: Workgroup, cell: Cell, body: Body, buffers: Buffers, first: Block | None = None
+    ) -> None:
+        """A workgroup's second block shares the weights of its `first`."""
         self.group, self.cell, self._buffers = group, cell, buffers
         kernel, config, rnn = group.kernel, group.config, cell.rnn
         self._kernel, self._config, self._rnn = kernel, config, rnn
@@ -58,11 +61,17 @@ class Block:
         # Whether the grid had given up at the last barrier.
         self._failed: Value | None = None
 
-        self.products = [
-            self._product(body, number, share, self._sums_at(first_sum + starts[number], share))
-            for number, share in enumerate(shares)
-        ]
-        self._input = self.products.pop() if rnn.has_input else None
+        self.products: list[Stationary | Streamed] = []
+        for number, share in enumerate(shares):
+            sums = self._sums_at(first_sum + starts[number], share)
+            if first is None:
+                self.products.append(self._product(body, number, share, sums))
+                continue
+            holder = [*first.products, first._input][number]
+            assert isinstance(holder, Stationary)
+            vector = InLds(group, share, element_of(rnn.weights[0]))
+            self.products.append(holder.for_other_samples(sums, vector))
+        self._input: Stationary | Streamed | None = self.products.pop() if rnn.has_input else None
         self._steady: Known = {}
 
     def _product(

@@ -87,7 +87,7 @@ class Cell:
     def grid(self, config: RnnConfig) -> list[Size]:
         """The blocks of the batch, the directions, and the slices of the units."""
         _, batch, directions = shape_of(self.rnn.sequences[0])[:3]
-        return [ceil_div(batch, config.block_b), directions, config.slices]
+        return [ceil_div(batch, config.blocks * config.block_b), directions, config.slices]
 
     @cached_property
     def problem(self) -> RnnProblem:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from mlir import ir
 
 from rockfuse.hardware.chips import Chip
@@ -31,13 +33,18 @@ def launch(body: Body, chip: Chip) -> Launch:
 
     def emit(kernel: KernelBuilder, buffers: Buffers) -> None:
         block = Block(Workgroup(kernel, cell.problem, config), cell, body, buffers)
-        one_round(block, buffers) if config.strategy == "step" else all_steps(block)
+        if config.strategy == "step":
+            one_round(block, buffers)
+        elif config.interleaved:
+            all_steps(block, Block(replace(block.group, half=1), cell, body, buffers, block))
+        else:
+            all_steps(block)
 
     return Launch(
         config.threads,
         cell.grid(config),
         {"block_b": config.block_b, "slices": config.slices, "waves_k": config.waves_k[0]}
-        | ({"polls": 1} if config.polls else {})
+        | {flag: 1 for flag in ("polls", "interleaved") if getattr(config, flag)}
         | ({"split_k": config.split_k} if config.split_k > 1 else {})
         | ({"input_width": width_of(rnn.sequences[-1])} if rnn.has_input else {}),
         emit,

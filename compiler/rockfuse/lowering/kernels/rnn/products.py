@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -131,6 +132,12 @@ class Stationary:
                 Tile(kernel, self._by_holder, [self._load(number)[order]]), where=lambda _: ()
             )
             self._shared[number] = shared
+
+    def for_other_samples(self, sums: ThroughLds, vector: InLds) -> Stationary:
+        """With the weights that this one holds."""
+        twin = copy.copy(self)
+        twin.sums, twin.vector = sums, vector
+        return twin
 
     def multiply(self, step: Index, addend: Stationary | None = None) -> None:
         """The product of `addend`, which has the same rows, goes into the same accumulators."""

@@ -20,17 +20,19 @@ class Workgroup:
     kernel: KernelBuilder
     problem: RnnProblem
     config: RnnConfig
+    # Which of an interleaved workgroup's two blocks of samples is meant.
+    half: int = 0
 
     @cached_property
     def _digits(self) -> tuple[Index, ...]:
-        blocks = ceil_div(self.problem.batch, self.config.block_b)
+        blocks = ceil_div(self.problem.batch, self.config.blocks * self.config.block_b)
         return index.delinearize(
             self.kernel.workgroup, (blocks, self.problem.directions, self.config.slices)
         )
 
     @property
     def first_sample(self) -> Index:
-        return self._digits[0] * self.config.block_b
+        return (self._digits[0] * self.config.blocks + self.half) * self.config.block_b
 
     @property
     def direction(self) -> Index:
