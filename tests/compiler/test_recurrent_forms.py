@@ -1,6 +1,7 @@
 """The ways in which workgroups share a recurrence, whichever of them the cost model would pick."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,12 +12,13 @@ import support
 from recurrences import Case
 from rockfuse.simulator.device import Simulator
 from rockfuse.tiling.recurrence import RING_SLOTS
+from rockfuse.toolchain import machine_code
 
 AROUND = RING_SLOTS + 3
 OPEN = (rf.Dim("steps", 40), rf.Dim("batch", 40))
 POLLS, BARRIER = {"polls": True, "split_k": 1}, {"polls": False, "split_k": 1}
 # Too long a vector for a lane to poll all of it.
-LONG = {"polls": True, "block_b": 32, "threads": 128, "waves_k": (1,)}
+LONG = {"polls": True, "block_b": 16, "threads": 128, "waves_k": (1,)}
 
 
 def compiled(case, target, config, gradients=False):
@@ -33,7 +35,7 @@ def compiled(case, target, config, gradients=False):
         (Case(strategy="grid", steps=AROUND, hidden=36, projection=5, directions=2), POLLS),
         (Case("gru", "bfloat16", "grid", steps=AROUND, hidden=20, reset_first=True), POLLS),
         (Case(strategy="grid", lengths=(5, 2, 3), with_state=True, dims=OPEN), POLLS),
-        (Case(dtype="bfloat16", strategy="grid", batch=19, hidden=300), LONG | {"split_k": 2}),
+        (Case("tanh", "bfloat16", "grid", batch=70, hidden=600), LONG | {"split_k": 2}),
         (Case("gru", strategy="step", hidden=50, directions=2, dims=OPEN), {"split_k": 2}),
         (Case("gru", "float16", "grid", AROUND, 19, hidden=100), BARRIER | {"split_k": 4}),
         (Case(dtype="float16", strategy="grid", batch=35, hidden=36, projection=20), BARRIER),
@@ -46,6 +48,50 @@ def test_each_form_matches_pytorch(target, case, config):
     assert {(bool(it.get("polls")), it.get("split_k", 1)) for it in shown} == {
         (config.get("polls", False), config["split_k"])
     }
+
+
+INTERLEAVED = (("interleaved", True),)
+# Sequences that are worth loading ahead, at their typical size.
+LARGE = (rf.Dim("steps", 4000, typical=4000), rf.Dim("batch", 40, typical=40))
+
+
+@pytest.mark.parametrize(
+    ("case", "config", "fuse"),
+    [
+        (Case("gru", "float16", batch=19, directions=2, dims=LARGE), INTERLEAVED, "always"),
+        (Case(dtype="float16", lengths=(5, 2, 3), with_state=True, dims=LARGE), (), "never"),
+        (Case(dtype="float16", batch=35, hidden=40, dims=OPEN), INTERLEAVED, "never"),
+        (Case("tanh", "bfloat16", steps=1, batch=35), (*INTERLEAVED, ("block_b", 16)), "always"),
+        (
+            Case(dtype="float16", steps=4, batch=19, hidden=64),
+            (*INTERLEAVED, ("block_b", 8)),
+            "always",
+        ),
+        (Case(dtype="bfloat16", steps=6, directions=2, dims=LARGE), (), "always"),
+    ],
+)
+@pytest.mark.quick_one_in(24)
+def test_each_order_of_a_batch_kernels_loop_matches_pytorch(target, case, config, fuse):
+    options = {"fuse_rnn_inputs": fuse, "sum_in_recurrences": fuse}
+    config = config or (("interleaved", False),)
+    program = recurrences.check(
+        replace(case, strategy="batch"), target, rnn_config=config, **options
+    )
+    shown = [kernel.config for kernel in program.kernels if kernel.solver == "rnn_batch"]
+    assert {"interleaved" in it for it in shown} == {dict(config)["interleaved"]}
+
+
+@pytest.mark.parametrize("target", support.slow_except("gfx942", ["gfx942", "gfx90a", "gfx1201"]))
+def test_a_chip_that_cannot_prefetch_keeps_loads_in_flight_for_more_than_a_step(target):
+    g, case = rf.Graph(), Case(dtype="float16", hidden=64)
+    x = g.input("x", (600, 1000, case.width), case.dtype)
+    g.output("y", rf.lstm(x, recurrences.weights_of(case))[0])
+    options = {"fuse_rnn_inputs": "never", "rnn_config": (("interleaved", False),)}
+    program = support.compile_with(g, target, **options)
+    kernel = next(it for it in program.kernels if it.solver == "rnn_batch")
+    loop = machine_code.main_loop(kernel)
+    assert loop.load_cover > loop.kinds["matrix"] / 2, "the loop has two steps"
+    assert not machine_code.faults(kernel)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

@@ -82,6 +82,11 @@ class Chip:
     # on an RX 6900 XT, CDNA2's on an MI210 (RRZE-HPC/gpu-benches), and gfx942's on an MI300X (Kog).
     launch_seconds: float = 3.3e-6
     grid_barrier_seconds: float = 0.55e-6
+    # What polling the data adds instead, where that passes between L2 caches (Kog, on an MI300X).
+    polling_seconds: float = 0.0
+    # Bytes per cycle and compute unit from L2: of its own data, and of what all units read alike.
+    # AMD's is an MI210's (RRZE-HPC/gpu-benches). sm_90's are fitted to grid rnns on an H200.
+    cache_bandwidths: tuple[int, int] = (27, 27)
 
     @property
     def simulated(self) -> bool:
@@ -233,6 +238,7 @@ _CDNA3 = replace(
     coherent_policies=(16, 16),
     launch_seconds=4.5e-6,
     grid_barrier_seconds=7.5e-6,
+    polling_seconds=0.9e-6,
 )
 _CDNA4 = replace(
     _CDNA3,
@@ -321,7 +327,8 @@ _ROWS = [
         wave_size=32,
         generation="hopper",
         launch_seconds=2.5e-6,
-        grid_barrier_seconds=1.2e-6,
+        grid_barrier_seconds=0.64e-6,
+        cache_bandwidths=(42, 118),
         matrix_instructions=_MMA_HOPPER,
         banks=memory.IN_ORDER,
         vector_lanes=128,

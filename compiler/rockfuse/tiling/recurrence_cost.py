@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import astuple, replace
 from functools import lru_cache
@@ -12,23 +13,36 @@ from rockfuse.hardware.chips import Chip
 from rockfuse.tiling.configs import GemmConfig, GemmProblem
 from rockfuse.tiling.recurrence import (
     RUN,
+    SIMDS_PER_WORKGROUP,
     VECTOR_UNITS,
     Product,
     RnnConfig,
     RnnProblem,
     Share,
+    WeightPlacement,
+    loads_a_step_ahead,
+    streams_weights,
     weight_placements,
 )
 from rockfuse.tiling.space import ConfigSpace
 from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.sizes import ceil_div, round_up
 
-# Cycles, and bytes per cycle and compute unit.
-# A grid waits for the chip's barrier too, and then for the vector to come from memory.
-_BARRIER_CYCLES = {"batch": 300, "grid": 1100}
-_ARRIVAL_CYCLES = 4
+# Cycles, and bytes per cycle and compute unit. Those of grids and of interleaving are fitted to the
+# steps of DeepBench's RNNs and of the large case, on an H200.
+_BATCH_CYCLES, _GRID_CYCLES = 300, 700
+_CYCLES_PER_SLICE, _CYCLES_PER_WAVE = 5.4, 10
+_PROBE_CYCLES, _POLLING_SLOWDOWN = 230, 2.7
+_MAIL_CYCLES, _MAIL_BANDWIDTH = 590, 4.7
+_INTERLEAVING_CYCLES, _HELD_BANDWIDTH = 260, 42
+# Without a grid's waits, a step on the matrix unit takes this share of the sum of its parts.
+_BATCH_OVERLAP = 0.7
+_LDS_BANDWIDTH, _LONE_WAVE_SLOWDOWN = 128, 1.25
+# From one matrix instruction to the next on the same accumulator.
+_MATRIX_LATENCY = 33
+# A step's GEMM finds some of its weights in a cache, which that model does not expect.
+_WARM_GEMM = 0.8
 _SPLITS = (1, 2, 4)
-_CACHE_BANDWIDTH, _LDS_BANDWIDTH = 28, 128
 # These bound a kernel's code, all of which is unrolled.
 _MAX_PER_THREAD, _MAX_MULTIPLIES = 16, 4608
 _MAX_STREAMED = 0.4
@@ -50,9 +64,7 @@ def input_pays(
     space: ConfigSpace[Any],
 ) -> bool:
     """Whether the input product clearly adds less to the steps than it takes as a GEMM."""
-    places = weight_placements(fused, config, space.chip) or []
-    held = sum(place.registers + place.lds for place in places)
-    if held < sum(share.fragments for share in Share.all_of(fused, config, space.chip)):
+    if streams_weights(fused, config, space.chip):
         return False  # each step would wait for weights from the cache
     added = added_seconds(fused, config, apart, apart_config, space)
     return _FUSING_MARGIN * added < space.best_seconds(gemm, split=True)
@@ -95,6 +107,7 @@ def _shapes(problem: RnnProblem, chip: Chip) -> Iterator[RnnConfig]:
     slicings = sorted({ceil_div(widest, units) for units in range(RUN, widest + 1, RUN)})
     slicings = slicings[:1] if problem.input else slicings
     blocks = [it for it in (1, 2, 4, 8, 16, 32, 64, 128) if it < 2 * problem.batch]
+    slicings = [it for it in slicings if _may_hold_weights(problem, it, chip)]
     for block_b, slices, threads in itertools.product(blocks, slicings, (128, 256, 512)):
         splits = [it for it in (1, 2, 4, 8, 16) if it * chip.wave_size <= threads]
         for waves_k in itertools.product(splits, repeat=len(problem.products)):
@@ -106,11 +119,23 @@ def _shapes(problem: RnnProblem, chip: Chip) -> Iterator[RnnConfig]:
             yield config
 
 
+def _may_hold_weights(problem: RnnProblem, slices: int, chip: Chip) -> bool:
+    """A quick look, which spares most configs of a wide layer the model."""
+    weights = sum(it.gates * it.units * it.k for it in problem.products)
+    registers = 4 * chip.registers_per_simd_lane * chip.wave_size * SIMDS_PER_WORKGROUP
+    room = (registers + chip.lds_per_workgroup) * round_up(slices, _SPLITS[-1])
+    return (1 - _MAX_STREAMED) * weights * element_bytes(problem.precision) <= room
+
+
 def _forms(problem: RnnProblem, plain: RnnConfig, chip: Chip) -> Iterator[RnnConfig]:
     if plain.strategy == "batch":
         yield plain
+        if loads_a_step_ahead(problem, plain) and problem.batch > plain.block_b:
+            yield replace(plain, interleaved=True)
         return
-    for split_k, polls in itertools.product(_splits(problem), (False, True)):
+    # Smaller blocks shorten a workgroup's vector too, and for nothing, while the chip has room.
+    is_full = plain.block_b == 1 or 2 * plain.workgroups(problem) > chip.assured_multiprocessors
+    for split_k, polls in itertools.product(_splits(problem) if is_full else (1,), (False, True)):
         config = replace(
             plain, polls=polls, split_k=split_k, slices=round_up(plain.slices, split_k)
         )
@@ -122,40 +147,68 @@ def _cycles(problem: RnnProblem, config: RnnConfig, chip: Chip) -> float | None:
     """One step of one workgroup, with its part of loading the weights."""
     if (places := weight_placements(problem, config, chip)) is None:
         return None
-    cycles, waves = _cell_cycles(problem, config, chip), config.threads // chip.wave_size
-    shares = Share.all_of(problem, config, chip)
+    shares, cell = Share.all_of(problem, config, chip), _cell_cycles(problem, config, chip)
+    products = waits = 0.0
     for share, place in zip(shares, places, strict=True):
-        instruction, streamed = share.instruction, share.fragments - place.registers - place.lds
-        multiplies = share.tiles_m * share.fragments * instruction.fragment_k // instruction.lane_k
-        if multiplies > _MAX_MULTIPLIES or streamed > _MAX_STREAMED * share.fragments:
+        if (multiplying := _product_cycles(problem, share, place)) is None:
             return None
-        size = instruction.m * instruction.n * instruction.k
-        multiply = multiplies * size * max(waves, chip.simds_per_unit) / instruction.rate
-        # A load of the vector is a little quicker if all lanes read the same bytes.
-        lane_bytes = instruction.fragment_k * share.element_bytes * instruction.operand_rows[0]
-        reads: float = share.tiles_m * share.slabs * config.threads * lane_bytes
-        reads *= 1 if instruction.is_matrix else 0.75
-        lds = (reads + place.lds * share.fragment_bytes) / _LDS_BANDWIDTH
-        loaded = (streamed + share.fragments / problem.steps) * share.fragment_bytes
-        if config.slices > 1:
-            vector = config.block_b * share.product.k * share.element_bytes / config.split_k
-            # Waves that poll go past the L1 cache, and so do not share their loads.
-            loaded += vector * share.waves_n ** (1 if config.polls else 0.3)
-        # With plain FMAs, a wave that has its SIMD to itself mostly waits for LDS.
-        together = waves * ceil_div(config.workgroups(problem), chip.compute_units)
-        lds *= 2 if together <= chip.simds_per_unit and not instruction.is_matrix else 1
-        cycles += sum(it**2 for it in (multiply, lds, loaded / _CACHE_BANDWIDTH)) ** 0.5
+        products += multiplying
+        waits += share.fragments * share.fragment_bytes / problem.steps / chip.cache_bandwidths[0]
         if problem.input and share is shares[-1]:  # it needs no barrier of its own
-            cycles += share.vector_bytes / _LDS_BANDWIDTH
-            cycles += 0 if problem.shares_accumulators else 2 * share.sum_bytes / _LDS_BANDWIDTH
-            continue
-        cycles += 2 * share.sum_bytes / _LDS_BANDWIDTH
-        cycles += _BARRIER_CYCLES[config.strategy] + _ARRIVAL_CYCLES * config.slices
-        if config.split_k > 1:
-            cycles += 1000 + 3 * 4 * share.mail_slot / config.slices / _CACHE_BANDWIDTH
-        if config.slices > 1 and not config.polls:
-            cycles += chip.grid_barrier_seconds * chip.gigahertz * 1e9
-    return cycles
+            cell += share.vector_bytes / _LDS_BANDWIDTH
+            cell += 0 if problem.shares_accumulators else 2 * share.sum_bytes / _LDS_BANDWIDTH
+        else:
+            cell += 2 * share.sum_bytes / _LDS_BANDWIDTH
+            waits += _exchange_cycles(share)
+    if config.interleaved:  # its sequences have only half a step to arrive
+        held = config.block_b * problem.products[0].units * problem.held_bytes
+        waits += _INTERLEAVING_CYCLES + held / _HELD_BANDWIDTH
+    cycles = waits + (2 * math.hypot(cell, products) if config.interleaved else cell + products)
+    overlaps = config.slices == 1 and shares[0].instruction.is_matrix
+    return cycles * (_BATCH_OVERLAP if overlaps else 1)
+
+
+def _product_cycles(problem: RnnProblem, share: Share, place: WeightPlacement) -> float | None:
+    config, chip, instruction = share.config, share.chip, share.instruction
+    streamed = share.fragments - place.registers - place.lds
+    multiplies = share.tiles_m * share.fragments * instruction.fragment_k // instruction.lane_k
+    if config.blocks * multiplies > _MAX_MULTIPLIES or streamed > _MAX_STREAMED * share.fragments:
+        return None
+    waves, size = config.threads // chip.wave_size, instruction.m * instruction.n * instruction.k
+    multiply = multiplies * size * max(waves, chip.simds_per_unit) / instruction.rate
+    lane_bytes = instruction.fragment_k * share.element_bytes * instruction.operand_rows[0]
+    # A load of the vector is a little quicker if all lanes read the same bytes.
+    reads = share.tiles_m * share.slabs * config.threads * lane_bytes
+    lds = reads * (1 if instruction.is_matrix else 0.75) + place.lds * share.fragment_bytes
+    loads = streamed * share.fragment_bytes / chip.cache_bandwidths[0]
+    if config.slices > 1:
+        vector = config.block_b * share.product.k * share.element_bytes / config.split_k
+        # Waves that poll go past the L1 cache, and so do not share their loads.
+        vector *= _POLLING_SLOWDOWN * share.waves_n if config.polls else 1
+        loads += vector / chip.cache_bandwidths[1]
+    together = waves * ceil_div(config.workgroups(problem), chip.compute_units)
+    is_alone = together <= chip.simds_per_unit
+    if not instruction.is_matrix:  # a wave that has its SIMD to itself mostly waits for LDS
+        return math.hypot(multiply, lds / _LDS_BANDWIDTH * (1 + is_alone), loads)
+    multiply = max(multiply, multiplies / (share.tiles_m * share.tiles_n) * _MATRIX_LATENCY)
+    return math.hypot(multiply, lds / _LDS_BANDWIDTH, loads) * _LONE_WAVE_SLOWDOWN**is_alone
+
+
+def _exchange_cycles(share: Share) -> float:
+    """What a step waits for the vector, and for its team's sums."""
+    config, chip = share.config, share.chip
+    if config.slices == 1:
+        return _BATCH_CYCLES
+    cycles = _GRID_CYCLES + _CYCLES_PER_SLICE * config.slices
+    cycles += _CYCLES_PER_WAVE * config.threads // chip.wave_size
+    seconds = chip.polling_seconds if config.polls else chip.grid_barrier_seconds
+    if config.polls and not share.polls_whole_vector:
+        cycles += _PROBE_CYCLES
+        seconds += chip.polling_seconds / 2  # there and back, without the way of the write
+    if config.split_k > 1:
+        cycles += _MAIL_CYCLES + 4 * share.mail_slot / config.slices / _MAIL_BANDWIDTH
+        seconds += chip.polling_seconds
+    return cycles + seconds * chip.gigahertz * 1e9
 
 
 def _cell_cycles(problem: RnnProblem, config: RnnConfig, chip: Chip) -> float:
@@ -196,9 +249,8 @@ def _stepwise(problem: RnnProblem, space: ConfigSpace[Any]) -> Iterator[tuple[fl
                 4,
                 weights,
             )
-            seconds += (
-                space.seconds(gemm, tiles) + config.launches_per_product * chip.launch_seconds
-            )
+            seconds += _WARM_GEMM * space.seconds(gemm, tiles)
+            seconds += config.launches_per_product * chip.launch_seconds
         yield seconds, config
 
 

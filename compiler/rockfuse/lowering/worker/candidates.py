@@ -22,6 +22,7 @@ from rockfuse.lowering.passes.plan_recurrences import allowed_configs
 from rockfuse.lowering.passes.split_k import may_split
 from rockfuse.lowering.rewriting import main_of, ops_named, options_of
 from rockfuse.lowering.solvers.problem import Convolution
+from rockfuse.tiling.recurrence import RnnConfig
 from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.rnn import Rnn
 
@@ -38,8 +39,7 @@ def candidates(module: ir.Operation) -> list[Choice]:
     (op,), options = ops_named(main_of(module), *TUNABLE), options_of(module)
     if rock.name_of(op) == "rock.rnn":
         configs = allowed_configs(op, Cell(Rnn.of(op)).problem, options)
-        varied = _varied(configs, lambda it: (it.strategy, it.block_b, it.slices.bit_length()))
-        return [Choice("", asdict(config)) for config in varied]
+        return [Choice("", asdict(config)) for config in _varied(configs, _kind_of_rnn)]
     if rock.name_of(op) == "rock.gemm":
         return list(_of_solver(module, ""))
     convolution = Convolution.of(op, options)
@@ -88,6 +88,11 @@ def _of_solver(module: ir.Operation, solver: str) -> Iterator[Choice]:
         lambda config: (config.block_m, config.block_n),
     )
     return iter([Choice(solver, asdict(config), problem) for config in varied])
+
+
+def _kind_of_rnn(config: RnnConfig) -> tuple[object, ...]:
+    form = (config.strategy, config.polls, config.split_k, config.interleaved)
+    return (*form, config.block_b, config.slices.bit_length())
 
 
 def _varied(configs: Iterable[T], kind: Callable[[T], Hashable]) -> Iterator[T]:
