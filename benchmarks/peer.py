@@ -110,7 +110,7 @@ def summarize(rows: Sequence[Mapping[str, Any]], by: str, library: str, path: Pa
         path.write_text(json.dumps(rows, indent=1))
 
 
-def compile_all(graphs: Iterable[rf.Graph], **choices: str) -> list[rf.Program]:
+def compile_all(graphs: Iterable[rf.Graph], **choices: Any) -> list[rf.Program]:
     """`choices` are fields of `Options`, which `rf.compile` keeps to itself."""
     options = Options(api.resolve_target(None), **choices)
 

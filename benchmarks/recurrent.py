@@ -8,6 +8,7 @@ Training is the forward pass and the gradients of the input and of all weights.
 from __future__ import annotations
 
 import argparse
+import ast
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +20,7 @@ import peer
 import rockfuse as rf
 from rockfuse.miopen import jobs, lines
 from rockfuse.miopen.rnn_problem import RnnProblem
+from rockfuse.tiling.recurrence import RnnConfig
 from rockfuse_runtime.program import resolve
 
 # Against PyTorch's own f32 result on the same operands.
@@ -109,6 +111,13 @@ def measure(problem: RnnProblem, dtype: str, model: rf.Model, kernels: bool) -> 
     }
 
 
+def setting(text: str) -> tuple[str, object]:
+    field, _, value = text.partition("=")
+    if field not in RnnConfig.__dataclass_fields__:
+        raise argparse.ArgumentTypeError(f"an RnnConfig has no field {field!r}")
+    return field, value if field == "strategy" else ast.literal_eval(value)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workload", type=Path, help="a file of MIOpenDriver rnn lines")
@@ -127,6 +136,14 @@ def main() -> int:
         default="auto",
         help="sum the bias gradients over time in the backward recurrence",
     )
+    parser.add_argument(
+        "--config",
+        type=setting,
+        action="append",
+        default=[],
+        metavar="FIELD=VALUE",
+        help="what every recurrence's config must have, such as polls=False or split_k=2",
+    )
     parser.add_argument("--kernels", action="store_true", help="also time each launch")
     parser.add_argument("--json", type=Path, help="write every row here too")
     args = parser.parse_args()
@@ -141,7 +158,10 @@ def main() -> int:
         for _, problem, mode in cases
     )
     programs = peer.compile_all(
-        graphs, fuse_rnn_inputs=args.fuse_inputs, sum_in_recurrences=args.fuse_sums
+        graphs,
+        fuse_rnn_inputs=args.fuse_inputs,
+        sum_in_recurrences=args.fuse_sums,
+        rnn_config=tuple(args.config),
     )
     rows = []
     print(

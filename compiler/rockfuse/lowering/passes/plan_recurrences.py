@@ -103,6 +103,8 @@ def allowed_configs(op: ir.OpView, problem: RnnProblem, options: Options) -> lis
     if allowed := fitting_configs(op, problem, options):
         return allowed
     strategy = attributes.get(op, "strategy")
+    if options.rnn_config:
+        raise Error(f"no config of a recurrent layer has {dict(options.rnn_config)}")
     raise Error(
         f"strategy={strategy!r} does not fit a layer of {problem.products[0].units} units with a "
         f"batch of {problem.batch} on {options.target}; leave it at 'auto'"
