@@ -152,9 +152,9 @@ def test_the_large_lstms_step_loads_no_weights(target):
     )
     sizes = {"ushort": 2, "u16": 2, "dword": 4, "b32": 4, "dwordx2": 8, "b64": 8}
     loaded = kernel.threads * sum(sizes[name.split("_")[-1]] * count for name, count in loads)
-    # The step's gates, or its input padded to whole vectors, and no more.
+    # The gates of the loop's two steps, or their input padded to whole vectors, and no more.
     per_sample = 64 if "input_width" in kernel.config else 4 * case.hidden
-    assert loaded == kernel.config["block_b"] * per_sample * 2
+    assert loaded == 2 * kernel.config["block_b"] * per_sample * 2
 
 
 def test_the_report(tmp_path):

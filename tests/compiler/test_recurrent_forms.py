@@ -30,24 +30,36 @@ def compiled(case, target, config, gradients=False):
     ("case", "config"),
     [
         (Case("gru", "float16", "grid", steps=AROUND, hidden=40), {"polls": True, "split_k": 2}),
-        (Case("tanh", "float16", "grid", steps=AROUND, batch=19, hidden=300), POLLS | LONG),
         (Case(dtype="float16", strategy="step", steps=3, hidden=70), {"split_k": 4}),
         (Case(strategy="grid", steps=AROUND, hidden=36, projection=5, directions=2), POLLS),
         (Case("gru", "bfloat16", "grid", steps=AROUND, hidden=20, reset_first=True), POLLS),
         (Case(strategy="grid", lengths=(5, 2, 3), with_state=True, dims=OPEN), POLLS),
-        (Case("tanh", "bfloat16", "grid", batch=70, hidden=600), LONG | {"split_k": 2}),
         (Case("gru", strategy="step", hidden=50, directions=2, dims=OPEN), {"split_k": 2}),
         (Case("gru", "float16", "grid", AROUND, 19, hidden=100), BARRIER | {"split_k": 4}),
         (Case(dtype="float16", strategy="grid", batch=35, hidden=36, projection=20), BARRIER),
     ],
 )
-@pytest.mark.quick_one_in(25)
+@pytest.mark.quick_one_in(32)
 def test_each_form_matches_pytorch(target, case, config):
     program = recurrences.check(case, target, rnn_config=tuple(config.items()))
     shown = [kernel.config for kernel in program.kernels if kernel.solver.startswith("rnn")]
     assert {(bool(it.get("polls")), it.get("split_k", 1)) for it in shown} == {
         (config.get("polls", False), config["split_k"])
     }
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100", "gfx1201", "gfx90a"])
+@pytest.mark.parametrize(
+    ("case", "split_k"),
+    [
+        (Case("tanh", "float16", "grid", steps=AROUND, batch=19, hidden=300), 1),
+        (Case("tanh", "bfloat16", "grid", batch=70, hidden=600), 2),
+    ],
+)
+@pytest.mark.slow
+def test_a_long_vector_is_multiplied_as_it_arrives(target, case, split_k):
+    program = recurrences.check(case, target, rnn_config=(*LONG.items(), ("split_k", split_k)))
+    assert not [fault for kernel in program.kernels for fault in machine_code.faults(kernel)]
 
 
 INTERLEAVED = (("interleaved", True),)

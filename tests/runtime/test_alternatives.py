@@ -106,9 +106,13 @@ def check_forms(line, target):
     return sum(bool(launch.alternatives) for launch in recurrent)
 
 
-def test_a_short_step_is_launched_where_a_barrier_costs_more():
-    graph, _ = recurrences.build(WIDE, recurrences.inputs_of(WIDE), gradients=False)
-    assert not any(kernel.cooperative for kernel in rf.compile(graph, "gfx942").kernels)
+def test_a_short_step_is_polled_or_launched_where_a_barrier_costs_more():
+    case = Case(hidden=203, steps=50, batch=2)
+    graph, _ = recurrences.build(case, recurrences.inputs_of(case), gradients=False)
+    (grid,) = (kernel for kernel in rf.compile(graph, "gfx942").kernels if kernel.cooperative)
+    assert grid.config.get("polls")
+    without = support.compile_with(graph, "gfx942", rnn_config=(("polls", False),))
+    assert not any(kernel.cooperative for kernel in without.kernels)
 
 
 @pytest.mark.parametrize("target", ["gfx1030", "gfx1100"])

@@ -160,6 +160,8 @@ def _cycles(problem: RnnProblem, config: RnnConfig, chip: Chip) -> float | None:
         else:
             cell += 2 * share.sum_bytes / _LDS_BANDWIDTH
             waits += _exchange_cycles(share)
+    if config.polls:  # it still starts with one barrier
+        waits += chip.grid_barrier_seconds * chip.gigahertz * 1e9 / problem.steps
     if config.interleaved:  # its sequences have only half a step to arrive
         held = config.block_b * problem.products[0].units * problem.held_bytes
         waits += _INTERLEAVING_CYCLES + held / _HELD_BANDWIDTH
@@ -174,6 +176,8 @@ def _product_cycles(problem: RnnProblem, share: Share, place: WeightPlacement) -
     multiplies = share.tiles_m * share.fragments * instruction.fragment_k // instruction.lane_k
     if config.blocks * multiplies > _MAX_MULTIPLIES or streamed > _MAX_STREAMED * share.fragments:
         return None
+    if config.polls and not (instruction.is_matrix or share.polls_whole_vector):
+        return None  # LLVM would sink plain FMAs out of the loop that retries, and spill the vector
     waves, size = config.threads // chip.wave_size, instruction.m * instruction.n * instruction.k
     multiply = multiplies * size * max(waves, chip.simds_per_unit) / instruction.rate
     lane_bytes = instruction.fragment_k * share.element_bytes * instruction.operand_rows[0]

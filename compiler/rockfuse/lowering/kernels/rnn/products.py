@@ -41,6 +41,8 @@ T = TypeVar("T")
 Load = Callable[[int, Index], Tile]
 # What a kernel that is short of registers may load between two scheduling barriers.
 _FENCED_FRAGMENTS = 16
+# Fragments of weights in flight. Unbounded, a kernel that held fewer would only spill more.
+_STREAMED_AHEAD = 8
 
 
 @dataclass(frozen=True)
@@ -198,9 +200,14 @@ class Stationary:
         return sorted(progress, key=progress.__getitem__)
 
     def _lookahead(self) -> int:
-        loads = self._tiled.a.width * self._share.element_bytes // ACCESS_BYTES
-        in_turn = isinstance(self.vector, InLds) or self._is_short_of_registers
-        return 0 if in_turn else LOADS_AHEAD // loads - 1
+        """In parts of the vector. The weights that each step loads are in flight along with it."""
+        if isinstance(self.vector, InLds) or self._is_short_of_registers:
+            return 0
+        share = self._share
+        loads = self._tiled.a.width * share.element_bytes // ACCESS_BYTES
+        streamed = share.fragments - len(self._held) - len(self._shared)
+        parts = _STREAMED_AHEAD * share.slabs * share.tiles_m // max(streamed, 1)
+        return min(LOADS_AHEAD // loads - 1, parts)
 
     def _start_of(self, slab: int) -> Index:
         """Its first K, for the loads of a step.
