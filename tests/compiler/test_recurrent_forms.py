@@ -29,7 +29,8 @@ def compiled(case, target, config, gradients=False):
 @pytest.mark.parametrize(
     ("case", "config"),
     [
-        (Case("gru", "float16", "grid", steps=AROUND, hidden=40), {"polls": True, "split_k": 2}),
+        (Case("tanh", "float16", "grid", AROUND, 2, hidden=24), {"polls": True, "split_k": 2}),
+        (Case("gru", "float16", "grid", AROUND, hidden=40), {"polls": True, "split_k": 2}),
         (Case(dtype="float16", strategy="step", steps=3, hidden=70), {"split_k": 4}),
         (Case(strategy="grid", steps=AROUND, hidden=36, projection=5, directions=2), POLLS),
         (Case("gru", "bfloat16", "grid", steps=AROUND, hidden=20, reset_first=True), POLLS),
@@ -39,7 +40,7 @@ def compiled(case, target, config, gradients=False):
         (Case(dtype="float16", strategy="grid", batch=35, hidden=36, projection=20), BARRIER),
     ],
 )
-@pytest.mark.quick_one_in(32)
+@pytest.mark.quick_one_in(36)
 def test_each_form_matches_pytorch(target, case, config):
     program = recurrences.check(case, target, rnn_config=tuple(config.items()))
     shown = [kernel.config for kernel in program.kernels if kernel.solver.startswith("rnn")]
@@ -48,7 +49,7 @@ def test_each_form_matches_pytorch(target, case, config):
     }
 
 
-@pytest.mark.parametrize("target", ["gfx942", "gfx1100", "gfx1201", "gfx90a"])
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100", "gfx1201"])
 @pytest.mark.parametrize(
     ("case", "split_k"),
     [
@@ -62,6 +63,20 @@ def test_a_long_vector_is_multiplied_as_it_arrives(target, case, split_k):
     assert not [fault for kernel in program.kernels for fault in machine_code.faults(kernel)]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("waves_k", [1, 2])
+def test_polling_changes_no_bit_of_fp16_alts_results(waves_k):
+    """With one wave along K, the vector is too long to poll whole."""
+    case = Case("tanh", "float16", "grid", steps=AROUND, batch=5, hidden=300)
+    config = LONG | {"block_b": 8, "slices": 10, "split_k": 1, "waves_k": (waves_k,)}
+    polled, plain = (
+        support.run(*compiled(case, "gfx90a", config | {"polls": polls}), fp16_alt=1)["y"]
+        for polls in (True, False)
+    )
+    assert np.isfinite(polled).all()
+    np.testing.assert_array_equal(polled, plain)
+
+
 INTERLEAVED = (("interleaved", True),)
 # Sequences that are worth loading ahead, at their typical size.
 LARGE = (rf.Dim("steps", 4000, typical=4000), rf.Dim("batch", 40, typical=40))
@@ -70,6 +85,11 @@ LARGE = (rf.Dim("steps", 4000, typical=4000), rf.Dim("batch", 40, typical=40))
 @pytest.mark.parametrize(
     ("case", "config", "fuse"),
     [
+        (
+            Case("tanh", "float16", batch=7, dims=(rf.Dim("steps", 9000, typical=9000),)),
+            INTERLEAVED,
+            "always",
+        ),
         (Case("gru", "float16", batch=19, directions=2, dims=LARGE), INTERLEAVED, "always"),
         (Case(dtype="float16", lengths=(5, 2, 3), with_state=True, dims=LARGE), (), "never"),
         (Case(dtype="float16", batch=35, hidden=40, dims=OPEN), INTERLEAVED, "never"),
@@ -82,7 +102,7 @@ LARGE = (rf.Dim("steps", 4000, typical=4000), rf.Dim("batch", 40, typical=40))
         (Case(dtype="bfloat16", steps=6, directions=2, dims=LARGE), (), "always"),
     ],
 )
-@pytest.mark.quick_one_in(24)
+@pytest.mark.quick_one_in(28)
 def test_each_order_of_a_batch_kernels_loop_matches_pytorch(target, case, config, fuse):
     options = {"fuse_rnn_inputs": fuse, "sum_in_recurrences": fuse}
     config = config or (("interleaved", False),)
@@ -143,14 +163,14 @@ def test_a_workgroup_that_stalls_ends_in_an_error(config, has_started):
 def test_polls_go_past_the_caches_as_llvms_own_atomic_loads_do(target):
     """The simulator has no caches, and so cannot tell."""
     program, _ = compiled(Case("tanh", "float16", "grid", hidden=64), target, POLLS)
-    (kernel,) = (it for it in program.kernels if it.cooperative)
+    kernel = next(it for it in program.kernels if it.cooperative)
 
     def policies(pattern):
         lines = re.findall(rf"^\s*{pattern}.*", kernel.assembly, re.MULTILINE)
         return {tuple(re.findall(r"\b(?:glc|dlc|sc[01]|scope:\w+)", line)) for line in lines}
 
-    (atomic,) = policies("global_load")
-    assert atomic and policies("buffer_load") == {(), atomic}
+    (atomic,) = policies("global_load") - {()}  # a compare-and-swap loop starts with a plain one
+    assert policies("buffer_load") == {(), atomic}
     # Other chips write through to their one L2 cache by default.
     says_scope = target in ("gfx942", "gfx950") or target.startswith("gfx12")
     assert policies("buffer_store") == ({(), atomic} if says_scope else {()})

@@ -88,6 +88,7 @@ def _reloading(blocks: Sequence[Block], depth: int) -> None:
             if not interleaved:
                 block.multiply(0, step)
                 kernel.barrier()
+                kernel.intrinsics.keep_order()  # or the cell's waits move ahead of the product
             known = block.with_sums(0, step, waiting[half] | ahead[number])
             if interleaved:  # it lies between the same two barriers as this block's cell
                 blocks[1 - half].multiply(0, step + half)
