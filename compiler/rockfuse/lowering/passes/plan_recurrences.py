@@ -171,7 +171,9 @@ def scratch_for(cell: Cell, config: RnnConfig, element: str, chip: Chip) -> list
         shapes.append(((sets, slots, shares[0].mail_slot), "f32"))
     vectors = [rock.create("rock.alloc", [], *signature) for signature in shapes]
     if config.strategy == "grid":
-        counters = (bound(directions * blocks), COUNTER_STRIDE)
+        # A grid runs only if all of it is resident, however large the batch's bound is.
+        resident = chip.compute_units * chip.simds_per_unit * chip.max_waves_per_simd
+        counters = (min(bound(sets), resident), COUNTER_STRIDE)
         return [*vectors, rock.create("rock.alloc", [], counters, "i64", signals=True)]
     held = (blocks * directions * slices, max(cell.held_floats(config), 1), config.threads)
     return [*vectors, rock.create("rock.alloc", [], held, "f32")]
