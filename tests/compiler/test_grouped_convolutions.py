@@ -121,17 +121,18 @@ def test_random_blocks_of_pixels(request, one_target, seed):
 @pytest.mark.parametrize("direction", convolutions.DIRECTIONS[:2])
 def test_merged_groups_with_blocks_of_pixels_keep_a_nan_to_its_group(direction):
     """On a small chip, blocks pay for a small layer."""
-    case = Case(direction, "float16", 8, 4, 4, 12, (30, 31), layouts=NHWC)
+    case = Case(direction, "float16", 8, 4, 4, 12, (30, 31), (5, 5), layouts=NHWC)
+    case = replace(case, padding=((2, 2), (2, 2)))
     arrays = convolutions.operands(case)
     arrays["x" if "x" in arrays else "y"][1, 5, 7, 7] = np.nan
     graph, inputs = convolutions.build(case, arrays)
     program = rf.compile(graph, "gfx1153", solver=SOLVER)
-    assert 'kind = "embed", offset = 1, sizes = [2, 4]' in program.kernels[-1].source.replace(
+    assert 'kind = "embed", offset = 1, sizes = [2, 6]' in program.kernels[-1].source.replace(
         " : i64", ""
     )
     actual, expected = support.run(program, inputs)["result"], convolutions.pytorch(case, arrays)
     assert np.isnan(actual[np.isnan(expected)]).all()
-    actual[1, 4:8, 5:10, 5:10] = expected[1, 4:8, 5:10, 5:10] = 0
+    actual[1, 4:8, 4:11, 4:11] = expected[1, 4:8, 4:11, 4:11] = 0
     support.assert_close(actual, expected)
 
 
