@@ -62,10 +62,8 @@ def test_the_step_form_of_a_random_network_trains(seed):
 def test_a_grids_counters_do_not_grow_with_the_batchs_bound():
     g, hidden = rf.Graph(), 588
     x = g.input("x", (3, rf.Dim("batch", 1 << 30, typical=4), hidden), "float16")
-    names = ("weight_ih_l0", "weight_hh_l0")
-    g.output(
-        "y", rf.rnn(x, {name: g.input(name, (hidden, hidden), "float16") for name in names})[0]
-    )
+    weights = {f"weight_{of}_l0": g.input(of, (hidden, hidden), "float16") for of in ("ih", "hh")}
+    g.output("y", rf.rnn(x, weights)[0])
     assert 0 < rf.compile(g, "gfx1100").signal_bytes <= 1 << 20
 
 
