@@ -9,7 +9,9 @@ import convolutions
 import rockfuse as rf
 import support
 from convolutions import Case
-from rockfuse.tiling.configs import GemmConfig
+from rockfuse.hardware import chips
+from rockfuse.lowering.kernels.gemm.main_loops import config_space
+from rockfuse.tiling.configs import GemmConfig, GemmProblem
 from rockfuse.tiling.persistence import Rings, stride_of
 
 CONFIGS = convolutions.configs(Case(), "sm_90", "ping_pong")
@@ -32,6 +34,11 @@ def test_a_large_layer_takes_it_untuned_and_a_small_one_does_not():
     large, small = kernel(50000), kernel(200)
     assert large.config["main_loop"] == "ping_pong" and "setmaxnreg" in large.assembly
     assert large.workgroups[0] <= 132 and "main_loop" not in small.config
+
+
+def test_all_its_configs_suit_a_large_problem():
+    problem = GemmProblem(1, 100_000, 512, 512, "f16", 2, 100 << 20, may_persist=True)
+    assert set(CONFIGS) <= set(config_space(chips.find("sm_90")).candidates(problem))
 
 
 def test_a_workgroup_stays_in_its_column_where_that_costs_no_turn():

@@ -21,6 +21,7 @@ from rockfuse.lowering.emit.tiles import GlobalTile, SharedTile, Tile, as_operan
 from rockfuse.lowering.emit.values import Value, concat, type_of
 from rockfuse.lowering.kernels.gemm.product import BlockProduct
 from rockfuse.lowering.kernels.gemm.staging import RegisterCopy
+from rockfuse.tiling.configs import GemmConfig, GemmProblem
 from rockfuse_dialects import index, rock
 from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.index import Index
@@ -38,7 +39,13 @@ _EPILOGUE_COLUMNS = 16
 _MIN_SHUFFLED_RUN = 8
 
 
-def can_transpose(instruction: Instruction) -> bool:
+def has_whole_lines(problem: GemmProblem, config: GemmConfig, instruction: Instruction) -> bool:
+    """A b that is read transposed needs them."""
+    transposed = not problem.b_k_contiguous and _can_transpose(instruction)
+    return not transposed or config.block_n // config.waves_n % config.block_k == 0
+
+
+def _can_transpose(instruction: Instruction) -> bool:
     return instruction.element_bytes == 2
 
 
@@ -76,7 +83,7 @@ class Operand:
         self._is_plain = source.buffer is not None
         self._copied = (base, view) if self._is_plain else prologues.streamed(base, view)
         self._width = loads.vector_width
-        whole_lines = can_transpose(self._instruction) and instruction_rows % block_k == 0
+        whole_lines = _can_transpose(self._instruction) and instruction_rows % block_k == 0
         is_asynchronous = (
             self._width * self._instruction.element_bytes >= _NARROWEST_COPY_BYTES
             and (loads.k_contiguous or whole_lines)

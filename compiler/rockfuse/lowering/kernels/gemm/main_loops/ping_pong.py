@@ -20,7 +20,12 @@ from rockfuse.lowering.emit.mbarriers import Mbarriers
 from rockfuse.lowering.emit.values import constant
 from rockfuse.lowering.kernels.gemm.main_loop import GemmLoop
 from rockfuse.lowering.kernels.gemm.main_loops.wgmma import Wgmma
-from rockfuse.lowering.kernels.gemm.warpgroup import LINE_BYTES, Warpgroup, operands
+from rockfuse.lowering.kernels.gemm.warpgroup import (
+    LINE_BYTES,
+    Warpgroup,
+    has_whole_lines,
+    operands,
+)
 from rockfuse.lowering.kernels.gemm.work import Work
 from rockfuse.tiling.configs import GemmConfig, GemmProblem
 from rockfuse.tiling.main_loop import Usage
@@ -61,11 +66,8 @@ class PingPong(GemmLoop):
         return config.threads(instruction) * config.teams + _WARPGROUP
 
     def suits(self, problem: GemmProblem, config: GemmConfig, instruction: Instruction) -> bool:
-        return (
-            problem.may_persist
-            and problem.plain_loads
-            and Wgmma().suits(problem, config, instruction)
-        )
+        is_plain = problem.may_persist and problem.plain_loads
+        return is_plain and has_whole_lines(problem, config, instruction)
 
     def usage(self, config: GemmConfig, chip: Chip, instruction: Instruction) -> Usage:
         waves = self.threads(config, instruction) // chip.wave_size

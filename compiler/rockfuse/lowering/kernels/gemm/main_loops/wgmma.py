@@ -16,7 +16,7 @@ from rockfuse.lowering.kernels.gemm.product import BlockProduct
 from rockfuse.lowering.kernels.gemm.warpgroup import (
     LINE_BYTES,
     Warpgroup,
-    can_transpose,
+    has_whole_lines,
     operands,
 )
 from rockfuse.tiling.configs import MAX_SHALLOW_STAGES, GemmConfig, GemmProblem
@@ -51,15 +51,13 @@ class Wgmma(MainLoop):
             yield GemmConfig(64, block_n, block_k, 1, 2, stages)
 
     def suits(self, problem: GemmProblem, config: GemmConfig, instruction: Instruction) -> bool:
-        """A b that is read transposed must be made of whole lines."""
         epilogue = problem.epilogue
         if config.is_deep and problem.operand_bytes > _MAX_DEEP_PROBLEM_BYTES:
             return False
         is_long = epilogue.read_bytes or (epilogue.operations and problem.may_persist)
         if is_long and config.block_m * config.block_n > _MAX_WITH_EPILOGUE:
             return False
-        transposed = not problem.b_k_contiguous and can_transpose(instruction)
-        return not transposed or config.block_n // config.waves_n % config.block_k == 0
+        return has_whole_lines(problem, config, instruction)
 
     def usage(self, config: GemmConfig, chip: Chip, instruction: Instruction) -> Usage:
         threads, stage_bytes = config.threads(instruction), config.stage_bytes(instruction)
