@@ -10,7 +10,7 @@ from mlir import ir
 from rockfuse.hardware.chips import Chip
 from rockfuse.lowering.analysis.access import Access
 from rockfuse.lowering.emit.builder import Builder
-from rockfuse.lowering.emit.intrinsics import intrinsics_for, nvidia
+from rockfuse.lowering.emit.intrinsics import intrinsics_for
 from rockfuse.lowering.emit.lds import Lds
 from rockfuse.lowering.emit.memory import Buffer
 from rockfuse.lowering.emit.values import Value
@@ -65,4 +65,4 @@ class KernelBuilder(Builder):
         if self._team is None:
             self.intrinsics.barrier(lds_only)
         else:
-            nvidia.named_barrier(self.emit(self._team + 1), self.threads)
+            self.intrinsics.team_barrier(self.emit(self._team), self.threads)

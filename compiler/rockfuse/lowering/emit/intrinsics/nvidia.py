@@ -86,6 +86,10 @@ class NvidiaIntrinsics(Intrinsics):
         vote = nvvm.VoteSyncOp(condition.raw.type, everyone, condition.raw, nvvm.VoteSyncKind.any)
         return Value.of(vote.result)
 
+    def team_barrier(self, team: Value, threads: int) -> None:
+        """The first named barrier is the whole workgroup's."""
+        nvvm.BarrierOp(None, barrierId=(team + 1).raw, numberOfThreads=constant(threads, "i32").raw)
+
     def keep_order(self) -> None:
         llvm.InlineAsmOp(None, [], "", "~{memory}", has_side_effects=True)
 
@@ -130,10 +134,6 @@ class NvidiaIntrinsics(Intrinsics):
 def from_first_lane(value: Value) -> Value:
     """Which ptxas then knows to be uniform."""
     return _shuffle(value, nvvm.ShflKind.idx, 0)
-
-
-def named_barrier(number: Value, threads: int) -> None:
-    nvvm.BarrierOp(None, barrierId=number.raw, numberOfThreads=constant(threads, "i32").raw)
 
 
 def copy_async(

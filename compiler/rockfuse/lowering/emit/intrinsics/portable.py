@@ -73,6 +73,10 @@ class Intrinsics(ABC):
     def in_any_lane(self, condition: Value) -> Value:
         """All lanes must take part."""
 
+    def team_barrier(self, team: Value, threads: int) -> None:
+        """Among so many of the workgroup's threads."""
+        raise NotImplementedError(f"{self.chip.name} has one barrier for a workgroup")
+
     def sleep(self) -> None:  # noqa: B027
         """Lets others run, in a loop that waits for them."""
 

@@ -56,45 +56,41 @@ def schedule(body: Body, options: Options, spill_retries: int) -> None:
 
 def _problems(bodies: Sequence[Body]) -> list[GemmProblem]:
     """Several workgroups share a unit, since each waits at the start of every tile."""
-    problems = (problem_of(body.gemm) for body in bodies)
-    return [
-        replace(
-            one, may_persist=False, max_accumulators=min(one.max_accumulators, LEAN_ACCUMULATORS)
-        )
-        for one in problems
-    ]
+
+    def lean(problem: GemmProblem) -> GemmProblem:
+        most = min(problem.max_accumulators, LEAN_ACCUMULATORS)
+        return replace(problem, may_persist=False, max_accumulators=most)
+
+    return [lean(problem_of(body.gemm)) for body in bodies]
 
 
 def _configs(bodies: Sequence[Body], options: Options, spill_retries: int) -> list[GemmConfig]:
-    """The fastest that have the same rows and the same threads."""
+    """The fastest that have the same rows and the same waves; none if there are no such."""
     chip, problems, space = options.chip, _problems(bodies), config_space(options.chip)
     if options.gemm_config:
         forced = GemmConfig(*options.gemm_config)
-        return (
-            []
-            if space.usage(forced, problems[0].precision).is_persistent
-            else [forced] * len(bodies)
-        )
-    shapes: list[dict[tuple[int, int], GemmConfig]] = []
-    for problem in problems:
-        ranked = [
-            config
-            for config in space.ranked(problem)
-            if space.usage(config, problem.precision).occupancy(chip, config.stages) > 1
-        ]
-        worst_first = reversed(with_fewer_registers(ranked, space, problem, spill_retries))
-        shapes.append(
-            {(c.block_m, space.usage(c, problem.precision).waves): c for c in worst_first}
-        )
-    choices = (
-        [own[shape] for own in shapes] for shape in shapes[0] if all(shape in own for own in shapes)
-    )
-    best = min(choices, key=lambda configs: sum(map(space.seconds, problems, configs)), default=[])
-    if not best and spill_retries:
-        return _configs(bodies, options, spill_retries - 1)
-    return [
-        _deepened(config, problem, chip) for config, problem in zip(best, problems, strict=False)
+        is_persistent = space.usage(forced, problems[0].precision).is_persistent
+        return [] if is_persistent else [forced] * len(bodies)
+    offers = [_best_by_shape(problem, chip, spill_retries) for problem in problems]
+    shapes = [shape for shape in offers[0] if all(shape in own for own in offers)]
+    if not shapes:
+        return _configs(bodies, options, spill_retries - 1) if spill_retries else []
+    choices = ([own[shape] for own in offers] for shape in shapes)
+    best = min(choices, key=lambda configs: sum(map(space.seconds, problems, configs)))
+    return [_deepened(*pair, chip) for pair in zip(best, problems, strict=True)]
+
+
+def _best_by_shape(
+    problem: GemmProblem, chip: Chip, spill_retries: int
+) -> dict[tuple[int, int], GemmConfig]:
+    """For each number of rows and of waves."""
+    space = config_space(chip)
+    usages = {config: space.usage(config, problem.precision) for config in space.ranked(problem)}
+    sharing = [
+        config for config, usage in usages.items() if usage.occupancy(chip, config.stages) > 1
     ]
+    worst_first = reversed(with_fewer_registers(sharing, space, problem, spill_retries))
+    return {(config.block_m, usages[config].waves): config for config in worst_first}
 
 
 def _deepened(config: GemmConfig, problem: GemmProblem, chip: Chip) -> GemmConfig:
