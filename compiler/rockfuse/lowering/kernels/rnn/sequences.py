@@ -73,11 +73,13 @@ class Sequences:
         if step is None:
             return ()
         kernel = self._group.kernel
-        last = kernel.emit(self.steps - 1)
-        forward = kernel.emit(step).minimum(last)
+        # A step ahead of the last may need 64 bits where that one does not.
+        element = max(kernel.emit(one).element for one in (step, self.steps - 1))
+        now, last = kernel.emit(step, element), kernel.emit(self.steps - 1, element)
+        forward = now.minimum(last)
         # As `last - forward`, LLVM makes this a saturating subtraction, which only AMD's vector
         # unit has. A load's scalar offset then takes a waterfall loop.
-        backward = (last - kernel.emit(step)).maximum(0)
+        backward = (last - now).maximum(0)
         reverse = index.lookup([int(it) for it in self._reverse], self._group.direction)
         time = where(kernel.emit(reverse).differs(0), backward, forward)
         return (kernel.as_index(time, self.steps.constant),)
