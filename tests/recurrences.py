@@ -103,9 +103,12 @@ def draw(seed, open_odds=0.3):
         return case
     odds = {"steps": 0.8 * (not packed), "batch": 0.8 * (not packed), "width": 0.2 * (not skip)}
     names = [name for name in odds if rng.random() < odds[name]]
-    return replace(
-        case, dims=tuple(open_axes.draw_dim(rng, name, getattr(case, name)) for name in names)
-    )
+    dims = {name: open_axes.draw_dim(rng, name, getattr(case, name)) for name in names}
+    if case.strategy == "grid" and (dim := dims.get("batch")) is not None and dim.typical > 64:
+        # A forced grid is refused unless the chip holds it at the typical batch.
+        kept = {"min": dim.min, "multiple_of": dim.multiple_of}
+        dims["batch"] = rf.Dim("batch", dim.max, typical=batch, **kept)
+    return replace(case, dims=tuple(dims.values()))
 
 
 def weight_shapes(case):
