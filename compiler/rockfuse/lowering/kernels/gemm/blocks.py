@@ -10,6 +10,7 @@ import functools
 import operator
 
 from rockfuse.lowering.analysis.access import ThreadTile
+from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.lowering.emit.tiles import GlobalTile, Place, Tile
 from rockfuse.lowering.emit.values import Value, concat, constant, fma, where
 from rockfuse.lowering.kernels.gemm.product import BlockProduct
@@ -27,7 +28,8 @@ def keep_blocks_apart(
         row = product.a.origin[1] + m if swapped else product.b.origin[1] + n
         first = row // rows % count * terms
         with kernel.loop(product.k // count, [constant(0, "f32")]) as loop:
-            k = first + loop.step // terms * (count * terms) + loop.step % terms
+            step = _per_lane(kernel, loop.step)
+            k = first + step // terms * (count * terms) + step % terms
             a, b = _element(product.a, m, k), _element(product.b, n, k)
             loop.carried = [fma(a, b, loop.carried[0])]
         return loop.carried[0]
@@ -36,7 +38,9 @@ def keep_blocks_apart(
         variables = place.thread_tile.variables
         numbers = concat([constant(number, "i32") for number in range(sums.width)])
         with kernel.loop(sums.width, [sums]) as loop:
-            digits = index.delinearize(loop.step, [it.high + 1 for it in variables])
+            digits = index.delinearize(
+                _per_lane(kernel, loop.step), [it.high + 1 for it in variables]
+            )
             point, (old,) = dict(zip(variables, digits, strict=True)), loop.carried
             new = own_sum(*(coordinate.substitute(point) for coordinate in place.at[:2]))
             is_due = numbers.equals(kernel.emit(loop.step)) & old.differs(old)
@@ -52,3 +56,8 @@ def keep_blocks_apart(
 
 def _element(operand: GlobalTile, row: Index, k: Index) -> Value:
     return operand.fragment(Place(ThreadTile(()), (row, k), ())).astype("f32")
+
+
+def _per_lane(kernel: KernelBuilder, step: Index) -> Index:
+    """Only some lanes take these loops. In a load's scalar offset, a step needs a waterfall."""
+    return kernel.as_index(kernel.emit(step), index.ends(step)[1] + 1, per_lane=True)
