@@ -14,6 +14,8 @@ from rockfuse_dialects.index import Index
 
 # The widest load or store of one lane, in global memory and in LDS.
 ACCESS_BYTES = 16
+# A row of one of wgmma's operands in LDS.
+LINE_BYTES = 128
 _PADDINGS, _SKEWS = (
     (0, ACCESS_BYTES, 2 * ACCESS_BYTES),
     (ACCESS_BYTES, 3 * ACCESS_BYTES, 2 * ACCESS_BYTES),

@@ -91,6 +91,12 @@ def links(first: Call, second: Call) -> dict[ir.Value, ir.OpView]:
     return dict(found) if len(dict(found)) == len(found) else {}
 
 
+def labels_of(*calls: Call) -> list[str]:
+    """The user's ops that they compute."""
+    labels = (label for call in calls for label in attributes.get(call.body.function, "fused"))
+    return list(dict.fromkeys(labels))
+
+
 def join(
     first: Call,
     second: Call,
@@ -130,6 +136,5 @@ def join(
     for store in ops_named(block, "rock.store"):
         store.move_before(end)
     canonicalize(block)
-    labels = (attributes.get(call.body.function, "fused") for call in (first, second))
-    name = kernels.finish(function, list(dict.fromkeys(it for own in labels for it in own)))
+    name = kernels.finish(function, labels_of(first, second))
     return Call(name, kernels[name], reads, writes)

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from rockfuse.hardware.chips import Chip
+from rockfuse.hardware.memory import LINE_BYTES
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse_dialects.sizes import Size, ceil_div, typical
 
@@ -13,12 +14,12 @@ from rockfuse_dialects.sizes import Size, ceil_div, typical
 _MAX_SLOWDOWN = 1.04
 # Beside a resident b. More stages hide no more latency.
 _MIN_STAGES, _MAX_STAGES = 4, 16
-_BARRIER_BYTES, _ROW_BYTES = 1 << 10, 128
+_BARRIER_BYTES = 1 << 10
 
 
 def room_for_rings(chip: Chip, scratch_bytes: int = 0) -> int:
     """In rows of one step."""
-    return (chip.lds_per_workgroup - _BARRIER_BYTES - scratch_bytes) // _ROW_BYTES
+    return (chip.lds_per_workgroup - _BARRIER_BYTES - scratch_bytes) // LINE_BYTES
 
 
 def stride_of(tiles: Size, columns: Size, units: int, phases: int = 1) -> int:

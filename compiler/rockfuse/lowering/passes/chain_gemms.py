@@ -15,7 +15,7 @@ from rockfuse.build.options import Options
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.access import Access
 from rockfuse.lowering.analysis.body import ALIASED, LINK, Body, write_of
-from rockfuse.lowering.joining import Call, Kernels
+from rockfuse.lowering.joining import Call, Kernels, labels_of
 from rockfuse.lowering.kernels.gemm import chain
 from rockfuse.lowering.kernels.gemm.plan import plan_of
 from rockfuse.lowering.rewriting import body_of, main_of, options_of, top_level
@@ -67,11 +67,12 @@ def chain_gemms(module: ir.Operation) -> None:
 
 
 def _must_precede(earlier: _Chain, call: Call) -> bool:
-    return any(
-        not set(own.writes).isdisjoint(call.reads + call.writes)
-        or not set(own.reads).isdisjoint(call.writes)
-        for own in earlier.calls
-    )
+    feeds = any(not set(own.writes).isdisjoint(call.reads) for own in earlier.calls)
+    return feeds or _overwrites(call, earlier.calls)
+
+
+def _overwrites(call: Call, earlier: list[Call]) -> bool:
+    return any(not set(call.writes).isdisjoint(own.reads + own.writes) for own in earlier)
 
 
 def _may_link(step: Step, call: Call) -> bool:
@@ -87,7 +88,7 @@ def _extends(calls: list[Call], second: Call, options: Options) -> bool:
     first, written = calls[0].body, {buffer for call in calls for buffer in call.writes}
     if first.space[1] != second.body.space[1] or written.isdisjoint(second.reads):
         return False
-    if any(not set(second.writes).isdisjoint(call.reads + call.writes) for call in calls):
+    if _overwrites(second, calls):
         return False
     links = [*calls, second]
     passed = written & {buffer for call in links[1:] for buffer in call.reads}
@@ -143,5 +144,4 @@ def _kernel(
             func.CallOp([], name, [own[buffer] for buffer in (*call.reads, *call.writes)])
     with ir.InsertionPoint(body_of(function)):
         func.ReturnOp([])
-    labels = (label for call in calls for label in attributes.get(call.body.function, "fused"))
-    return kernels.finish(function, list(dict.fromkeys(labels))), buffers
+    return kernels.finish(function, labels_of(*calls)), buffers

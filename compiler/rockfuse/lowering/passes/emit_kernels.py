@@ -56,7 +56,6 @@ def emit_kernels(module: ir.Operation) -> None:
 def _emit(body: Body, chip: Chip) -> dict[str, object]:
     """Emits the kernel, and returns what a launch needs to know."""
     function, launch = body.function, _LAUNCHES[body.kind](body, chip)
-    arguments = list(body_of(function).arguments)
     device_function = _declare(body, chip, launch)
     entry = device_function.add_entry_block()
     kernel = KernelBuilder(entry, chip, launch.threads)
@@ -68,7 +67,7 @@ def _emit(body: Body, chip: Chip) -> dict[str, object]:
                 nbytes_of(it),
                 may_be_empty=any(lowest(size) < 1 for size in shape_of(it)),
             )
-            for it, pointer in zip(arguments, entry.arguments, strict=True)
+            for it, pointer in zip(body.arguments, entry.arguments, strict=True)
         }
         if launch.rounds:  # it is the last argument, and the others are not known yet
             stand_in = llvm.PoisonOp(type_of("i32"))
@@ -100,7 +99,7 @@ def _emit(body: Body, chip: Chip) -> dict[str, object]:
 
 
 def _declare(body: Body, chip: Chip, launch: Launch) -> gpu.GPUFuncOp:
-    pointers = [pointer_type(GLOBAL)] * len(body_of(body.function).arguments)
+    pointers = [pointer_type(GLOBAL)] * len(body.arguments)
     function = gpu.GPUFuncOp(
         ir.FunctionType.get(pointers, []),
         attributes.get(body.function, "sym_name"),
@@ -117,7 +116,7 @@ def _finish_signature(function: gpu.GPUFuncOp, body: Body, entry: ir.Block) -> N
     function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, []))
     written, unit = body.written, ir.UnitAttr.get()
     traits: list[dict[str, ir.Attribute]] = [{} for _ in types]
-    for place, argument in enumerate(body_of(body.function).arguments):
+    for place, argument in enumerate(body.arguments):
         if place not in attributes.get(body.function, ALIASED, ()):
             traits[place]["llvm.noalias"] = unit
             traits[place] |= {} if argument in written else {"llvm.readonly": unit}

@@ -54,7 +54,7 @@ class NvidiaIntrinsics(Intrinsics):
         constraints = ["b", "l", *constraint * count]
         llvm.InlineAsmOp(None, operands, text, ",".join(constraints), has_side_effects=True)
 
-    def await_earlier_kernel(self, *, starts_next: bool = False) -> None:
+    def await_earlier_kernel(self, *, starts_next: bool) -> None:
         """A kernel is started as the one ahead of it ends, and waits here for that one's results.
 
         If it `starts_next`, the one behind it need not wait for its end to get this far.

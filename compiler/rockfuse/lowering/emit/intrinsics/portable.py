@@ -50,7 +50,7 @@ class Intrinsics(ABC):
         """On the workspace, among all workgroups."""
         return memory.atomic(operation, pointer, value, self.device_scope)
 
-    def await_earlier_kernel(self, *, starts_next: bool = False) -> None:  # noqa: B027
+    def await_earlier_kernel(self, *, starts_next: bool) -> None:  # noqa: B027
         """Comes ahead of a kernel's first access, for a chip that starts kernels early."""
 
     def compute_now(self, words: Sequence[Value]) -> None:  # noqa: B027

@@ -11,7 +11,7 @@ from mlir.dialects import llvm, nvvm
 
 from rockfuse.hardware.instructions import ROW, Instruction, K, M, N
 from rockfuse.hardware.layouts import Digits, Layout
-from rockfuse.hardware.memory import Swizzle
+from rockfuse.hardware.memory import LINE_BYTES, Swizzle
 from rockfuse.hardware.tiled_mma import ColumnOrder
 from rockfuse.lowering.analysis import access, prologues
 from rockfuse.lowering.analysis.contiguity import contiguity
@@ -29,7 +29,6 @@ from rockfuse_dialects.sizes import typical_volume
 from rockfuse_dialects.transforms import View
 
 # The 128-byte swizzle, which the instruction's descriptors name.
-LINE_BYTES = 128
 _SWIZZLE = Swizzle(LINE_BYTES, key=(0, 1, 2))
 _NARROWEST_COPY_BYTES = 4
 _PTX_TYPES = {"i8": "s8", "f8E4M3FN": "e4m3", "f8E5M2": "e5m2"}

@@ -13,6 +13,7 @@ from mlir.dialects import nvvm
 
 from rockfuse.hardware.chips import Chip
 from rockfuse.hardware.instructions import Instruction
+from rockfuse.hardware.memory import LINE_BYTES
 from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.emit.intrinsics import nvidia
 from rockfuse.lowering.emit.lds import Lds
@@ -21,7 +22,6 @@ from rockfuse.lowering.emit.values import constant
 from rockfuse.lowering.kernels.gemm.main_loop import GemmLoop
 from rockfuse.lowering.kernels.gemm.main_loops.wgmma import Wgmma
 from rockfuse.lowering.kernels.gemm.warpgroup import (
-    LINE_BYTES,
     Warpgroup,
     has_whole_lines,
     operands,

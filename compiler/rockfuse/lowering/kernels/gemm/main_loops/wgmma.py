@@ -9,12 +9,11 @@ from mlir.dialects import nvvm
 
 from rockfuse.hardware.chips import Chip
 from rockfuse.hardware.instructions import Instruction
-from rockfuse.hardware.memory import ACCESS_BYTES
+from rockfuse.hardware.memory import ACCESS_BYTES, LINE_BYTES
 from rockfuse.lowering.emit.tiles import Tile
 from rockfuse.lowering.kernels.gemm.main_loop import MainLoop
 from rockfuse.lowering.kernels.gemm.product import BlockProduct
 from rockfuse.lowering.kernels.gemm.warpgroup import (
-    LINE_BYTES,
     Warpgroup,
     has_whole_lines,
     operands,
