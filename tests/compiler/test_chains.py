@@ -76,6 +76,20 @@ def test_a_gemm_that_reads_other_rows_stays_apart(second, one_target):
     assert gemms_of(support.check(layers, *given, target=one_target, **ALWAYS)) == [1, 1]
 
 
+def test_a_chain_takes_an_open_number_of_rows():
+    """A forced config leaves its GEMMs without alternatives."""
+    up, down = arrays((16, 72), (72, 24))
+    g = rf.Graph()
+    wide = rf.relu(g.input("x", (rf.Dim("rows", 1 << 20), 16)) @ g.constant(up, "float32"))
+    g.output("y", wide @ g.constant(down, "float32"))
+    config = (32, 32, 16, 2, 2)
+    program = support.compile_with(g, "gfx942", chain_gemms="always", gemm_config=config)
+    assert gemms_of(program) == [2]
+    for x in (random((rows, 16)) for rows in (1, 32, 77)):
+        expected = np.maximum(x.astype(float) @ up, 0) @ down
+        support.assert_close(support.run(program, {"x": x})["y"], expected)
+
+
 def test_a_link_moves_ahead_of_a_launch_that_it_does_not_need(one_target):
     def layers(ops, x, w):
         y = ops.relu(ops.conv2d(x, w))
