@@ -11,7 +11,8 @@ from rockfuse.hardware.instructions import Instruction
 
 # The most that a lane can address.
 MAX_REGISTERS = 256
-# A ring of more stages has a compute unit to itself, however few of them it uses.
+# With a workgroup for each tile, a ring of more stages has a compute unit to itself, however few
+# of them it uses.
 MAX_SHALLOW_STAGES = 6
 
 

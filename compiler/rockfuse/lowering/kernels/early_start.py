@@ -15,7 +15,7 @@ from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.lowering.emit.values import Value, type_of
 from rockfuse.lowering.kernels.launch import Buffers
-from rockfuse_dialects import rock
+from rockfuse_dialects import index, rock
 from rockfuse_dialects.attributes import shape_of, typical_bytes
 from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.sizes import Size, ceil_div, is_open, typical, volume
@@ -92,5 +92,5 @@ def _prefetch(
     lines = ceil_div(volume(shape_of(argument)), line)
     for turn in range(min(ceil_div(lines, max(typical(threads), 1)), _MAX_LINES_PER_THREAD)):
         number = kernel.workgroup * kernel.threads + kernel.thread + turn * threads
-        with kernel.when(kernel.test([lines - 1 - number])):
-            kernel.intrinsics.prefetch(kernel, buffer, Access(number * line, (), buffer.element))
+        start = Access(number * line, index.undecided([lines - 1 - number]), buffer.element)
+        kernel.intrinsics.prefetch(kernel, buffer, start)
