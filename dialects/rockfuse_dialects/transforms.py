@@ -282,6 +282,12 @@ class Take(Transform):
     def lower_coordinates(self, upper: Coordinates, lower: Shape) -> Coordinates:
         return _splice(upper, self.axis, 1, index.lookup(self.positions, upper[self.axis]))
 
+    def inverse(self, lower: Shape) -> Transform | None:
+        places = range(len(self.positions))
+        if self.upper_shape(lower) != lower or set(self.positions) != set(places):
+            return None
+        return Take(self.axis, tuple(map(self.positions.index, places)))
+
     def is_identity(self, lower: Shape) -> bool:
         return self.upper_shape(lower) == lower and self.positions == tuple(
             range(len(self.positions))

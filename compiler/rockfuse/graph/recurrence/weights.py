@@ -24,7 +24,7 @@ from rockfuse.graph.recurrence.cells import Cell, Gru, Lstm
 from rockfuse.graph.recurrence.primitive import as_tokens, from_tokens
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.sizes import Shape, Size, is_open
-from rockfuse_dialects.transforms import Merge, Unmerge
+from rockfuse_dialects.transforms import Merge, Take, Unmerge
 from rockfuse_runtime import Error
 from rockfuse_runtime.dtypes import DType
 
@@ -135,9 +135,8 @@ def operands(
 
 
 def _new_gate_first(gates: Tensor) -> Tensor:
-    """(r, z, n) as (n, r, z), in one view: the middle of two copies."""
-    twice = expand(gates[:, None], (gates.shape[0], 2, *gates.shape[1:]))
-    return view(twice, Merge(1, 2))[:, 2:5]
+    """(r, z, n) as (n, r, z)."""
+    return view(gates, Take(1, (2, 0, 1)))
 
 
 def _named(weights: Mapping[str, Tensor], name: str) -> Tensor:
