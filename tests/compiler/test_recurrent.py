@@ -119,6 +119,17 @@ def test_only_a_sum_of_all_steps_moves_into_a_recurrence(one_target):
         support.assert_close(actual, rf.reference(graph, inputs)[name], 2e-5)
 
 
+@pytest.mark.parametrize("seed", range(3000, 3028))
+@pytest.mark.quick_one_in(9)
+def test_one_step_has_its_gradients_without_a_recurrence(one_target, seed):
+    case = recurrences.draw(seed, open_odds=0)
+    lengths = case.lengths and (1,) * case.batch
+    case = replace(case, steps=1, strategy="auto", lengths=lengths)
+    program = recurrences.check(case, one_target, seed)
+    launched = [program.kernels[launch.kernel] for launch in program.launches]
+    assert sum(it.solver.startswith("rnn_") for it in launched) == case.layers
+
+
 def large(cell, gradients):
     """The graph of batch 1000, 600 steps and 4 layers, without making its data."""
     line = f"rnn -m {cell} -n 1000 -k 600 -W 60 -H 128 -l 4 -r 1 -b 1 -c {int(not gradients)}"

@@ -43,9 +43,9 @@ def gradient(
     seeds = [
         given.get(i, splat(it, 0, it.shape, it.dtype)) for i, it in enumerate(results[: count + 1])
     ]
-    of_states, of_sums = _through_time(
-        backward, layer, weights, seeds, fed, past, whole.values, active
-    )
+    is_single = y.shape[0] == 1 and layer.strategy == "auto"
+    through = _through_one_step if is_single else _through_time
+    of_states, of_sums = through(backward, layer, weights, seeds, fed, past, whole.values, active)
     found = backward(list(zip(whole.sums, of_sums, strict=True)), [*weights, *fed])
     return [
         *(found[it.position] for it in weights),
@@ -82,6 +82,53 @@ def _through_time(
     return tracer.run(layer, [found[it.position] for it in old], outputs, reuses, backward=True)
 
 
+def _through_one_step(
+    backward: Backward,
+    layer: Layer,
+    weights: Tensors,
+    seeds: Tensors,
+    fed: Tensors,
+    past: Tensors,
+    sums: Tensors,
+    active: Tensor | None,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The same for a layer that is called step by step, as a decoder is. It needs no `rnn`."""
+    step, old = _Recalled(weights, sums), [detach(_wide(it)) for it in past]
+    new = layer.cell(step, list(map(_wide, fed)), old)
+    y = new[0]
+    if active is not None:
+        y, new = where(active, y, 0), [where(active, *it) for it in zip(new, old, strict=True)]
+    of_new = (it[None] for it in seeds[:-1])
+    found = backward([(y, seeds[-1]), *zip(new, of_new, strict=True)], old)
+    of_sums = [convert(found[it.position], weights[0].dtype) for it in step.sums]
+    return [found[it.position][0] for it in old], of_sums
+
+
+def _wide(x: Tensor) -> Tensor:
+    return convert(x, dtypes.FLOAT32)
+
+
+def _product(w: Tensor, vectors: Tensor) -> Tensor:
+    rows = as_tokens(view(convert(vectors, w.dtype), Merge(3, 2))).transpose(0, 1)
+    sums = gemm(rows, view(w, Merge(3, 2), Merge(1, 2)), fp16_alt=-1).transpose(0, 1)
+    return from_tokens(view(sums, Unmerge(2, w.shape[1:3])), vectors.shape[:2])
+
+
+class _Recalled:
+    """A cell's `Step` in float32, whose sums are known."""
+
+    def __init__(self, weights: Tensors, known: Tensors) -> None:
+        self._weights, self._known = weights, iter(known)
+        self.sums: list[Tensor] = []
+
+    def product(self, number: int, vector: Tensor) -> Tensor:
+        return _wide(_product(self._weights[number], vector))
+
+    def keep(self, sums: Tensor) -> Tensor:
+        self.sums.append(emit("recall", [sums, _wide(next(self._known))], sums.shape, sums.dtype))
+        return self.sums[-1]
+
+
 class _AllSteps:
     """A cell's `Step` for whole sequences whose states are known. It notes the sums."""
 
@@ -91,10 +138,7 @@ class _AllSteps:
         self.values: list[Tensor] = []
 
     def product(self, number: int, vector: Tensor) -> Tensor:
-        w = self._weights[number]
-        rows = as_tokens(view(convert(vector, w.dtype), Merge(3, 2))).transpose(0, 1)
-        sums = gemm(rows, view(w, Merge(3, 2), Merge(1, 2)), fp16_alt=-1).transpose(0, 1)
-        return from_tokens(view(sums, Unmerge(2, w.shape[1:3])), vector.shape[:2])
+        return _product(self._weights[number], vector)
 
     def keep(self, sums: Tensor) -> Tensor:
         self.sums.append(sums)
