@@ -42,6 +42,8 @@ _LDS_BANDWIDTH, _LONE_WAVE_SLOWDOWN = 128, 1.25
 _MATRIX_LATENCY = 33
 # A step's GEMM finds some of its weights in a cache, which that model does not expect.
 _WARM_GEMM = 0.8
+# A cooperative launch takes as long as so many plain ones.
+_GRID_LAUNCHES = 2
 _SPLITS = (1, 2, 4)
 # These bound a kernel's code, all of which is unrolled.
 _MAX_PER_THREAD, _MAX_MULTIPLIES = 16, 4608
@@ -99,7 +101,8 @@ def _persistent(problem: RnnProblem, chip: Chip) -> Iterator[tuple[float, RnnCon
         for config in _forms(problem, plain, chip):
             if (cycles := _cycles(problem, config, chip)) is not None:
                 rounds = ceil_div(config.workgroups(problem), chip.compute_units)
-                yield rounds * cycles / (chip.gigahertz * 1e9), config
+                start = chip.launch_seconds * (_GRID_LAUNCHES if config.slices > 1 else 1)
+                yield rounds * cycles / (chip.gigahertz * 1e9) + start / problem.steps, config
 
 
 def _shapes(problem: RnnProblem, chip: Chip) -> Iterator[RnnConfig]:
