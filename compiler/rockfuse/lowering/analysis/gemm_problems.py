@@ -41,8 +41,6 @@ def problems_of(op: ir.OpView, points: Iterable[Point], *, swapped: bool) -> lis
     plain = all(one.vector_width * operand_bytes == ACCESS_BYTES for one in loads)
     if "fused" in op.parent.attributes:  # until then, an operand's producer may yet be stored
         plain &= not any(rock.producer(rock.split_view(operand)[0]) for operand in (a, b))
-    # A view covers no more memory than it shows at any link of its chain.
-    covered = [rock.split_view(view)[1].shapes for view in (a, b)]
 
     heavy, epilogue = has_heavy_epilogue(op), _cost_of_epilogue(op)
 
@@ -52,14 +50,18 @@ def problems_of(op: ir.OpView, points: Iterable[Point], *, swapped: bool) -> lis
     def at(point: Point) -> GemmProblem:
         batches, m, k, n = typical_shape(sizes, point)
         k = max(ceil_div(sum(k_limits), batches), 1) if k_limits else k
-        elements = sum(min(typical_volume(shape, point) for shape in own) for own in covered)
-        nbytes = elements * operand_bytes
+        nbytes = sum(covered_elements(it, point) for it in (a, b)) * operand_bytes
         problem = GemmProblem(batches, m, n, k, precision, result_bytes, nbytes, *along_k, plain)
         problem = replace(problem, may_persist=may_persist, epilogue=epilogue)
         most = LEAN_ACCUMULATORS // (2 if k <= _SHORT_K else 1)
         return replace(problem, max_accumulators=most) if heavy else problem
 
     return list(map(at, points))
+
+
+def covered_elements(operand: ir.Value, at: Point | None = None) -> int:
+    """A view covers no more memory than it shows at any link of its chain."""
+    return min(typical_volume(shape, at or {}) for shape in rock.split_view(operand)[1].shapes)
 
 
 def has_heavy_epilogue(op: ir.OpView) -> bool:

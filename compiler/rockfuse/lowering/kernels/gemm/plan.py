@@ -6,10 +6,15 @@ from dataclasses import dataclass
 
 from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.body import Body
+from rockfuse.lowering.analysis.gemm_problems import covered_elements
 from rockfuse.tiling.configs import GemmConfig
 from rockfuse_dialects import attributes
+from rockfuse_dialects.attributes import shape_of
 from rockfuse_dialects.elements import element_bytes
-from rockfuse_dialects.sizes import Shape, Size, ceil_div
+from rockfuse_dialects.sizes import Shape, Size, ceil_div, typical
+
+# A shorter b may stay in LDS. Past this ratio, the other order was up to 11% faster on an H100.
+_LONG_K, _LARGER = 2048, 1.5
 
 
 @dataclass(frozen=True)
@@ -32,11 +37,16 @@ class GemmPlan:
 
 
 def plan_of(body: Body) -> GemmPlan:
-    """Tiles that share rows of a run together."""
+    """Tiles that share rows of a run together, unless a long b is the larger operand."""
+    assert body.gemm is not None
     at = access.axes(body.space)
     widest = max(body.writes(at), key=lambda write: element_bytes(write.element))
     batch_stride, m_stride, n_stride = map(widest.stride, at)
     swapped = 0 < m_stride < n_stride
     batch_inside_rows = 0 < batch_stride < max(m_stride, n_stride)
-    order = (1, 0, 2) if batch_inside_rows or attributes.get(body.gemm, "k_limits") else (0, 1, 2)
-    return GemmPlan(swapped, order)
+    if batch_inside_rows or attributes.get(body.gemm, "k_limits"):
+        return GemmPlan(swapped, (1, 0, 2))
+    a, b = list(body.gemm.operands)[:: -1 if swapped else 1]
+    is_long = typical(shape_of(b)[2]) >= _LONG_K
+    shares_b = is_long and covered_elements(b) > _LARGER * covered_elements(a)
+    return GemmPlan(swapped, (0, 2, 1) if shares_b else (0, 1, 2))

@@ -117,6 +117,7 @@ class _Pipeline:
 
         self._scratch_bytes = _SCRATCH_BYTES * config.waves_m * bool(work.body.reductions)
         in_one_column = isinstance(columns, int) and self._stride % columns == 0
+        in_one_column &= work.plan.order[-1] == 2
         room = room_for_rings(kernel.chip, config.teams * self._scratch_bytes)
         same_b = in_one_column and work.body.space[0] == 1
         self._rings = rings = Rings.of(config, work.most_steps, room, same_b=same_b)
