@@ -97,6 +97,7 @@ OPS: Declarations = {
         **_PRODUCT,
         **_PRECISION,
         "k_limits": Declared(Counts, "for each g, the k at which the sum stops"),
+        "partial": Declared(bool, "it gives the parts of a sum, for the next kernel to add up"),
         "has_moments": Declared(bool, "a norm's statistics will come from its epilogue"),
         "blocks": Declared(
             tuple[Positive, Positive, Positive], "the count, rows and terms of b's diagonal blocks"

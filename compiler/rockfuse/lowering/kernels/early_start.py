@@ -14,11 +14,11 @@ from rockfuse.lowering.analysis.access import Access
 from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.emit.kernel import KernelBuilder
 from rockfuse.lowering.emit.values import Value, type_of
-from rockfuse.lowering.kernels.launch import Buffers
+from rockfuse.lowering.kernels.launch import Buffers, Launch
 from rockfuse_dialects import index, rock
 from rockfuse_dialects.attributes import shape_of, typical_bytes
 from rockfuse_dialects.elements import element_bytes
-from rockfuse_dialects.sizes import Size, ceil_div, is_open, typical, volume
+from rockfuse_dialects.sizes import Size, ceil_div, is_open, product, typical, volume
 
 _ARITHMETIC = tuple(
     """arith. vector. gpu.thread_id gpu.block_id llvm.getelementptr llvm.bitcast llvm.mlir.
@@ -31,7 +31,7 @@ _LINE_BYTES, _MAX_LINES_PER_THREAD = 128, 12
 
 @contextmanager
 def early_start(
-    kernel: KernelBuilder, body: Body, buffers: Buffers, workgroups: Size
+    kernel: KernelBuilder, body: Body, buffers: Buffers, launch: Launch
 ) -> Iterator[None]:
     """Around the emission of the kernel's work.
 
@@ -45,7 +45,7 @@ def early_start(
     is_short = nbytes <= _SHORT_KERNEL_BYTES and body.kind in ("gemm", "reduce")
     if is_short and body.gemm is not None:
         for argument in _weights(body):
-            _prefetch(kernel, buffers, argument, workgroups)
+            _prefetch(kernel, buffers, argument, product(launch.grid))
     end = ir.InsertionPoint.current
     ahead = len(end.block.operations)
     yield
@@ -55,7 +55,7 @@ def early_start(
     with next(map(ir.InsertionPoint, accesses), end):
         if is_short:
             kernel.intrinsics.compute_now(list(_words_left_by(arithmetic)))
-        kernel.intrinsics.await_earlier_kernel(starts_next=is_short)
+        kernel.intrinsics.await_earlier_kernel(starts_next=is_short or launch.starts_next)
 
 
 def _is_arithmetic(op: ir.OpView) -> bool:

@@ -26,3 +26,5 @@ class Launch:
     rounds: Size = 0
     # If set, so many workgroups must fit on a compute unit, which limits their registers.
     occupancy: int = 0
+    # Whether the next kernel may wait beside this one, on a chip that starts kernels early.
+    starts_next: bool = False

@@ -74,7 +74,7 @@ def _emit(body: Body, chip: Chip) -> dict[str, object]:
             kernel.round = kernel.as_index(Value.of(stand_in.result), launch.rounds + 1)
         count = product(launch.grid)
         has_work = _identify(kernel, count, descends=body.descends)
-        with kernel.when(has_work), early_start(kernel, body, buffers, count):
+        with kernel.when(has_work), early_start(kernel, body, buffers, launch):
             launch.emit(kernel, buffers)
         gpu.ReturnOp([])
     if launch.rounds:

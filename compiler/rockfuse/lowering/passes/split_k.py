@@ -101,7 +101,9 @@ def partial_sums(op: ir.OpView, split: Split) -> ir.Value:
     ]
     batches, m, n = shape_of(op.result)
     partial = tensor_type((split.parts * batches, m, n), accumulator_of(element_of(op.result)))
-    return rock.like(op, operands, partial)
+    sums = rock.like(op, operands, partial)
+    attributes.put(sums.owner, partial=True)
+    return sums
 
 
 def merged(partials: ir.Value, split: Split, like: ir.Value) -> ir.Value:

@@ -32,12 +32,14 @@ def launch(body: Body, chip: Chip) -> Launch:
         loop.run(Work(body, config, plan, kernel, buffers))
 
     threads, occupancy = loop.threads(config, instruction), 0
-    if loop.usage(config, chip, instruction).is_persistent:
+    if is_persistent := loop.usage(config, chip, instruction).is_persistent:
         occupancy = 1
     elif has_heavy_epilogue(body.gemm) and config.accumulators(instruction) <= LEAN_ACCUMULATORS:
         occupancy = lean_occupancy(threads)
     grid = loop.workgroups(body, plan.grid(body.space, config), chip)
-    return Launch(threads, grid, shown(config), emit, occupancy=occupancy)
+    # A persistent workgroup leaves no room, so the sum's would crowd onto the first free units.
+    starts_next = bool(attributes.get(body.gemm, "partial")) and not is_persistent
+    return Launch(threads, grid, shown(config), emit, occupancy=occupancy, starts_next=starts_next)
 
 
 def shown(config: GemmConfig) -> dict[str, Any]:
