@@ -114,7 +114,7 @@ def launch(body: Body, chip: Chip) -> Launch:
         for link, config in zip(body.links, configs, strict=True):
             own = {argument: buffers[given] for argument, given in link.given.items()}
             work = Work(link.body, config, plan_of(link.body), kernel, own)
-            with kernel.loop(work.grid[-1]) as loop:
+            with kernel.loop(ceil_div(link.body.space[2], config.block_n)) as loop:
                 origin = (index.ZERO, kernel.workgroup * block_m, loop.step * config.block_n)
                 product, epilogue = work.product(origin), work.epilogue(origin)
                 epilogue.prefetch(config)
