@@ -107,6 +107,8 @@ def _persistent_cycles(
     lds = (loaded + usage.lds_read_bytes) / w.lds_bandwidth
     main = steps * (_joined(w.overlap, multiply, lds) + w.persistent_step_overhead)
     loading = steps * loaded / w.persistent_cache_bandwidth
+    if not problem.a_k_contiguous and not problem.b_k_contiguous:
+        loading *= w.persistent_transposed_loads
     epilogue = problem.epilogue
     storing = results * (result_bytes + epilogue.read_bytes) / w.persistent_store_bandwidth
 

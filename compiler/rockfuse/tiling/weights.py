@@ -38,6 +38,8 @@ class Weights:
     persistent_store_bandwidth: float = 34
     persistent_step_overhead: float = 43
     persistent_tile_overhead: float = 740
+    # This one on an H100.
+    persistent_transposed_loads: float = 1.55
     # That of the whole kernel.
     persistent_overhead: float = 2800
     # An operation of the epilogue, as a multiple of its issue; and a reduction, in operations.
