@@ -35,6 +35,10 @@ def test_more_random_convolutions_match_pytorch(target, number):
     check_drawn(target, number)
 
 
+def test_a_store_behind_a_loop_of_open_length_has_no_waterfall():
+    check_drawn("gfx1201", 272)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("direction", convolutions.DIRECTIONS[:3])
 @pytest.mark.quick_one_in(2)

@@ -86,6 +86,10 @@ def faults(kernel: Kernel) -> list[str]:
     return found
 
 
+def has_waterfall(assembly: str) -> bool:
+    return "s_cbranch_execnz" in assembly and any(map(_is_waterfall, Assembly(assembly).loops))
+
+
 def _is_waterfall(loop: Sequence[Instruction]) -> bool:
     """LLVM's way with a scalar operand that it cannot prove uniform: a turn for each value."""
     names = [one.mnemonic for one in loop]

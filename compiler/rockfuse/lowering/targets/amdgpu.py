@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from mlir import ir
@@ -11,6 +12,7 @@ from rockfuse.lowering.emit.values import type_of
 from rockfuse.lowering.targets import codegen
 from rockfuse.lowering.targets.target import TO_LLVM, MachineCode, Target
 from rockfuse.toolchain import code_objects, zig
+from rockfuse.toolchain.machine_code import has_waterfall
 
 TRIPLE = "amdgcn-amd-amdhsa"
 # Version 5 loads on older ROCm releases than LLVM's default does.
@@ -32,9 +34,12 @@ class AmdGpu(Target):
         # LLVM 22 would sink a WMMA, which needs every lane, into a branch that only some take:
         # github.com/llvm/llvm-project/pull/178314
         sinks = "llvm.amdgcn.wmma" not in llvm_ir
-        assembly = codegen.assembly(
-            llvm_ir, TRIPLE, self.chip.name, flags=_MODULE_FLAGS, sinks=sinks
+        generate = partial(
+            codegen.assembly, llvm_ir, TRIPLE, self.chip.name, flags=_MODULE_FLAGS, sinks=sinks
         )
+        # PRE can leave a buffer's base in a phi, which LLVM may then keep in vector registers.
+        if has_waterfall(assembly := generate()):
+            assembly = generate(pre=False)
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.s").write_text(assembly, "utf-8")
             target = ["-triple", TRIPLE, "-target-cpu", self.chip.name, "-filetype", "obj"]

@@ -16,13 +16,22 @@ def _machine(triple: str, cpu: str, features: str) -> llvm.TargetMachine:
 
 
 def assembly(
-    llvm_ir: str, triple: str, cpu: str, features: str = "", flags: str = "", *, sinks: bool = True
+    llvm_ir: str,
+    triple: str,
+    cpu: str,
+    features: str = "",
+    flags: str = "",
+    *,
+    sinks: bool = True,
+    pre: bool = True,
 ) -> str:
     """`flags` is LLVM IR with module flags to link in.
 
     If it `sinks`, the code generator may move an instruction into the branch that uses its result.
+    With `pre`, partial redundancy elimination may copy one into the branches ahead of it.
     """
     llvm.set_option("", f"--disable-machine-sink={int(not sinks)}")
+    llvm.set_option("", f"--enable-pre={int(pre)}")
     machine = _machine(triple, cpu, features)
     with llvm.create_context() as context, llvm.parse_assembly(llvm_ir, context) as module:
         if flags:
