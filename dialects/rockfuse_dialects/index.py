@@ -234,6 +234,8 @@ def lookup(table: Sequence[int], index: Index) -> Index:
     """`table[index]`. Outside the table, some entry of it."""
     if index.is_open and not 0 <= index.low <= index.high < len(table):
         index %= len(table)
+        if index.low < 0 or index.high >= len(table):  # simplified, to a form with a looser range
+            index = _single(Remainder(index, len(table)))
     reach = range(index.low, index.high + 1)
     entries = tuple(table[min(max(position, 0), len(table) - 1)] for position in reach)
     index -= index.low

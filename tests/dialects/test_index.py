@@ -64,6 +64,17 @@ OPEN_EXTENTS = {"a": H, "b": W, "c": 3}
 OPEN_VARIABLES = {name: index.variable(name, extent) for name, extent in OPEN_EXTENTS.items()}
 
 
+def test_a_lookup_by_an_open_quotient_has_no_entry_for_each_value_of_its_bound():
+    channels = Symbol("channels", 1, 2**20, 1, 4).size
+    row, tap = index.variable("row", 2 * channels), index.variable("tap", 4)
+    table, unknowns = (2, 3, 3, 0, 3, 3, 1, 3), [*row.variables, *tap.variables]
+    found = index.lookup(table, row // channels * 4 + tap)
+    assert len(found.key) < 500
+    for point in itertools.product(range(10), range(4)):
+        value = found.evaluate(dict(zip(unknowns, point, strict=True)), {"channels": 5})
+        assert value == table[point[0] // 5 * 4 + point[1]]
+
+
 def draw_open(rng, depth):
     """As `draw`. The function also takes what reads a size: as itself, or as a number."""
     if not depth:
