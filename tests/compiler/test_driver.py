@@ -137,9 +137,7 @@ def test_a_line_is_saved_as_a_program(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx1100"])
 @pytest.mark.parametrize("workload", sorted(it.name for it in WORKLOADS.iterdir()))
-def test_workloads_compile_without_spills(workload, target, request):
-    if workload == "deepbench_rnn_training.txt":
-        request.applymarker(pytest.mark.xfail(reason="wide layers' grid kernels may spill"))
+def test_workloads_compile_without_spills(workload, target):
     arguments = ["--file", WORKLOADS / workload, "--target", target, "--compile-only", "--json"]
     entries = rockfuse("driver", *arguments).json
     assert [it for it in entries if any(r["spilled_registers"] for r in it["results"])] == []
