@@ -16,6 +16,7 @@ import recurrences
 import rockfuse as rf
 import support
 from convolutions import Case
+from rockfuse.hardware import chips
 from rockfuse.simulator.device import Simulator
 from rockfuse.verification.accuracy import product_error
 from rockfuse_runtime.program import resolve
@@ -137,14 +138,18 @@ def test_a_recurrent_layer_with_gates_past_2_gib(target):
     assert max(it.nbytes for launch in program.launches for it in launch.arguments) > 2**31
 
     def choose(kernel, count):
-        per_row = kernel.workgroups[-1]
         if kernel.solver.startswith("rnn"):
-            return range(count - per_row, count)
+            return range(count - math.prod(kernel.workgroups[1:]), count)
+        per_row = kernel.workgroups[-1]
         rows = (
             np.arange(case.batch - 1, case.steps * case.batch, case.batch)
             // kernel.config["block_m"]
         )
-        return [int(row * per_row + it) for row in rows for it in range(per_row)]
+        tiles = [int(row * per_row + it) for row in rows for it in range(per_row)]
+        # Chiplets take workgroups in turn, and each has one run of the tiles.
+        chiplets = chips.find(target).chiplets
+        run = count // chiplets
+        return [it % run * chiplets + it // run if it < run * chiplets else it for it in tiles]
 
     model = rf.load(program, Simulator(target, only=choose))
     inputs = {it.name: model.device.empty(it.shape, np.float32) for it in program.inputs}
