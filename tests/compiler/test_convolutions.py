@@ -35,8 +35,9 @@ def test_more_random_convolutions_match_pytorch(target, number):
     check_drawn(target, number)
 
 
-def test_a_store_behind_a_loop_of_open_length_has_no_waterfall():
-    check_drawn("gfx1201", 272)
+@pytest.mark.parametrize(("target", "number"), [("gfx1201", 272), ("gfx942", 172)])
+def test_cases_that_llvm_first_gives_a_waterfall_loop(target, number):
+    check_drawn(target, number)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])

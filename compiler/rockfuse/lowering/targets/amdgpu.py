@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,9 @@ from rockfuse.toolchain.machine_code import has_waterfall
 TRIPLE = "amdgcn-amd-amdhsa"
 # Version 5 loads on older ROCm releases than LLVM's default does.
 _MODULE_FLAGS = '!llvm.module.flags = !{!0}\n!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}'
+# Each can put a uniform part of a buffer's descriptor in vector registers: the first by a phi, the
+# second by joining a subtraction and a comparison into an instruction of the vector unit.
+_WATERFALL_CAUSES: tuple[codegen.Pass, ...] = ("pre", "codegen_prepare")
 
 
 class AmdGpu(Target):
@@ -31,15 +35,7 @@ class AmdGpu(Target):
 
     def machine_code(self, llvm_ir: str, lds_bytes: int) -> MachineCode:
         """Assembling the text, not emitting an object too, runs the code generator only once."""
-        # LLVM 22 would sink a WMMA, which needs every lane, into a branch that only some take:
-        # github.com/llvm/llvm-project/pull/178314
-        sinks = "llvm.amdgcn.wmma" not in llvm_ir
-        generate = partial(
-            codegen.assembly, llvm_ir, TRIPLE, self.chip.name, flags=_MODULE_FLAGS, sinks=sinks
-        )
-        # PRE can leave a buffer's base in a phi, which LLVM may then keep in vector registers.
-        if has_waterfall(assembly := generate()):
-            assembly = generate(pre=False)
+        assembly = self._assembly(llvm_ir)
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.s").write_text(assembly, "utf-8")
             target = ["-triple", TRIPLE, "-target-cpu", self.chip.name, "-filetype", "obj"]
@@ -49,3 +45,13 @@ class AmdGpu(Target):
             )
             code_object = Path(folder, "kernel.hsaco").read_bytes()
         return MachineCode(code_object, assembly, code_objects.resources(code_object))
+
+    def _assembly(self, llvm_ir: str) -> str:
+        # LLVM 22 would sink a WMMA, which needs every lane, into a branch that only some take:
+        # github.com/llvm/llvm-project/pull/178314
+        unsafe: list[codegen.Pass] = ["machine_sink"] if "llvm.amdgcn.wmma" in llvm_ir else []
+        generate = partial(codegen.assembly, llvm_ir, TRIPLE, self.chip.name, flags=_MODULE_FLAGS)
+        if not has_waterfall(first := generate(without=unsafe)):
+            return first
+        retries = (generate(without=[*unsafe, one]) for one in _WATERFALL_CAUSES)
+        return next(itertools.filterfalse(has_waterfall, retries), first)

@@ -2,9 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from functools import cache
+from typing import Literal
 
 import llvmlite.binding as llvm
+
+# Those that a target may have to do without. Each has an option, and its value where the pass runs.
+Pass = Literal["machine_sink", "pre", "codegen_prepare"]
+_SWITCHES: dict[Pass, tuple[str, bool]] = {
+    "machine_sink": ("disable-machine-sink", False),
+    "pre": ("enable-pre", True),
+    "codegen_prepare": ("disable-cgp", False),
+}
 
 
 @cache
@@ -21,17 +31,11 @@ def assembly(
     cpu: str,
     features: str = "",
     flags: str = "",
-    *,
-    sinks: bool = True,
-    pre: bool = True,
+    without: Collection[Pass] = (),
 ) -> str:
-    """`flags` is LLVM IR with module flags to link in.
-
-    If it `sinks`, the code generator may move an instruction into the branch that uses its result.
-    With `pre`, partial redundancy elimination may copy one into the branches ahead of it.
-    """
-    llvm.set_option("", f"--disable-machine-sink={int(not sinks)}")
-    llvm.set_option("", f"--enable-pre={int(pre)}")
+    """`flags` is LLVM IR with module flags to link in."""
+    for one, (option, is_on) in _SWITCHES.items():
+        llvm.set_option("", f"--{option}={int(is_on != (one in without))}")
     machine = _machine(triple, cpu, features)
     with llvm.create_context() as context, llvm.parse_assembly(llvm_ir, context) as module:
         if flags:
