@@ -43,11 +43,21 @@ def grid_rnn():
     return g
 
 
+def open_sizes():
+    """Version 2 on: it has formulas, conditions, alternatives and a read-back."""
+    g = rf.Graph()
+    sides = (rf.Dim(name, max=512, typical=200) for name in ("height", "width"))
+    y = rf.conv2d(g.input("image", (2, 8, *sides), "float16", "nhwc"), FILTERS).float()
+    g.output("y", y[y > 0.5])
+    return g
+
+
 def write(folder):
     folder.mkdir(parents=True)
     model = rf.load(rf.compile(graph(), "gfx942"), "sim")
     model.program.save(folder / "program.rfp")
     rf.compile(grid_rnn(), "gfx90a").save(folder / "grid_rnn.rfp")
+    rf.compile(open_sizes(), "gfx1100").save(folder / "open_sizes.rfp")
     model(image=IMAGE)
     model.save_state_dict(folder / "checkpoint.safetensors")
     options, database = Options("gfx942", solver="implicit_gemm"), Database(folder / "tuning.db")

@@ -13,7 +13,7 @@ from rockfuse.build.tuning_database import Database
 from rockfuse.tuning import search
 from rockfuse_runtime.loader import read_program
 from samples import FILTERS, IMAGE, SAMPLES
-from support import assert_close, to_torch
+from support import assert_close, random, to_torch
 
 Y = torch.conv2d(to_torch(IMAGE), to_torch(FILTERS), padding=1).relu().mean((2, 3))
 
@@ -41,6 +41,14 @@ def test_a_grid_rnn_with_fp16_alt_twins_runs(version):
     assert_close(plain, expected, 2e-3)
     assert_close(alt, expected, 2e-2)
     assert (plain != alt).any()
+
+
+@pytest.mark.parametrize("size", [(5, 4), (9, 13)])
+def test_a_program_of_version_2_with_open_sizes_and_a_read_back_runs(size):
+    model = rf.load(SAMPLES.with_name("version 2") / "open_sizes.rfp", "sim")
+    image = random((2, 8, *size), "float16")
+    y = torch.conv2d(to_torch(image), to_torch(FILTERS))
+    assert_close(model(image=image)["y"], y[y > 0.5], 1e-3)
 
 
 def test_a_program_of_version_1_is_saved_in_todays_format(tmp_path):
