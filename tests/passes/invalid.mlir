@@ -538,3 +538,35 @@ func.func @main(%boxes: tensor<2x9x4xf32>, %counts: tensor<2xi32>) {
     : (tensor<2x9x4xf32>, tensor<2xi32>, tensor<2xi32>) -> tensor<2x5xi32>
   return
 }
+
+// -----
+
+// expected-error: a kernel may call only GEMMs with the attribute `link`
+!square = tensor<1x8x8xf16>
+module attributes {rock.options = {target = "gfx942"}} {
+  func.func private @chain(%a: !square, %c: !square) attributes {fused = []} {
+    func.call @kernel(%a, %c) : (!square, !square) -> ()
+    return
+  }
+  func.func private @kernel(%a: !square, %c: !square) attributes {fused = []} {
+    %0 = "rock.gemm"(%a, %a) {precision = "f16"} : (!square, !square) -> !square
+    "rock.store"(%0, %c) {space = []} : (!square, !square) -> ()
+    return
+  }
+}
+
+// -----
+
+// expected-error: `configs` needs one config for each call
+!square = tensor<1x8x8xf16>
+module attributes {rock.options = {target = "gfx942"}} {
+  func.func private @chain(%a: !square, %c: !square) attributes {fused = [], configs = []} {
+    func.call @link(%a, %c) : (!square, !square) -> ()
+    return
+  }
+  func.func private @link(%a: !square, %c: !square) attributes {fused = [], link = true} {
+    %0 = "rock.gemm"(%a, %a) {precision = "f16"} : (!square, !square) -> !square
+    "rock.store"(%0, %c) {space = []} : (!square, !square) -> ()
+    return
+  }
+}
