@@ -15,6 +15,7 @@ from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import element_of, shape_of
 from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.sizes import Point, ceil_div, typical, typical_shape, typical_volume
+from rockfuse_dialects.transforms import View
 
 # Measured on an H100: under a heavy epilogue, two workgroups on a unit beat one larger tile. With a
 # short K it is most of the time, and a tile of half that size lets all its loads be in flight.
@@ -47,10 +48,12 @@ def problems_of(op: ir.OpView, points: Iterable[Point], *, swapped: bool) -> lis
     # On an H200, moments cost a persistent workgroup more than it gained.
     may_persist = not any(attributes.get(op, it) for it in ("blocks", "has_moments"))
 
+    views = [rock.split_view(operand)[1] for operand in (a, b)]
+
     def at(point: Point) -> GemmProblem:
         batches, m, k, n = typical_shape(sizes, point)
         k = max(ceil_div(sum(k_limits), batches), 1) if k_limits else k
-        nbytes = sum(covered_elements(it, point) for it in (a, b)) * operand_bytes
+        nbytes = sum(covered_elements(view, point) for view in views) * operand_bytes
         problem = GemmProblem(batches, m, n, k, precision, result_bytes, nbytes, *along_k, plain)
         problem = replace(problem, may_persist=may_persist, epilogue=epilogue)
         most = LEAN_ACCUMULATORS // (2 if k <= _SHORT_K else 1)
@@ -59,9 +62,9 @@ def problems_of(op: ir.OpView, points: Iterable[Point], *, swapped: bool) -> lis
     return list(map(at, points))
 
 
-def covered_elements(operand: ir.Value, at: Point | None = None) -> int:
+def covered_elements(view: View, at: Point | None = None) -> int:
     """A view covers no more memory than it shows at any link of its chain."""
-    return min(typical_volume(shape, at or {}) for shape in rock.split_view(operand)[1].shapes)
+    return min(typical_volume(shape, at or {}) for shape in view.shapes)
 
 
 def has_heavy_epilogue(op: ir.OpView) -> bool:

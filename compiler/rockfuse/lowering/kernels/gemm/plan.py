@@ -8,7 +8,7 @@ from rockfuse.lowering.analysis import access
 from rockfuse.lowering.analysis.body import Body
 from rockfuse.lowering.analysis.gemm_problems import covered_elements
 from rockfuse.tiling.configs import GemmConfig
-from rockfuse_dialects import attributes
+from rockfuse_dialects import attributes, rock
 from rockfuse_dialects.attributes import shape_of
 from rockfuse_dialects.elements import element_bytes
 from rockfuse_dialects.sizes import Shape, Size, ceil_div, typical
@@ -48,5 +48,6 @@ def plan_of(body: Body) -> GemmPlan:
         return GemmPlan(swapped, (1, 0, 2))
     a, b = list(body.gemm.operands)[:: -1 if swapped else 1]
     is_long = typical(shape_of(b)[2]) >= _LONG_K
-    shares_b = is_long and covered_elements(b) > _LARGER * covered_elements(a)
+    of_a, of_b = (covered_elements(rock.split_view(it)[1]) for it in (a, b))
+    shares_b = is_long and of_b > _LARGER * of_a
     return GemmPlan(swapped, (0, 2, 1) if shares_b else (0, 1, 2))
