@@ -57,6 +57,17 @@ def test_the_order_for_chiplets_reaches_every_tile(is_open):
         support.assert_close(support.run(program, {"a": a, "b": b})["c"], a.astype(float) @ b)
 
 
+@pytest.mark.parametrize("split_k", [1, 3])
+@pytest.mark.quick_one_in(4)
+def test_the_order_for_a_long_and_large_b_reaches_every_tile(target, split_k):
+    a, b = support.random((2, 35, 2050)), support.random((2, 2050, 75), seed=1)
+    graph, inputs = support.graph_of(lambda _, a, b: a @ b, a, b)
+    config = astuple(GemmConfig(16, 16, 16, 1, 1, split_k=split_k))
+    program = support.compile_with(graph, target, gemm_config=config)
+    (actual,) = support.run(program, inputs).values()
+    support.assert_close(actual, a.astype(float) @ b)
+
+
 @pytest.mark.parametrize(
     ("chip", "tile"),
     [
