@@ -14,7 +14,14 @@ from rockfuse.graph.ops.arithmetic import detach, where
 from rockfuse.graph.ops.products import gemm
 from rockfuse.graph.primitives import convert, emit, splat, view
 from rockfuse.graph.recurrence.cells import Tensors
-from rockfuse.graph.recurrence.primitive import Layer, Tracer, as_tokens, from_tokens, results_of
+from rockfuse.graph.recurrence.primitive import (
+    Layer,
+    Tracer,
+    as_tokens,
+    from_tokens,
+    masked,
+    results_of,
+)
 from rockfuse.graph.tensor import Tensor
 from rockfuse_dialects.transforms import Embed, Merge, Pad, Permute, Slice, Unmerge
 from rockfuse_runtime import Error, dtypes
@@ -95,9 +102,7 @@ def _through_one_step(
     """The same for a layer that is called step by step, as a decoder is. It needs no `rnn`."""
     step, old = _Recalled(weights, sums), [detach(_wide(it)) for it in past]
     new = layer.cell(step, list(map(_wide, fed)), old)
-    y = new[0]
-    if active is not None:
-        y, new = where(active, y, 0), [where(active, *it) for it in zip(new, old, strict=True)]
+    y, new = (new[0], new) if active is None else masked([active] * len(old), new, old)
     of_new = (it[None] for it in seeds[:-1])
     found = backward([(y, seeds[-1]), *zip(new, of_new, strict=True)], old)
     of_sums = [convert(found[it.position], weights[0].dtype) for it in step.sums]

@@ -85,12 +85,12 @@ class Tracer:
     def advance(
         self, cell: Cell, fed: Tensors, state: Tensors, active: Tensor | None
     ) -> tuple[Tensor, Tensors]:
-        """A step's output and state. Past its length, a sample keeps its state and gives zeros."""
+        """A step's output and state."""
         new = cell(self, fed, state)
         if active is None:
             return new[0], new
         masks = [self.read(expand(active, active.shape[:-1] + it.shape[-1:])) for it in state]
-        return where(masks[0], new[0], 0), list(map(where, masks, new, state))
+        return masked(masks, new, state)
 
     def run(
         self,
@@ -145,13 +145,23 @@ class Tracer:
         return results[: len(states)], results[len(states) :]
 
 
+def masked(masks: Tensors, new: Tensors, old: Tensors) -> tuple[Tensor, Tensors]:
+    """A step's output and state. Past its length, a sample keeps its state and gives zeros."""
+    return where(masks[0], new[0], 0), list(map(where, masks, new, old))
+
+
 def results_of(node: Tensor) -> list[Tensor]:
     types = enumerate(node.node.settings["results"])
     return [emit("result", [node], shape, dtype, number=number) for number, (shape, dtype) in types]
 
 
 def run_layer(
-    layer: Layer, weights: Tensors, states: Tensors, fed: Tensors, active: Tensor | None
+    layer: Layer,
+    weights: Tensors,
+    states: Tensors,
+    fed: Tensors,
+    active: Tensor | None,
+    past_type: DType,
 ) -> tuple[Tensor, list[Tensor]]:
     """The output and the final states.
 
