@@ -119,15 +119,49 @@ def test_only_a_sum_of_all_steps_moves_into_a_recurrence(one_target):
         support.assert_close(actual, rf.reference(graph, inputs)[name], 2e-5)
 
 
-@pytest.mark.parametrize("seed", range(3000, 3028))
+@pytest.mark.parametrize("number", range(7))
 @pytest.mark.quick_one_in(9)
-def test_one_step_has_its_gradients_without_a_recurrence(one_target, seed):
+def test_one_step_has_its_gradients_without_a_recurrence(target, number):
+    seed = 3000 + zlib.crc32(target.encode()) % 1000 * 7 + number
     case = recurrences.draw(seed, open_odds=0)
     lengths = case.lengths and (1,) * case.batch
     case = replace(case, steps=1, strategy="auto", lengths=lengths)
-    program = recurrences.check(case, one_target, seed)
+    program = recurrences.check(case, target, seed)
     launched = [program.kernels[launch.kernel] for launch in program.launches]
     assert sum(it.solver.startswith("rnn_") for it in launched) == case.layers
+
+
+def test_a_cell_state_past_the_range_of_float16_has_its_gradients(one_target):
+    """Gates that are wide open take c from the largest float16 to past it."""
+    case = Case(dtype="float16", steps=24, batch=2, with_state=True)
+    arrays = recurrences.inputs_of(case)
+    arrays["c0"][:] = np.finfo("float16").max
+    arrays["bias_ih_l0"][: 3 * case.hidden] = 30
+    arrays["dc"][:] = 0
+    graph, inputs = recurrences.build(case, arrays)
+    actual = support.run(rf.compile(graph, one_target), inputs)
+    expected = recurrences.pytorch(case, arrays)
+    assert expected["c"].min() > 65520
+    for name in ("y", "grad x", "grad weight_hh_l0", "grad bias_ih_l0"):
+        support.assert_close(actual[name], expected[name], 5e-3)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "steps", "options", "stored"),
+    [
+        ("float16", 32752, {}, "float16"),
+        ("float16", 32753, {}, "float32"),
+        ("float16", 5, {"wide_states": True}, "float32"),
+        ("bfloat16", 1 << 20, {}, "bfloat16"),
+    ],
+)
+def test_past_cell_states_are_narrow_only_where_they_fit(dtype, steps, options, stored):
+    g, case = rf.Graph(), Case(dtype=dtype)
+    x = g.input("x", (rf.Dim("steps", steps), case.batch, case.width), dtype)
+    rf.lstm(x, recurrences.weights_of(case), **options)
+    (node,) = (it for it in g.nodes if it.kind == "rnn")
+    *_, (_, past), _ = node.settings["results"]
+    assert past.name == stored
 
 
 def large(cell, gradients):

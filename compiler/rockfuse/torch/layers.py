@@ -78,12 +78,12 @@ def _empty_results(
     gates = {"LSTM": 4, "GRU": 3}.get(mode, 1)
     hidden, width = weights[1].shape[0] // gates, weights[1].shape[1]
 
-    def sequence(rows: int, units: int) -> Tensor:
-        return x.new_empty((steps, batch, directions, rows, units))
+    def sequence(rows: int, units: int, dtype: torch.dtype = x.dtype) -> Tensor:
+        return x.new_empty((steps, batch, directions, rows, units), dtype=dtype)
 
     finals = [x.new_empty((directions, batch, it)) for it in (width, hidden)[: _states(mode)]]
     # As the cells keep them: an LSTM's past c, the gates' sums, and a projection's.
-    kept = [sequence(1, hidden)] if mode == "LSTM" else []
+    kept = [sequence(1, hidden, torch.float32)] if mode == "LSTM" else []
     kept.append(sequence(gates + (mode == "GRU"), hidden))
     kept += [sequence(1, width)] if len(weights) // directions % 2 else []
     return [x.new_empty((steps, batch, directions * width)), *finals, *kept]

@@ -5,6 +5,7 @@
 With `batch_sizes`, x and y are packed: (tokens, width), step after step, the batch never growing.
 `skip_input` adds x to every gate of the first layer, with no product.
 `recompute` frees the gates after the forward pass, and forms them again for the backward one.
+`wide_states` keeps an LSTM's past cell states in float32, even where they would fit x's type.
 `strategy` is "auto", or "batch", "grid" or "step" to force one kind of kernel.
 """
 
@@ -15,6 +16,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from rockfuse.graph.operation import (
@@ -44,7 +46,7 @@ from rockfuse.graph.recurrence.cells import Cell, Gru, Lstm, Plain
 from rockfuse.graph.recurrence.primitive import Layer, run_layer
 from rockfuse.graph.tensor import Tensor
 from rockfuse.tiling.recurrence import STRATEGIES
-from rockfuse_dialects.sizes import Size
+from rockfuse_dialects.sizes import Size, bound
 from rockfuse_dialects.transforms import Merge, Unmerge
 from rockfuse_runtime import Error, dtypes
 from rockfuse_runtime.errors import unknown
@@ -109,6 +111,7 @@ def network(
     training: bool = True,
     skip_input: bool = False,
     recompute: bool = False,
+    wide_states: bool = False,
     strategy: str = "auto",
     **others: Any,
 ) -> tuple[Tensor, list[Tensor]]:
@@ -143,12 +146,14 @@ def network(
             where(active, x, 0),
             expand(active[..., None], (*x.shape[:2], count, 1))[..., None],
         )
+    is_narrow = not wide_states and state is None and _cell_states_fit(cell, x)
+    past_type = x.dtype if is_narrow else dtypes.FLOAT32
     finals = []
     for number, own in enumerate(stack.layers):
         x = dropping.dropout(x, dropout, training and number > 0)
         recurrent, fed = layer_weights.operands(layer.cell, own, x, stack.hidden)
         fed += [] if peepholes is None else [expand(peepholes, x.shape[:2] + peepholes.shape)]
-        y, final = run_layer(layer, recurrent, starts[number], fed, active)
+        y, final = run_layer(layer, recurrent, starts[number], fed, active, past_type)
         x = view(y, Merge(2, 3))
         finals.append([convert(it, x.dtype)[:, :, 0].transpose(0, 1) for it in final])
 
@@ -156,6 +161,12 @@ def network(
     if unbatched:
         return x[:, 0], [it[:, 0] for it in ends]
     return packing.pack(x) if packing else x.transpose(0, int(batch_first)), ends
+
+
+def _cell_states_fit(cell: Cell, x: Tensor) -> bool:
+    """From zero, a sigmoid times a tanh adds at most 1 a step. The 2 leaves room for rounding."""
+    largest = float(ml_dtypes.finfo(x.dtype).max)
+    return cell.activations == Lstm().activations and 2 * bound(x.shape[0]) <= largest
 
 
 def _starts(

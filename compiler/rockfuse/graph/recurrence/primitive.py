@@ -176,8 +176,8 @@ def run_layer(
 
     tracer, dtype = Tracer(weights, states, keep), weights[0].dtype
     y, new = tracer.advance(layer.cell, list(map(tracer.read, fed)), tracer.states, active)
-    past = tracer.states[1:]
-    outputs = [(it, dtype) for it in (y, *past, *kept)]
+    past = [(it, past_type) for it in tracer.states[1:]]
+    outputs = [(y, dtype), *past, *((it, dtype) for it in kept)]
     finals, sequences = tracer.run(layer, new, outputs, [(fed[0], 1 + len(past))])
     return sequences[0], finals
 

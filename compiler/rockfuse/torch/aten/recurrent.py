@@ -65,7 +65,9 @@ def _layer(
     if all(it.node.kind == "splat" and not it.node.settings["number"] for it in state):
         state = []  # the weights' gradient then reads y in place
     first = len(x.graph.nodes)
-    y, finals = NETWORKS[mode](x, dict(zip(names, weights, strict=True)), list(state))
+    named = dict(zip(names, weights, strict=True))
+    # The op's results have their types before the steps' bound is known.
+    y, finals = NETWORKS[mode](x, named, list(state), wide_states=True)
     made = (Tensor(x.graph, position) for position in range(first, len(x.graph.nodes)))
     (primitive,) = (it for it in made if it.node.kind == "rnn")
     return [y, *finals] if isinstance(finals, tuple) else [y, finals], primitive
