@@ -49,8 +49,9 @@ def test_the_step_form_reads_the_grids_weights():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", [it for it in range(36) if recurrences.draw(it).steps > 2])
 def test_the_step_form_of_a_random_network_trains(seed):
+    """For one or two steps, the cost model may take no grid to begin with."""
     case = recurrences.draw(seed)
     hidden = {"lstm": 301, "gru": 340}.get(case.cell, 588)
     case = replace(case, strategy="auto", hidden=hidden, layers=1, dropout=0)
