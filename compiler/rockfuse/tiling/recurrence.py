@@ -267,10 +267,15 @@ class Share:
 
 @dataclass(frozen=True)
 class WeightPlacement:
-    """How many of a product's fragments stay in registers, and in LDS. Each step loads the rest."""
+    """How many of a product's fragments stay in registers, and in LDS. Each step loads the rest.
+
+    LLVM's scheduler may have all of those in LDS in flight at once, on their way in or out, and
+    spill however few stay in registers. So after a spill they are `fenced` by scheduling barriers.
+    """
 
     registers: int
     lds: int
+    fenced: bool = False
 
 
 def loads_a_step_ahead(problem: RnnProblem, config: RnnConfig) -> bool:
@@ -322,7 +327,7 @@ def weight_placements(
         shared = min(share.fragments - held, lds // share.fragment_bytes)
         registers = registers - held * share.fragment_registers
         lds = lds - shared * share.fragment_bytes
-        found.append(WeightPlacement(held, shared))
+        found.append(WeightPlacement(held, shared, spill_retries > 0))
     return found
 
 

@@ -127,6 +127,7 @@ class Stationary:
         self._from_lds = sorted(range(len(order)), key=order.__getitem__)
 
         self._held = [self._widened(self._load(number)) for number in range(placement.registers)]
+        self._is_fenced = placement.fenced or self._is_short_of_registers
         self._shared = {}
         for number in range(placement.registers, placement.registers + placement.lds):
             shared = SharedTile.allocate(kernel, instruction.element, self._by_holder.shape)
@@ -134,6 +135,8 @@ class Stationary:
                 Tile(kernel, self._by_holder, [self._load(number)[order]]), where=lambda _: ()
             )
             self._shared[number] = shared
+            if placement.fenced and len(self._shared) % _STREAMED_AHEAD == 0:
+                kernel.intrinsics.keep_order()
 
     def for_other_samples(self, sums: ThroughLds, vector: InLds) -> Stationary:
         """With the weights that this one holds."""
@@ -159,7 +162,7 @@ class Stationary:
         for count, (sample, vector, weights) in enumerate(operands, 1):
             so_far = Accumulator(kernel, tiled.c, sums[sample], tiled)
             sums[sample] = mma(self._operand(vector), weights, so_far).fragments
-            if self._is_short_of_registers and count % fenced == 0:
+            if self._is_fenced and count % fenced == 0:
                 kernel.intrinsics.keep_order()
         return sums
 
