@@ -129,6 +129,20 @@ def test_a_worker_that_dies_is_replaced(tmp_path):
     assert not workers_of(process.pid)
 
 
+def test_a_worker_is_kept_until_it_has_grown(tmp_path):
+    script = """
+    from rockfuse.build.workers import pool
+    check(rf.compile(graph(), "gfx942"))
+    (first,) = pool.POOL._idle
+    check(rf.compile(graph(9), "gfx942"), 9)
+    assert pool.POOL._idle == [first] and first.resident_bytes() > 50_000_000
+    pool._MAX_WORKER_BYTES = 50_000_000
+    check(rf.compile(graph(10), "gfx942"), 10)
+    assert first.process.returncode is not None and not pool.POOL._idle
+    """
+    finish(start(script, ROCKFUSE_CACHE_DIR=tmp_path, ROCKFUSE_WORKERS=1))
+
+
 def test_workers_that_keep_dying_are_an_error(tmp_path):
     process, first = compiling(tmp_path, "print(refusal(lambda: rf.compile(graph(), 'gfx942')))")
     os.kill(first, signal.SIGKILL)

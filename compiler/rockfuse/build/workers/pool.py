@@ -18,6 +18,10 @@ from rockfuse.build.workers.process import CrashError, Worker
 from rockfuse.build.workers.protocol import Request
 from rockfuse_runtime.errors import Error
 
+# MLIR's context never frees a type or an attribute, and the heap keeps what a large kernel took.
+# A worker grows by about 1 MB a kernel, and a new one starts in a second.
+_MAX_WORKER_BYTES = 600_000_000
+
 
 class _Batch:
     """The workers that are busy with one caller's requests."""
@@ -90,8 +94,11 @@ class Pool:
         except BaseException:
             worker.stop()
             raise
-        with self._lock:
-            self._idle.append(worker)
+        if worker.resident_bytes() > _MAX_WORKER_BYTES:
+            worker.stop()
+        else:
+            with self._lock:
+                self._idle.append(worker)
         if isinstance(reply, Error):
             raise reply
         return reply

@@ -7,6 +7,7 @@ loaded runtime.
 
 from __future__ import annotations
 
+import mmap
 import os
 import pickle
 import signal
@@ -73,6 +74,13 @@ class Worker:
             raise self._failure(status) from None
         finally:
             watchdog.cancel()
+
+    def resident_bytes(self) -> int:
+        try:
+            pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]
+        except OSError:  # it has ended, which the next request finds out
+            return 0
+        return int(pages) * mmap.PAGESIZE
 
     def kill(self) -> None:
         """Also ends a linker that it has started."""
